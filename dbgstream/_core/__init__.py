@@ -1,0 +1,1 @@
+"""Events, dtypes, rules and statistics. Nothing here does I/O."""

@@ -1,0 +1,19 @@
+"""Bounds on what is accepted from users and peers. docs/limits.md lists them."""
+
+KIB = 1 << 10
+MIB = 1 << 20
+GIB = 1 << 30
+
+MESSAGE_BYTES = 64 * MIB
+CONTROL_MESSAGE_BYTES = 4 * MIB
+TENSOR_BYTES = 16 * GIB
+TENSOR_RANK = 64
+GRAPH_BYTES = 2 * GIB
+NOTE_BYTES = 16 * MIB
+UNFINISHED_CHUNKED = 256
+NESTING = 32
+UNKNOWN_FIELDS = 1000
+NAME_BYTES = 4 * KIB
+NAMES = 1_000_000
+RULES = 10_000
+STREAMS = 2048

@@ -1,0 +1,30 @@
+import importlib.util
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest_plugins = ["pytester"]
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("peer"):
+        for module in marker.args:
+            if importlib.util.find_spec(module) is None:
+                (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{module} is not installed")
+
+
+@pytest.fixture(autouse=True)
+def private_environment(monkeypatch, tmp_path_factory):
+    """Keeps every test, and the processes it starts, away from the user's own listener."""
+    home = tmp_path_factory.mktemp("xdg")
+    for name in [name for name in os.environ if name.startswith("DBGSTREAM_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("DBGSTREAM_HOME", str(home))
