@@ -1,0 +1,7 @@
+"""The `dbgstream` command."""
+
+from .app import app
+
+
+def main() -> None:
+    app(prog_name="dbgstream")

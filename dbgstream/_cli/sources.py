@@ -1,0 +1,105 @@
+"""Where a command gets its data: a live listener, or recordings."""
+
+import functools
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import anyio
+from anyio.from_thread import BlockingPortal, start_blocking_portal
+from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
+
+from .._core.errors import InvalidArgument, Unauthorized, Unavailable
+from .._core.events import Name, Note, RunInfo, TensorEvent
+
+if TYPE_CHECKING:
+    from .._analysis.source import Source
+    from .._listen import Client
+
+
+@asynccontextmanager
+async def connect(url: str | None, token: str | None) -> AsyncIterator["Client"]:
+    """A client whose failure to connect says what to do about it."""
+    from .._listen import Client
+
+    async with AsyncExitStack() as stack:
+        try:
+            client = await stack.enter_async_context(Client(url, token=token))
+        except Unavailable as error:
+            error.add_note("Start a listener with `dbgstream serve`, or name another with --url.")
+            raise
+        except Unauthorized as error:
+            error.add_note("Set DBGSTREAM_TOKEN to the listener's token, or pass --token.")
+            raise
+        yield client
+
+
+@contextmanager
+def open_source(
+    records: Sequence[Path] | None, url: str | None, token: str | None
+) -> Iterator["Source"]:
+    """The recordings if there are any, else the listener at `url`."""
+    from .._store import Recording
+
+    if records and url:
+        raise InvalidArgument("give either --record or --url, not both")
+    if records:
+        with Recording(*records) as recording:
+            yield recording
+        return
+    with start_blocking_portal() as portal:
+        try:
+            with portal.wrap_async_context_manager(connect(url, token)) as client:
+                yield LiveSource(portal, client)
+        except Unavailable as error:
+            error.add_note("To read a recording instead, pass --record DIR.")
+            raise
+
+
+class LiveSource:
+    """A listener's recording, read through blocking calls."""
+
+    def __init__(self, portal: BlockingPortal, client: "Client") -> None:
+        self._portal = portal
+        self._client = client
+
+    def runs(self) -> list[RunInfo]:
+        return self._portal.call(self._client.runs)
+
+    def names(self, pattern: str = "*", **filters: Any) -> list[Name]:
+        return self._portal.call(functools.partial(self._client.names, pattern, **filters))
+
+    def notes(self, kind: str | None = None, **filters: Any) -> list[Note]:
+        return self._portal.call(functools.partial(self._client.notes, kind, **filters))
+
+    def events(self, pattern: str = "*", **filters: Any) -> Iterator[TensorEvent]:
+        # Crossing threads is slow, so small events cross many at a time.
+        ahead = 1 if filters.get("values", True) else 512
+        send, receive = anyio.create_memory_object_stream[TensorEvent](ahead)
+        reader = self._portal.start_task_soon(self._read, send, pattern, filters)
+        with receive:
+            try:
+                while batch := self._portal.call(_take_all, receive):
+                    yield from batch
+                reader.result()
+            finally:
+                # An abandoned iterator may be collected after the portal has stopped.
+                with suppress(RuntimeError):
+                    reader.cancel()
+
+    async def _read(
+        self, send: MemoryObjectSendStream[TensorEvent], pattern: str, filters: dict[str, Any]
+    ) -> None:
+        with send:
+            async for event in self._client.events(pattern, **filters):
+                await send.send(event)
+
+
+async def _take_all(receive: MemoryObjectReceiveStream[TensorEvent]) -> list[TensorEvent]:
+    batch = []
+    with suppress(anyio.EndOfStream, anyio.WouldBlock):
+        batch.append(await receive.receive())
+        while True:
+            batch.append(receive.receive_nowait())
+    return batch
