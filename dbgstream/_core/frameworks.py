@@ -1,5 +1,9 @@
-"""What a tap needs from the values it is given, whichever library they come from."""
+"""What a tap needs from the values it is given, whichever library they come from.
 
+PyTorch and JAX are never imported here: whoever holds one of their tensors has done that.
+"""
+
+import sys
 from typing import Any
 
 import numpy as np
@@ -14,16 +18,35 @@ def describe(value: Any) -> tuple[str, Shape | None]:
     """Dtype name and shape, or "" and None. Never raises, copies or waits for a device."""
     if isinstance(value, bool | int | float | complex | str | bytes):
         value = np.asarray(value)
-    if not isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, np.ndarray | np.generic):
+        try:
+            return dtypes.name_of(value.dtype), value.shape
+        except Unsupported:
+            return str(value.dtype), value.shape
+    if _is(value, "torch", "Tensor"):
+        value = local_shard(value)
+    elif not _is(value, "jax", "Array"):
         return "", None
+    dtype = str(value.dtype).removeprefix("torch.")
     try:
-        return dtypes.name_of(value.dtype), value.shape
-    except Unsupported:
-        return str(value.dtype), value.shape
+        if getattr(value, "is_nested", False):  # only its number of parts is a size
+            return dtype, (value.size(0),)
+        plain = all(isinstance(size, int) for size in value.shape)
+        return dtype, tuple(value.shape) if plain else None
+    except (RuntimeError, ValueError):  # a lazy parameter has no shape yet
+        return dtype, None
 
 
 def to_array(value: Any) -> tuple[str, Array]:
     """Dtype name and a normalized host array, perhaps a view. Raises `Unsupported`."""
+    if type(value) is not np.ndarray:
+        try:
+            if _is(value, "torch", "Tensor"):
+                return _from_torch(local_shard(value))
+            if _is(value, "jax", "Array"):
+                value = _from_jax(value)
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise Unsupported(str(error).partition("\n")[0]) from None
     return arrays.normalize(value)
 
 
@@ -37,4 +60,58 @@ def restore(original: Any, edited: Array) -> Any:
         return edited.item().decode(errors="replace")
     if isinstance(original, bool | int | float | complex | bytes | list):
         return edited.tolist()
+    if _is(original, "torch", "Tensor"):
+        # Autograd sees only the clone, so the edit's gradient goes to the original unchanged.
+        result = original.clone()
+        local_shard(result).detach().copy_(to_torch(edited))
+        return result
+    if _is(original, "jax", "Array"):
+        return sys.modules["jax"].device_put(edited.copy(), original.sharding)
     return edited.copy()
+
+
+def local_shard(tensor: Any) -> Any:
+    """The part of a torch tensor that this process holds. Anything more takes a collective."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def to_torch(array: Array) -> Any:
+    """A copy of a numeric array as a torch tensor, bit for bit."""
+    torch = sys.modules["torch"]
+    if not array.size:
+        return torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device="cpu")
+    octets = torch.from_numpy(array.flatten().view(np.uint8))
+    return octets.view(getattr(torch, array.dtype.name)).reshape(array.shape)
+
+
+def _is(value: Any, library: str, kind: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(library), kind, ()))
+
+
+def _from_torch(tensor: Any) -> tuple[str, Array]:
+    torch = sys.modules["torch"]
+    if tensor.is_nested:
+        raise Unsupported("a nested tensor has no single shape")
+    if tensor.layout != torch.strided:
+        layout = str(tensor.layout).removeprefix("torch.")
+        raise Unsupported(f"a {layout} tensor is not made dense")
+    if tensor.is_meta:
+        raise Unsupported("a meta tensor has no data")
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        raise Unsupported("a tensor inside a torch.func transform has no data of its own")
+    if tensor.is_quantized:
+        raise Unsupported("a quantized tensor is not its integers alone: tap its dequantize()")
+    name = str(tensor.dtype).removeprefix("torch.")
+    storage = dtypes.named(name).numpy
+    assert storage is not None
+    if storage.isbuiltin == 1:
+        return name, tensor.numpy(force=True)
+    # torch hands NumPy only NumPy's own dtypes, so the others cross as integers.
+    bits = tensor.detach().resolve_neg().view(torch.uint8 if storage.itemsize == 1 else torch.int16)
+    return name, bits.numpy(force=True).view(storage)
+
+
+def _from_jax(array: Any) -> Array:
+    if isinstance(array, sys.modules["jax"].core.Tracer):
+        raise Unsupported("a traced JAX value has no data yet: use dbgstream.jax.tap")
+    return np.asarray(array)
