@@ -85,7 +85,9 @@ class TensorEvent:
 
     def __repr__(self) -> str:
         missing = f", {self.missing}" if self.missing else ""
-        return f"<TensorEvent {self.key!r} {self.dtype}{list(self.shape)} step {self.step}{missing}>"
+        return (
+            f"<TensorEvent {self.key!r} {self.dtype}{list(self.shape)} step {self.step}{missing}>"
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,12 +16,16 @@ __all__ = (
     "EventReply",
     "EventReplyDebugOpStateChange",
     "EventReplyDebugOpStateChangeState",
+    "FunctionDef",
+    "FunctionDefLibrary",
     "GraphDef",
     "KernelDef",
     "KernelDefAttrConstraint",
     "LogMessage",
     "NameAttrList",
     "NodeDef",
+    "OpDef",
+    "OpDefArgDef",
     "OpLogProto",
     "OpLogProtoEntry",
     "Summary",
@@ -351,6 +355,36 @@ default_message_pool.register_message(
 
 
 @dataclass(eq=False, repr=False)
+class FunctionDef(betterproto2.Message):
+    signature: "OpDef | None" = betterproto2.field(1, betterproto2.TYPE_MESSAGE, optional=True)
+
+    node_def: "list[NodeDef]" = betterproto2.field(3, betterproto2.TYPE_MESSAGE, repeated=True)
+
+    ret: "dict[str, str]" = betterproto2.field(
+        4,
+        betterproto2.TYPE_MAP,
+        map_meta=betterproto2.map_meta(betterproto2.TYPE_STRING, betterproto2.TYPE_STRING),
+    )
+
+    control_ret: "dict[str, str]" = betterproto2.field(
+        6,
+        betterproto2.TYPE_MAP,
+        map_meta=betterproto2.map_meta(betterproto2.TYPE_STRING, betterproto2.TYPE_STRING),
+    )
+
+
+default_message_pool.register_message("tensorflow", "FunctionDef", FunctionDef)
+
+
+@dataclass(eq=False, repr=False)
+class FunctionDefLibrary(betterproto2.Message):
+    function: "list[FunctionDef]" = betterproto2.field(1, betterproto2.TYPE_MESSAGE, repeated=True)
+
+
+default_message_pool.register_message("tensorflow", "FunctionDefLibrary", FunctionDefLibrary)
+
+
+@dataclass(eq=False, repr=False)
 class GraphDef(betterproto2.Message):
     node: "list[NodeDef]" = betterproto2.field(1, betterproto2.TYPE_MESSAGE, repeated=True)
 
@@ -446,6 +480,32 @@ class NodeDef(betterproto2.Message):
 
 
 default_message_pool.register_message("tensorflow", "NodeDef", NodeDef)
+
+
+@dataclass(eq=False, repr=False)
+class OpDef(betterproto2.Message):
+    name: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+
+    input_arg: "list[OpDefArgDef]" = betterproto2.field(2, betterproto2.TYPE_MESSAGE, repeated=True)
+
+    output_arg: "list[OpDefArgDef]" = betterproto2.field(
+        3, betterproto2.TYPE_MESSAGE, repeated=True
+    )
+
+
+default_message_pool.register_message("tensorflow", "OpDef", OpDef)
+
+
+@dataclass(eq=False, repr=False)
+class OpDefArgDef(betterproto2.Message):
+    name: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+
+    type: "DataType" = betterproto2.field(
+        3, betterproto2.TYPE_ENUM, default_factory=lambda: DataType(0)
+    )
+
+
+default_message_pool.register_message("tensorflow", "OpDef.ArgDef", OpDefArgDef)
 
 
 @dataclass(eq=False, repr=False)

@@ -1,0 +1,75 @@
+"""Waiting for state to change, and tasks whose owner is an object."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import anyio
+
+
+class Signal:
+    """Wakes those who wait, so that they look at some state again. For one event loop."""
+
+    __slots__ = ("_waiters",)
+
+    def __init__(self) -> None:
+        self._waiters: dict[asyncio.Future[None], None] = {}
+
+    def notify(self) -> None:
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+
+    async def wait(self) -> None:
+        waiter = asyncio.get_running_loop().create_future()
+        self._waiters[waiter] = None
+        try:
+            await waiter
+        finally:
+            del self._waiters[waiter]
+
+    async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        """False if the time ran out first."""
+        if timeout is None:
+            while not condition():
+                await self.wait()
+            return True
+        expired = []
+        timer = asyncio.get_running_loop().call_later(
+            timeout,
+            lambda: (expired.append(True), self.notify()),  # type: ignore[func-returns-value]
+        )
+        try:
+            while not condition():
+                if expired:
+                    return False
+                await self.wait()
+            return True
+        finally:
+            timer.cancel()
+
+
+async def stop(*tasks: "asyncio.Task[Any]") -> None:
+    """Cancels the tasks and waits for them, even in a cancelled scope."""
+    for task in tasks:
+        task.cancel()
+    with anyio.CancelScope(shield=True):
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def race(*functions: Callable[[], Coroutine[Any, Any, object]]) -> None:
+    """Runs them side by side until one ends. Raises its error as it is, not in a group."""
+
+    async def run(function: Callable[[], Coroutine[Any, Any, object]]) -> None:
+        try:
+            await function()
+        except Exception as error:
+            errors.append(error)
+        group.cancel_scope.cancel()
+
+    errors: list[Exception] = []
+    async with anyio.create_task_group() as group:
+        for function in functions:
+            group.start_soon(run, function)
+    if errors:
+        raise errors[0]
