@@ -1,0 +1,180 @@
+"""Keeps a recording within its cap, and counts what that costs.
+
+Values get whatever the index leaves, newest and highest priority first. The index stops growing
+at three quarters of the cap: otherwise a long run would have no room for its first NaN.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from .._core.dtypes import Array
+from .._core.errors import InvalidArgument
+from .._core.limits import GIB, KIB, MIB
+from . import blocks
+from .blocks import EVIDENCE, NONFINITE, ORDINARY, Block, Row
+from .catalog import groups
+from .index import PAGE_BYTES, Connection, scalar
+from .segments import NO_ROOM, NO_SEGMENT
+
+DEFAULT_BYTES = 10 * GIB
+FEWEST_BYTES = 256 * KIB
+_SHARED_MEMORY_BYTES = 33 * KIB
+_ROW_BYTES = 48  # roughly what SQLite adds to a row and its index entry
+
+_BLOCK_BYTES = f"length(records) + length(names) + length(template) + {_ROW_BYTES}"
+_NOTE_BYTES = f"length(data) + 2 * length(kind) + {_ROW_BYTES}"
+_ENTRY_BYTES = {
+    "name": f"2 * (length(name) + length(op)) + length(device) + length(inputs) + {_ROW_BYTES}",
+    "publisher": f"2 * length(publisher) + {_ROW_BYTES}",
+}
+
+
+class Budget:
+    """How a cap is divided. Small caps get small units, so that one eviction loses little."""
+
+    def __init__(self, max_bytes: int | None) -> None:
+        cap = DEFAULT_BYTES if max_bytes is None else max_bytes
+        if not isinstance(cap, int | np.integer) or cap < FEWEST_BYTES:
+            raise InvalidArgument(
+                f"a recording's cap must be a whole number of bytes, at least {FEWEST_BYTES} "
+                f"(256 KiB), not {max_bytes!r}"
+            )
+        cap = min(int(cap), 1 << 62)
+        self.log_bytes = min(cap // 8, 8 * MIB)
+        self.room = cap - self.log_bytes - _SHARED_MEMORY_BYTES
+        self.index_bytes = self.room * 3 // 4
+        self.segment_bytes = min(cap // 32, 256 * MIB)
+        self.block_events = min(cap // (2 * KIB), 4096)
+        self.slice_bytes = min(cap // 64, 8 * MIB)
+
+
+class Evictor:
+    """Changes only the index, inside the caller's transaction."""
+
+    def __init__(self, db: Connection, budget: Budget) -> None:
+        self._db = db
+        self._budget = budget
+
+    def index_bytes(self) -> int:
+        pages = scalar(self._db, "PRAGMA page_count") - scalar(self._db, "PRAGMA freelist_count")
+        return pages * PAGE_BYTES
+
+    def make_room(self, incoming: Array, index_growth: int) -> bool:
+        """Evicts segments, and marks incoming records as NO_ROOM. True if any segment went."""
+        index_bytes = min(self.index_bytes() + index_growth, self._budget.index_bytes)
+        free = self._budget.room - index_bytes
+        sizes = incoming["size"]
+        if scalar(self._db, "SELECT sum(size) FROM segments") + sizes.sum() <= free:
+            return False
+        doomed = []
+        for priority in (EVIDENCE, NONFINITE, ORDINARY):
+            rows = np.flatnonzero((incoming["priority"] == priority) & (sizes > 0))[::-1]
+            # One value that can never fit must not push out the others.
+            fits = sizes[rows] <= free
+            fits &= np.cumsum(sizes[rows] * fits) <= free
+            incoming["segment"][rows[~fits]] = NO_ROOM
+            free -= int(sizes[rows][sizes[rows] <= free].sum())
+            held = "SELECT id, last_id, size FROM segments WHERE priority = ? ORDER BY id DESC"
+            for segment, last_id, size in self._db.execute(held, (priority,)).fetchall():
+                free -= size
+                if free < 0:
+                    doomed.append((segment, last_id, priority))
+        for arguments in doomed:
+            self._evict_segment(*arguments)
+        return bool(doomed)
+
+    def _evict_segment(self, segment: int, last_id: int, priority: int) -> None:
+        db = self._db
+        db.execute("DELETE FROM segments WHERE id = ?", (segment,))
+        holders = f"""{blocks.SELECT} WHERE priority >= ? AND id <= ?
+            AND id >= coalesce((SELECT max(id) FROM blocks WHERE id <= ?), 0)"""
+        for row in db.execute(holders, (priority, last_id, segment)):
+            records = blocks.read(db, Row(*row), ("run", "segment"))
+            self._tally("evicted_values", records, records["segment"] == segment)
+
+    def _tally(self, column: str, records: Array, among: Array, sign: int = 1) -> None:
+        for run, rows in groups(records["run"], among):
+            update = f"UPDATE runs SET {column} = {column} + ? WHERE id = ?"
+            self._db.execute(update, (sign * rows.size, run))
+
+    def trim_index(self) -> bool:
+        """Shrinks the largest part of the index until the whole fits. True if anything went."""
+        trimmed = False
+        while self.index_bytes() > self._budget.index_bytes:
+            parts = sorted(self._parts(), key=lambda part: -part[0])
+            if not any(shrink() for _, shrink in parts):
+                break
+            trimmed = True
+        return trimmed
+
+    def _parts(self) -> list[tuple[int, Callable[[], bool]]]:
+        parts: list[tuple[int, Callable[[], bool]]] = []
+        for evidence in (False, True):
+            size = scalar(self._db, f"SELECT sum(bytes) FROM ({_history(evidence)})")
+            parts.append((size, partial(self._evict_oldest, evidence)))
+        for field, entry_bytes in _ENTRY_BYTES.items():
+            size = scalar(self._db, f"SELECT sum({entry_bytes}) FROM {field}s")
+            parts.append((size, partial(self._evict_unused, field)))
+        return parts
+
+    def _evict_oldest(self, evidence: bool) -> bool:
+        db = self._db
+        oldest = self._one_slice(f"{_history(evidence)} ORDER BY id")
+        for item_id in oldest:
+            row = db.execute(f"{blocks.SELECT} WHERE id = ?", (item_id,)).fetchone()
+            if row:
+                self._evict_block(Row(*row), keep_evidence=not evidence)
+            else:
+                db.execute("DELETE FROM notes WHERE id = ?", (item_id,))
+        return bool(oldest)
+
+    def _evict_block(self, row: Row, keep_evidence: bool) -> None:
+        records, layouts = blocks.load(self._db, row)
+        self._db.execute("DELETE FROM blocks WHERE id = ?", (row.id,))
+        held = np.isin(
+            records["segment"], [s for (s,) in self._db.execute("SELECT id FROM segments")]
+        )
+        priority = records["priority"]
+        kept = keep_evidence & ((priority == EVIDENCE) | ((priority == NONFINITE) & held))
+        if kept.any():
+            blocks.insert(self._db, Block(blocks.take(records, kept), layouts), thinned=True)
+        self._tally("evicted_events", records, ~kept)
+        self._tally("events", records, ~kept, -1)
+        self._tally(
+            "evicted_values", records, ~kept & ~held & (records["segment"] != NO_SEGMENT), -1
+        )
+
+    def _evict_unused(self, field: str) -> bool:
+        """Forgets the oldest names or publishers that no event or note refers to."""
+        db = self._db
+        used: set[int] = set()
+        for row in db.execute(blocks.SELECT):
+            used.update(np.unique(blocks.read(db, Row(*row), (field,))[field]).tolist())
+        if field == "publisher":
+            used.update(publisher for (publisher,) in db.execute("SELECT publisher FROM notes"))
+        unused = self._one_slice(
+            f"SELECT id, {_ENTRY_BYTES[field]} FROM {field}s ORDER BY id", used
+        )
+        db.executemany(f"DELETE FROM {field}s WHERE id = ?", [(entry,) for entry in unused])
+        return bool(unused)
+
+    def _one_slice(self, query: str, spared: frozenset[int] | set[int] = frozenset()) -> list[int]:
+        """The first ids of a query for ids and sizes: enough that trimming stays rare."""
+        ids = []
+        left = max(self._budget.slice_bytes, (self.index_bytes() - self._budget.index_bytes) // 4)
+        for row_id, size in self._db.execute(query):
+            if row_id not in spared:
+                ids.append(row_id)
+                left -= size
+                if left <= 0:
+                    break
+        return ids
+
+
+def _history(evidence: bool) -> str:
+    """A query for the ids and sizes of blocks and notes."""
+    return f"""
+        SELECT id, {_BLOCK_BYTES} AS bytes FROM blocks WHERE thinned = {evidence:d} UNION ALL
+        SELECT id, {_NOTE_BYTES} FROM notes WHERE (priority = {EVIDENCE}) = {evidence:d}"""

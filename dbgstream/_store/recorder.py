@@ -1,0 +1,233 @@
+"""The one writer of a recording."""
+
+import fcntl
+import json
+import os
+import sqlite3
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from itertools import takewhile
+from typing import Self
+
+import numpy as np
+
+from .._core import events
+from .._core.arrays import Bytes, byte_view, to_bytes
+from .._core.dtypes import Array
+from .._core.errors import RecordingError
+from .._core.events import STATS_ONLY, Item, Name, Note, TensorEvent
+from . import blocks, index, segments
+from .batch_stats import SMALL_BYTES, fill_stats
+from .blocks import EVIDENCE, NONFINITE, ORDINARY, RECORD, Block, Layout, Row
+from .catalog import Catalog
+from .eviction import Budget, Evictor
+from .files import StrPath, private, user_path
+from .index import failing_as, scalar, transaction
+
+_LOCK_NAME = "writer.lock"
+_LASTING_NOTES = ("trap", "graph")
+_MOST_LOOSE_BLOCKS = 16
+_GUESSED_ITEM_BYTES = 96
+_NOTHING = np.zeros(0, RECORD)
+
+
+class Recorder:
+    """Appends to the recording in `directory`, making it if need be. One thread at a time.
+
+    Without `durable`, a write survives the death of the process but not of the machine.
+    """
+
+    def __init__(
+        self, directory: StrPath, max_bytes: int | None = None, durable: bool = True
+    ) -> None:
+        self.directory = user_path(directory)
+        self._budget = Budget(max_bytes)
+        self._closed = False
+        self._untidy = False
+        with failing_as("record in", self.directory), ExitStack() as stack:
+            self.directory.mkdir(0o700, parents=True, exist_ok=True)
+            self._lock = self._take_lock(stack)
+            self._db = stack.enter_context(closing(self._open_index(durable)))
+            self._catalog = Catalog(self._db)
+            self._evictor = Evictor(self._db, self._budget)
+            self._segments = segments.SegmentWriter(
+                self._db, self.directory, self._budget.segment_bytes, durable
+            )
+            self._tidy()
+            self._resources = stack.pop_all()
+
+    def _take_lock(self, stack: ExitStack) -> int:
+        lock = private(str(self.directory / _LOCK_NAME), os.O_RDWR | os.O_CREAT)
+        stack.callback(os.close, lock)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise RecordingError(
+                f"another writer is recording in {self.directory}: stop it, or choose another "
+                "directory"
+            ) from None
+        # Closing alone would leave the lock with any child forked meanwhile.
+        stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
+        return lock
+
+    def _open_index(self, durable: bool) -> index.Connection:
+        if not (self.directory / index.FILE_NAME).exists():
+            if any(self.directory.glob(segments.FILE_PATTERN)):
+                raise RecordingError(
+                    f"{self.directory} holds segments but no {index.FILE_NAME}: restore that "
+                    "file, or choose another directory"
+                )
+            index.create(self.directory)
+        db = index.connect(self.directory, "mode=rw")
+        half = self._budget.log_bytes // 2
+        db.executescript(f"""
+            PRAGMA synchronous = {"FULL" if durable else "OFF"};
+            PRAGMA secure_delete = OFF;
+            PRAGMA busy_timeout = 200;
+            PRAGMA wal_autocheckpoint = {half // index.PAGE_BYTES};
+            PRAGMA journal_size_limit = {self._budget.log_bytes};
+        """)
+        return db
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._closed = True
+        self._resources.close()
+
+    def last_seq(self, publisher: str) -> int:
+        with failing_as("read", self.directory):
+            query = "SELECT last_seq FROM publishers WHERE publisher = ?"
+            return scalar(self._db, query, publisher)
+
+    def write(self, items: Sequence[Item]) -> None:
+        """Stores all of `items` or none. After a RecordingError it can be called again."""
+        if self._closed:
+            raise RecordingError(f"the writer of {self.directory} is closed")
+        with failing_as("write to", self.directory):
+            if not os.fstat(self._lock).st_nlink:
+                raise RecordingError(f"cannot write to {self.directory}: it has been deleted")
+            try:
+                if self._untidy:
+                    self._tidy()
+                self._write(items)
+            except BaseException:
+                self._untidy = True
+                self._catalog.forget()
+                raise
+            finally:
+                # Nothing here can undo a commit, so nothing here may report one as failed.
+                with suppress(OSError, sqlite3.Error):
+                    self._give_space_back()
+
+    def _write(self, items: Sequence[Item]) -> None:
+        with transaction(self._db):
+            self._catalog.declare([item for item in items if isinstance(item, Name)])
+            entries = [item for item in items if not isinstance(item, Name)]
+            if entries:
+                self._store(entries)
+            if self._evictor.trim_index():
+                self._catalog.forget()
+            self._untidy = self._evictor.make_room(_NOTHING, 0)
+
+    def _store(self, entries: Sequence[TensorEvent | Note]) -> None:
+        (records, layouts), payloads = self._describe(entries)
+        fill_stats(records, entries, payloads)
+        # Not -inf: that is how healthy masks are written.
+        suspect = ((records["nan"] | records["pos_inf"]) > 0) & (records["priority"] == ORDINARY)
+        records["priority"][suspect] = NONFINITE
+        self._catalog.mark_first_nans(records)
+        if self._evictor.make_room(records, _GUESSED_ITEM_BYTES * len(entries)):
+            # The files must be gone before new bytes come, and forgotten before they go. This
+            # commits the entries' names early, which is harmless: a resend declares the same.
+            self._db.execute("COMMIT")
+            self._tidy()
+            self._db.execute("BEGIN")
+        self._segments.append(records, payloads)
+        is_event = records["name"] > 0
+        for row in np.flatnonzero(~is_event).tolist():
+            note = entries[row]
+            assert isinstance(note, Note)
+            self._add_note(note, records[row])
+        if is_event.any():
+            self._add_events(Block(blocks.take(records, is_event), layouts))
+        self._catalog.count(records, is_event, records["segment"] == segments.NO_ROOM)
+
+    def _describe(self, entries: Sequence[TensorEvent | Note]) -> tuple[Block, list[Bytes]]:
+        """A record for each entry, as yet without statistics or a place, and its bytes."""
+        catalog, seen = self._catalog, self._catalog.seen
+        layouts: dict[Layout, int] = {}
+        payloads: list[Bytes] = []
+        numbers: list[int] = []
+        for entry in entries:
+            run, publisher = catalog.job(entry.run, entry.rank, entry.publisher)
+            if isinstance(entry, Note):
+                payloads.append(entry.blob)
+                lasting = entry.kind in _LASTING_NOTES
+                numbers += (run, publisher, 0, 0, entry.step, -1, entry.seq, lasting)
+                continue
+            value, missing = entry.value, None
+            if value is None:
+                payloads.append(b"")
+                missing = entry.missing or STATS_ONLY
+            else:
+                payloads.append(
+                    to_bytes(value) if value.nbytes <= SMALL_BYTES else byte_view(value)
+                )
+            key = (entry.name, run, entry.slot, entry.op)
+            layout = (entry.device, entry.dtype, entry.shape, missing)
+            known = seen.get(key)
+            name = known[0] if known and known[1] == layout else catalog.see(key, layout, entry)
+            numbers += (
+                *(run, publisher, name, layouts.setdefault(layout, len(layouts)), entry.step),
+                -1 if entry.iteration is None else entry.iteration,
+                *(entry.seq, entry.op == events.EVIDENCE),
+            )
+        records = np.zeros(len(entries), RECORD)
+        *columns, is_evidence = np.array(numbers, np.int64).reshape(len(entries), -1).T
+        ids = np.arange(len(entries)) + index.last_id(self._db) + 1
+        for field, column in zip(blocks.IDENTITY_FIELDS, (ids, *columns), strict=True):
+            records[field] = column
+        records["priority"] = is_evidence * EVIDENCE
+        records["wall_time"] = [entry.wall_time for entry in entries]
+        records["size"] = list(map(len, payloads))
+        return Block(records, list(layouts)), payloads
+
+    def _add_note(self, note: Note, record: Array) -> None:
+        fields = ("id", "run", "publisher", "step", "seq", "wall_time", *blocks.PAYLOAD_FIELDS)
+        self._db.execute(
+            f"INSERT INTO notes (kind, data, {', '.join(fields)})"
+            f" VALUES (?, ?{', ?' * len(fields)})",
+            (note.kind, json.dumps(dict(note.data)), *[record[field].item() for field in fields]),
+        )
+        if note.kind == "gap":
+            self._catalog.count_gap(int(record["run"]), note)
+
+    def _add_events(self, block: Block) -> None:
+        """Small writes make small blocks, which are merged now and then to keep queries fast."""
+        db, most = self._db, self._budget.block_events
+        query = "SELECT id, events, thinned FROM blocks ORDER BY id DESC LIMIT ?"
+        newest = db.execute(query, (_MOST_LOOSE_BLOCKS,))
+        loose = list(takewhile(lambda row: row[1] < most // 2 and not row[2], newest.fetchall()))
+        total = len(block.records) + sum(count for _, count, _ in loose)
+        if loose and (len(loose) >= _MOST_LOOSE_BLOCKS or total >= most // 2):
+            first = (loose[-1][0],)
+            rows = db.execute(f"{blocks.SELECT} WHERE id >= ? ORDER BY id", first).fetchall()
+            block = blocks.merged([*(blocks.load(db, Row(*row)) for row in rows), block])
+            db.execute("DELETE FROM blocks WHERE id >= ?", first)
+        for part in np.array_split(block.records, -(-len(block.records) // most)):
+            blocks.insert(db, Block(part, block.layouts))
+
+    def _tidy(self) -> None:
+        segments.tidy(self._db, self.directory)
+        self._untidy = False
+
+    def _give_space_back(self) -> None:
+        if self._untidy:
+            self._tidy()
+        if (self.directory / index.LOG_NAME).stat().st_size > self._budget.log_bytes:
+            self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()

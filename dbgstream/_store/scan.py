@@ -1,0 +1,97 @@
+"""One pass over the chosen records of one directory, while its writer carries on.
+
+Each page is read in a transaction of its own, because an open one makes the writer's log grow.
+Between pages blocks may be merged or evicted, so the position is an event's id, not a block's.
+"""
+
+from collections.abc import Generator
+from contextlib import closing
+
+import numpy as np
+
+from .._core.dtypes import Array
+from . import blocks
+from .blocks import Row
+from .index import Connection, scalar
+from .selection import ALL_STEPS, Selection
+
+_PAGE_BLOCKS = 256
+
+# Records, in no particular order, and the layouts of their block as JSON.
+Page = list[tuple[Array, str]]
+
+
+class Scan:
+    """Covers what was written when it was made. Make it, and read each page, in a transaction."""
+
+    def __init__(
+        self,
+        db: Connection,
+        selection: Selection,
+        fields: tuple[str, ...] = blocks.FIELDS,
+        reverse: bool = False,
+    ) -> None:
+        self._db = db
+        self._selection = selection
+        self._reverse = reverse
+        runs = [run for run in selection.runs(db) if run[1] is not None]
+        self._low = min((first or 0 for _, first, _ in runs), default=1)
+        self._high = max((last or 0 for _, _, last in runs), default=0)
+        self._names = selection.name_ids(db)
+        self._runs = None
+        needed = ["id"]
+        if self._names is None and len(runs) < scalar(db, "SELECT count(first_id) FROM runs"):
+            self._runs = np.array([run_id for run_id, _, _ in runs])
+            needed.append("run")
+        if selection.steps != ALL_STEPS:
+            needed.append("step")
+        if selection.nonfinite:
+            needed += ["nan", "neg_inf", "pos_inf"]
+        self._fields = tuple(dict.fromkeys((*fields, *needed)))
+        if not selection.steps or (self._names is not None and not self._names.size):
+            self._high = 0
+
+    @property
+    def finished(self) -> bool:
+        return self._low > self._high
+
+    def next_page(self, enough: int) -> Page:
+        """Whole blocks' worth of records, until there are `enough`. It may be empty."""
+        page: Page = []
+        with closing(self._rows()) as rows:
+            for scanned, row in enumerate(rows, 1):
+                records = self._chosen(row)
+                if self._reverse:
+                    self._high = row.id - 1
+                else:
+                    self._low = row.last_id + 1
+                if records.size:
+                    page.append((records, row.layouts))
+                    enough -= records.size
+                if enough <= 0 or scanned == _PAGE_BLOCKS:
+                    return page
+        self._high = 0
+        return page
+
+    def _rows(self) -> Generator[Row, None, None]:
+        steps = self._selection.steps
+        query = f"""{blocks.SELECT}
+            WHERE id BETWEEN coalesce((SELECT max(id) FROM blocks WHERE id <= ?1), 0) AND ?2
+            AND last_id >= ?1 AND last_step >= ?3 AND first_step <= ?4 AND nonfinite >= ?5
+            ORDER BY id {"DESC" if self._reverse else "ASC"}"""
+        arguments = (self._low, self._high, steps[0], steps[-1], bool(self._selection.nonfinite))
+        with closing(self._db.execute(query, arguments)) as cursor:
+            yield from map(Row._make, cursor)
+
+    def _chosen(self, row: Row) -> Array:
+        records = blocks.read(self._db, row, self._fields, self._names)
+        tests = []
+        if row.id < self._low or row.last_id > self._high:
+            tests.append((records["id"] >= self._low) & (records["id"] <= self._high))
+        if self._runs is not None:
+            tests.append(np.isin(records["run"], self._runs))
+        if self._selection.steps != ALL_STEPS:
+            tests.append(self._selection.has_step(records["step"]))
+        if self._selection.nonfinite:
+            tests.append(blocks.is_nonfinite(records))
+        return blocks.take(records, np.logical_and.reduce(tests)) if tests else records

@@ -1,0 +1,131 @@
+"""Segments: append-only files of values, each of one priority, and evicted whole.
+
+Bytes are durable before the index points at them, and a file is removed only after the index
+has forgotten it. So a crash can leave too much on disk, but never too little.
+"""
+
+import os
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from .._core.arrays import Bytes
+from .._core.dtypes import Array
+from .._core.events import DAMAGED, EVICTED
+from .files import private, sync_data, sync_directory
+from .index import Connection, scalar
+
+# In place of a segment's id: there are no bytes, or there was no room for them.
+NO_SEGMENT, NO_ROOM = 0, -1
+FILE_PATTERN = "[0-9]" * 16 + ".seg"
+
+
+def path_of(directory: Path, segment: int) -> Path:
+    return directory / f"{segment:016d}.seg"
+
+
+def tidy(db: Connection, directory: Path) -> None:
+    """Removes whatever bytes the index does not point at."""
+    sizes = dict(db.execute("SELECT id, size FROM segments"))
+    for path in directory.glob(FILE_PATTERN):
+        size = sizes.get(int(path.stem))
+        if size is None:
+            path.unlink()
+        elif path.stat().st_size > size:
+            os.truncate(path, size)
+
+
+class SegmentWriter:
+    def __init__(self, db: Connection, directory: Path, full_bytes: int, durable: bool) -> None:
+        self._db = db
+        self._directory = directory
+        self._full_bytes = full_bytes
+        self._durable = durable
+
+    def append(self, records: Array, payloads: Sequence[Bytes]) -> None:
+        """Stores each payload that there is room for, and tells its record where."""
+        storing = (records["size"] > 0) & (records["segment"] != NO_ROOM)
+        for priority in np.unique(records["priority"][storing]).tolist():
+            rows = np.flatnonzero(storing & (records["priority"] == priority))
+            while rows.size:
+                segment, start = self._unfinished(priority) or (int(records["id"][rows[0]]), 0)
+                ends = start + np.cumsum(records["size"][rows])
+                count = int(ends.searchsorted(self._full_bytes)) + 1
+                now, rows, ends = rows[:count], rows[count:], ends[:count]
+                records["segment"][now] = segment
+                records["offset"][now] = ends - records["size"][now]
+                records["crc"][now] = self._write(
+                    segment, start, [payloads[r] for r in now.tolist()]
+                )
+                self._db.execute(
+                    "INSERT OR REPLACE INTO segments VALUES (?, ?, ?, ?)",
+                    (segment, int(records["id"][now[-1]]), priority, int(ends[-1])),
+                )
+
+    def _unfinished(self, priority: int) -> tuple[int, int] | None:
+        newest = "SELECT id, size FROM segments WHERE priority = ? ORDER BY id DESC LIMIT 1"
+        for segment, size in self._db.execute(newest, (priority,)).fetchall():
+            path = path_of(self._directory, segment)
+            # Appending to a file that someone has cut short would misplace the new values too.
+            if size < self._full_bytes and path.exists() and path.stat().st_size == size:
+                return segment, size
+        return None
+
+    def _write(self, segment: int, start: int, payloads: Sequence[Bytes]) -> list[int]:
+        path = path_of(self._directory, segment)
+        with open(path, "ab" if start else "wb", buffering=1 << 18, opener=private) as file:
+            file.writelines(payloads)
+            file.flush()
+            if self._durable:
+                sync_data(file.fileno())
+        if self._durable and not start:
+            sync_directory(self._directory)
+        return list(map(zlib.crc32, payloads))
+
+
+class SegmentReader:
+    """Keeps the last file open: consecutive values nearly always share one."""
+
+    def __init__(self, db: Connection, directory: Path) -> None:
+        self._db = db
+        self._directory = directory
+        self._file: BinaryIO | None = None
+        self._segment = NO_SEGMENT
+        self._problem = ""
+
+    def read(self, segment: int, offset: int, size: int, crc: int) -> bytes | str:
+        """The payload, or why it is missing. Call it outside any transaction."""
+        if not size:
+            return b""
+        if segment != self._segment:
+            self._open(segment)
+        if self._file is None:
+            return self._problem
+        try:
+            self._file.seek(offset)
+            data = self._file.read(size)
+        except OSError as error:
+            return self._damaged(error.strerror)
+        if len(data) < size:
+            return self._damaged("the file is cut short")
+        return data if zlib.crc32(data) == crc else self._damaged("wrong checksum")
+
+    def _open(self, segment: int) -> None:
+        self.close()
+        self._segment = segment
+        try:
+            self._file = path_of(self._directory, segment).open("rb")
+        except OSError as error:
+            known = scalar(self._db, "SELECT 1 FROM segments WHERE id = ?", segment)
+            self._problem = self._damaged(error.strerror) if known else EVICTED
+
+    def _damaged(self, cause: str | None) -> str:
+        return f"{DAMAGED}: {path_of(self._directory, self._segment).name}: {cause}"
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+        self._file, self._segment = None, NO_SEGMENT
