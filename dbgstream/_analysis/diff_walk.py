@@ -1,0 +1,109 @@
+"""Compares two sides step by step, up to the step where they part."""
+
+from collections.abc import Iterator, Mapping
+from itertools import chain
+
+from .._core.errors import NotFound
+from .._core.patterns import close_names, matcher
+from .diff_distance import distance, root_mean_square
+from .diff_judge import Judge
+from .diff_pairs import Key, key_of, pair
+from .diff_reading import Pairs, Reader
+from .diff_result import Diff, Layer, Verdict, count
+
+
+class _Walk:
+    def __init__(self, a: Reader, pairs: Pairs, judge: Judge) -> None:
+        self._a, self.pairs, self._judge = a, pairs, judge
+        self.layers: dict[Key, Layer] = {}
+        self.first: Layer | None = None
+        self.first_difference: Layer | None = None
+        self.steps = self.compared = self.by_stats = self.unreadable = 0
+
+    def step(self, ours: int, theirs: int) -> None:
+        compared = self.compared
+        layers: dict[Key, Layer] = {}
+        sizes = {key_of(e): root_mean_square(e.stats) for e in self._a.events(ours, values=False)}
+        self._judge.begin_step(sizes)
+        for left, right in self.pairs.at(ours, theirs):
+            apart = distance(left, right)
+            if apart is None:
+                self.unreadable += 1
+                continue
+            layer = self._judge.layer(left, right, apart)
+            self.compared += 1
+            self.by_stats += layer.basis == "stats"
+            if layer.verdict != "identical":
+                self.first_difference = self.first_difference or layer
+            if layer.parted:
+                self.first = self.first or layer
+            _keep_worst(layers, key_of(left), layer)
+        self.steps += self.compared > compared
+        if self.first:
+            self.layers = layers
+        else:
+            for key, layer in layers.items():
+                _keep_worst(self.layers, key, layer)
+
+
+def _keep_worst(layers: dict[Key, Layer], key: Key, layer: Layer) -> None:
+    kept = layers.setdefault(key, layer)
+    if not kept.parted and (layer.parted or layer.error > kept.error):
+        layers[key] = layer
+
+
+def compare(
+    a: Reader, b: Reader, offset: int, tolerance: float | None, renames: Mapping[str, str]
+) -> Diff:
+    matches = matcher(a.pattern)
+    declared = [name.name for name in a.catalog.declared]
+    if declared and not any(map(matches, declared)):
+        similar = ", ".join(map(repr, close_names(a.pattern, declared)))
+        raise NotFound(f"no name of A matches {a.pattern!r}{f'; try {similar}' * bool(similar)}")
+    partners = pair(a.catalog, b.catalog, renames)
+    taken = set(chain.from_iterable(partners.values()))
+    if all(matches(key.name) for key in taken):
+        b.pattern = a.pattern  # spares reading values that nothing is compared with
+    walk = _Walk(a, Pairs(a, b, partners), Judge(a.catalog.declared, tolerance))
+    shared = sorted(step for step in a.steps if step + offset in b.steps)
+    for step in shared if partners else ():
+        walk.step(step, step + offset)
+        if walk.first:
+            break
+    verdict: Verdict = "identical" if walk.compared else "incomparable"
+    if walk.first:
+        verdict = "drift" if walk.first.verdict == "drift" else "diverged"
+    elif walk.first_difference:
+        verdict = "rounding"
+    return Diff(
+        *(a.side, b.side, verdict, walk.first, walk.first_difference, tuple(walk.layers.values())),
+        only_a=tuple(key.label for key in a.catalog.shapes if key not in partners),
+        only_b=tuple(k.label for k in b.catalog.shapes if k not in taken and matches(k.name)),
+        steps=walk.steps,
+        compared=walk.compared,
+        caveats=(*_step_caveats(a, b, len(shared), bool(walk.first)), *_tensor_caveats(walk)),
+    )
+
+
+def _step_caveats(a: Reader, b: Reader, shared: int, parted: bool) -> Iterator[str]:
+    spans = [
+        f"{side} has steps {min(steps)} to {max(steps)}" if steps else f"{side} has no tensors"
+        for side, steps in (("A", a.steps), ("B", b.steps))
+    ]
+    if not shared:
+        advice = " A step offset lines them up." * bool(a.steps and b.steps)
+        yield f"No step is on both sides: {spans[0]}, and {spans[1]}.{advice}"
+    elif not parted and (alone := len(a.steps) + len(b.steps) - 2 * shared):
+        yield f"Left out {count(alone, 'step')} on one side only: {spans[0]}, and {spans[1]}."
+
+
+def _tensor_caveats(walk: _Walk) -> Iterator[str]:
+    if walk.by_stats:
+        yield (
+            f"Compared {count(walk.by_stats, 'tensor')} by statistics alone, which can hide a "
+            "difference: watch values on both sides to be sure."
+        )
+    if walk.unreadable:
+        yield f"Left out {count(walk.unreadable, 'tensor')} with neither values nor statistics."
+    if walk.pairs.unmatched:
+        yield f"Left out {count(walk.pairs.unmatched, 'tensor')} that one side sent more often."
