@@ -1,0 +1,167 @@
+"""Runs graphs, and offers their tensors to a publisher's listeners."""
+
+import asyncio
+import inspect
+import weakref
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .._core import dtypes
+from .._core.errors import Error, InvalidArgument
+from .._core.events import Name
+from ._graph import Graph
+from ._nodes import Node, Output
+from ._plan import Plan
+from ._run import Run
+from ._steps import DEAD, Opaque, scalar_form
+from ._values import as_tensor, compatible
+from ._watches import Gates, Watch
+
+if TYPE_CHECKING:
+    from .._publish import Publisher
+
+Tensor = Output | Node | str
+
+_PLANS_KEPT = 32
+# The step of each publisher's latest run, whichever executor made it.
+_last_steps: "weakref.WeakKeyDictionary[Publisher, int]" = weakref.WeakKeyDictionary()
+
+
+@dataclass(slots=True)
+class _Prepared:
+    plan: Plan
+    gates: Gates | None = None
+    declaration: tuple[list[Name], bytes | None] | None = None  # until it is made
+
+
+class Executor:
+    """Runs a graph. It keeps its plans, so use one for many runs; they may overlap.
+
+    Each run begins a new step of the publisher, unless `advance_step` is false or the caller
+    has moved the step since the last run. With `soft_placement`, a node whose device has no
+    kernel for it runs on the CPU.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        publisher: "Publisher | None" = None,
+        *,
+        advance_step: bool = True,
+        soft_placement: bool = False,
+    ) -> None:
+        if publisher is not None and not inspect.iscoroutinefunction(publisher.ready):
+            raise InvalidArgument("an executor needs a Publisher, not the one from connect_sync")
+        self.graph, self.publisher = graph, publisher
+        self._advance_step, self._soft_placement = advance_step, soft_placement
+        self._prepared: dict[object, _Prepared] = {}
+
+    async def run(
+        self,
+        fetches: Tensor | Iterable[Tensor],
+        feeds: Mapping[Any, Any] | None = None,
+        *,
+        targets: Tensor | Iterable[Tensor] = (),
+        watches: Watch | Iterable[Watch] | None = None,
+    ) -> Any:
+        """A list with the value of each fetch, or one value for a fetch not in a list.
+
+        Only what `fetches` and `targets` need is run. Without `watches`, every tensor is a
+        gated watch. Cancelling stops the run at once; a kernel in a thread ends unheeded.
+        """
+        graph, publisher = self.graph, self.publisher
+        wanted = tuple(map(graph.tensor, _listed(fetches)))
+        ends = tuple(
+            graph.node(x) if isinstance(x, str) else graph._own_node(x) for x in _listed(targets)
+        )
+        fed = self._fed(feeds or {})
+        chosen = None if watches is None else tuple(_listed(watches))
+        if not all(isinstance(watch, Watch) for watch in chosen or ()):
+            raise InvalidArgument("watches must be Watch objects")
+        if chosen and publisher is None:
+            raise InvalidArgument("watches need a publisher: use Executor(graph, publisher)")
+        prepared = await self._prepare(wanted, frozenset(fed), ends, chosen)
+        step = 0
+        if publisher is not None:
+            if prepared.declaration:
+                publisher.declare(prepared.declaration[0], graph=prepared.declaration[1])
+                prepared.declaration = None
+            await publisher.ready()
+            step = self._take_step(publisher)
+            names = ([x.name for x in group] for group in (fed, wanted, ends))
+            await publisher.begin_run(*names)
+        run = Run(prepared.plan, prepared.gates, step)
+        for output, value in fed.items():
+            run.registers[prepared.plan.fed[output]] = value
+        # As in TensorFlow, a NaN is a result and not a warning. The setting is this task's own.
+        with np.errstate(all="ignore"):
+            await run.finish()
+        values = map(run.registers.__getitem__, prepared.plan.fetched)
+        results = list(map(_result, wanted, values))
+        return results[0] if isinstance(fetches, Tensor) else results
+
+    def _fed(self, feeds: Mapping[Any, Any]) -> dict[Output, Any]:
+        if not isinstance(feeds, Mapping):
+            raise InvalidArgument("feeds must map tensors, or their names, to values")
+        fed = {}
+        for key, value in feeds.items():
+            output = self.graph.tensor(key)
+            if output in fed:
+                raise InvalidArgument(f"{output.name!r} is fed twice")
+            try:
+                fed[output] = _feed_value(output, value)
+            except Error as error:
+                raise InvalidArgument(f"cannot feed {output.name!r}: {error}") from None
+        return fed
+
+    async def _prepare(
+        self,
+        fetches: tuple[Output, ...],
+        feeds: frozenset[Output],
+        targets: tuple[Node, ...],
+        watches: tuple[Watch, ...] | None,
+    ) -> _Prepared:
+        def prepare() -> _Prepared:
+            plan = Plan(fetches, feeds, targets, self._soft_placement)
+            if self.publisher is None:
+                return _Prepared(plan)
+            gates = Gates(self.publisher, self.graph, plan, watches)
+            return _Prepared(plan, gates, ([probe.declaration() for probe in gates.probes], None))
+
+        key = (fetches, feeds, targets, watches, self.graph._version)
+        prepared = self._prepared.pop(key, None) or await asyncio.to_thread(prepare)
+        self._prepared[key] = prepared
+        if len(self._prepared) > _PLANS_KEPT:
+            del self._prepared[next(iter(self._prepared))]
+        return prepared
+
+    def _take_step(self, publisher: "Publisher") -> int:
+        if self._advance_step and _last_steps.get(publisher) == publisher.current_step:
+            publisher.step()
+        _last_steps[publisher] = publisher.current_step
+        return publisher.current_step
+
+
+def _listed(items: Any) -> Iterable[Any]:
+    return items if np.iterable(items) and not isinstance(items, str) else [items]
+
+
+def _feed_value(output: Output, value: Any) -> Any:
+    if output.dtype and dtypes.named(output.dtype).numpy is None:
+        return Opaque(value)
+    array = as_tensor(value, output.dtype or None)[1]
+    if not compatible(array.shape, output.shape):
+        raise InvalidArgument(f"the value has shape {array.shape}; the tensor has {output.shape}")
+    return scalar_form(array)
+
+
+def _result(output: Output, value: Any) -> Any:
+    if value is DEAD:
+        raise InvalidArgument(f"{output.name!r} has no value: it is on a branch that was not taken")
+    if type(value) is Opaque:
+        return value.value
+    array = np.asarray(value)
+    return array if array.flags.writeable else array.copy()

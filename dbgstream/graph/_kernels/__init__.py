@@ -1,0 +1,5 @@
+"""The built-in ops. They have TensorFlow's names, attributes and results, and NumPy kernels."""
+
+from . import arithmetic, control, indexing, layout, lists, nn, reductions
+
+__all__ = ["arithmetic", "control", "indexing", "layout", "lists", "nn", "reductions"]

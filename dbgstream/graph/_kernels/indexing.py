@@ -1,0 +1,120 @@
+"""Ops that pick elements by position."""
+
+from typing import Any
+
+import numpy as np
+
+from . import shapes
+from .define import ANY, op
+
+_MASKS = ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
+_GATHERED = "Tparams: type; Tindices: {ints}"
+
+
+@op("Slice", "input: T; begin: Index; size: Index", f"{ANY}; Index: {{ints}}", shapes.by_trial())
+def take_block(x: Any, begin: Any, size: Any) -> Any:
+    index = []
+    for start, length, whole in zip(begin.tolist(), size.tolist(), x.shape, strict=True):
+        stop = whole if length == -1 else start + length
+        if not 0 <= start <= stop <= whole:
+            raise ValueError(f"{size.tolist()} from {begin.tolist()} is outside shape {x.shape}")
+        index.append(slice(start, stop))
+    return x[tuple(index)]
+
+
+@op(
+    "StridedSlice",
+    "input: T; begin: Index; end: Index; strides: Index",
+    f"{ANY}; Index: {{ints}}; " + "; ".join(f"{mask}_mask: int = 0" for mask in _MASKS),
+    shapes.by_trial(),
+)
+def strided_slice(
+    x: Any,
+    begin: Any,
+    end: Any,
+    strides: Any,
+    *,
+    begin_mask: int,
+    end_mask: int,
+    ellipsis_mask: int,
+    new_axis_mask: int,
+    shrink_axis_mask: int,
+) -> Any:
+    index: list[Any] = []
+    parts = zip(begin.tolist(), end.tolist(), strides.tolist(), strict=True)
+    for position, (start, stop, stride) in enumerate(parts):
+        bit = 1 << position
+        if ellipsis_mask & bit:
+            index.append(...)
+        elif new_axis_mask & bit:
+            index.append(None)
+        elif shrink_axis_mask & bit:
+            index.append(start)
+        else:
+            index.append(
+                slice(None if begin_mask & bit else start, None if end_mask & bit else stop, stride)
+            )
+    return x[tuple(index)]
+
+
+def _not_negative(indices: Any) -> Any:
+    if np.any(indices < 0):  # NumPy would count from the end
+        raise IndexError(f"index {indices.min()} is negative")
+    return indices
+
+
+@op(
+    "GatherV2",
+    "params: Tparams; indices: Tindices; axis: Taxis",
+    f"batch_dims: int = 0; {_GATHERED}; Taxis: {{ints}}",
+    outputs="output: Tparams",
+)
+def gather(x: Any, indices: Any, axis: Any, *, batch_dims: int) -> Any:
+    batch = batch_dims + indices.ndim if batch_dims < 0 else batch_dims
+    (along,) = shapes.axes_of(axis, x.ndim)
+    if not batch:
+        return np.take(x, _not_negative(indices), along)
+    if along < batch or x.shape[:batch] != indices.shape[:batch]:
+        raise ValueError(f"shapes {x.shape} and {indices.shape} do not share {batch} batch axes")
+    result = np.empty(x.shape[:along] + indices.shape[batch:] + x.shape[along + 1 :], x.dtype)
+    for item in np.ndindex(x.shape[:batch]):
+        result[item] = np.take(x[item], _not_negative(indices[item]), along - batch)
+    return result
+
+
+@op(
+    "Gather",
+    "params: Tparams; indices: Tindices",
+    f"validate_indices: bool = true; {_GATHERED}",
+    outputs="output: Tparams",
+)
+def gather_rows(x: Any, indices: Any) -> Any:
+    return np.take(x, _not_negative(indices), 0)
+
+
+@op(
+    "GatherNd",
+    "params: Tparams; indices: Tindices",
+    f"{_GATHERED}; bad_indices_policy: {{'', 'DEFAULT', 'ERROR'}} = ''",
+    outputs="output: Tparams",
+)
+def gather_nd(x: Any, indices: Any) -> Any:
+    if not indices.shape[-1]:
+        return np.broadcast_to(x, indices.shape[:-1] + x.shape)
+    return x[tuple(np.moveaxis(_not_negative(indices), -1, 0))]
+
+
+@op(
+    "OneHot",
+    "indices: TI; depth: int32; on_value: T; off_value: T",
+    f"axis: int = -1; {ANY}; TI: {{ints}} = int64",
+    inline=False,
+)
+def one_hot(indices: Any, depth: Any, on: Any, off: Any, *, axis: int) -> Any:
+    hot = np.expand_dims(indices, -1) == np.arange(depth)
+    return np.moveaxis(np.where(hot, on, off), -1, axis)
+
+
+@op("Where", "input: T", "T: {floats, ints, complexes, bool} = bool", outputs="index: int64")
+def where(x: Any) -> Any:
+    return np.argwhere(x)

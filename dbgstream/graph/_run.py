@@ -1,0 +1,152 @@
+"""One run of a plan.
+
+Steps are walked by a generator, which yields whenever it needs something. The same generator
+is resumed on the event loop for short work and in a thread for long work, where it stays until
+it needs the loop again: a model of many long kernels costs one trip, not one each.
+"""
+
+import asyncio
+import functools
+import heapq
+import threading
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from time import perf_counter
+
+import anyio
+
+from ._plan import Frame, Plan, Step
+from ._steps import DEAD, Registers
+from ._watches import Gates
+
+# How long the event loop may wait for its turn. A rule takes a few turns to arrive.
+_SLICE_SECONDS = 0.0005
+
+# What a generator yields: something to await on the event loop, or this, to go on in a thread.
+_TO_THREAD = None
+Request = Callable[[], Awaitable[None]] | None
+
+
+class Run:
+    def __init__(self, plan: Plan, gates: Gates | None, step: int) -> None:
+        self.registers: Registers = [DEAD] * plan.size
+        self._root, self._gates, self._step = plan.root, gates, step
+        self._deadline = perf_counter() + _SLICE_SECONDS
+        self._abandoned = threading.Event()
+
+    async def finish(self) -> None:
+        try:
+            await self._drive(self._frame(self._root, None))
+        finally:
+            self._abandoned.set()
+
+    async def _drive(self, work: Iterator[Request]) -> None:
+        gates = self._gates
+        while True:
+            while gates and gates.stale():
+                await gates.refresh()
+            request = next(work, _finished)
+            if request is _TO_THREAD:
+                request = await asyncio.to_thread(self._drive_in_thread, work)
+                self._deadline = perf_counter() + _SLICE_SECONDS
+            if request is _finished:
+                return
+            await request()
+
+    def _drive_in_thread(self, work: Iterator[Request]) -> Callable[[], Awaitable[None]]:
+        for request in work:
+            if request is not _TO_THREAD:
+                return request
+            if self._abandoned.is_set():
+                break
+        return _finished
+
+    async def _take_turns(self) -> None:
+        await asyncio.sleep(0)
+        self._deadline = perf_counter() + _SLICE_SECONDS
+
+    def _frame(self, frame: Frame, iteration: int | None) -> Iterator[Request]:
+        if frame.is_async:
+            return iter([functools.partial(self._overlap, frame, iteration)])
+        return self._walk(frame.steps, iteration)
+
+    def _walk(
+        self, steps: Sequence[Step], iteration: int | None, freeing: bool = True
+    ) -> Iterator[Request]:
+        regs, gates = self.registers, self._gates
+        for step in steps:
+            if step.run(regs):
+                if step.loop:
+                    yield from self._iterate(step.loop)
+                elif step.call:
+                    yield functools.partial(step.call, regs)
+                else:
+                    yield _TO_THREAD
+                    step.run(regs, True)
+                    self._deadline = perf_counter() + _SLICE_SECONDS
+                    if gates and gates.stale():
+                        yield self._take_turns
+            if step.open:
+                for probe in step.open:
+                    if regs[probe.register] is not DEAD:
+                        yield functools.partial(probe.emit, regs, self._step, iteration)
+            if freeing:
+                for register in step.frees:
+                    regs[register] = DEAD
+            if perf_counter() > self._deadline:
+                yield self._take_turns
+
+    def _iterate(self, loop: Frame) -> Iterator[Request]:
+        regs, iteration = self.registers, 0
+        while True:
+            yield from self._frame(loop, iteration)
+            for register in loop.carried:
+                if regs[register] is not DEAD:
+                    break
+            else:
+                return
+            iteration += 1
+
+    async def _overlap(self, frame: Frame, iteration: int | None) -> None:
+        """Runs a frame that has async kernels: each step as soon as its inputs are there."""
+        waits, holders = [step.waits for step in frame.steps], frame.holders.copy()
+        # Those that become tasks come first, so that they start before any long kernel does.
+        ready = [(not _is_task(step), step.rank) for step in frame.steps if not step.waits]
+        heapq.heapify(ready)
+        running: dict[asyncio.Task[None], Step] = {}
+        ended: asyncio.Queue[asyncio.Task[None]] = asyncio.Queue()
+        try:
+            while ready or running:
+                if ready and ended.empty():
+                    step = frame.steps[heapq.heappop(ready)[1]]
+                    work = self._walk([step], iteration, freeing=False)
+                    if _is_task(step):
+                        task = asyncio.create_task(self._drive(work))
+                        task.add_done_callback(ended.put_nowait)
+                        running[task] = step
+                        continue
+                    await self._drive(work)
+                else:
+                    task = await ended.get()
+                    step = running.pop(task)
+                    task.result()
+                for register in step.holds:
+                    holders[register] -= 1
+                    if not holders[register]:
+                        self.registers[register] = DEAD
+                for follower in step.followers:
+                    waits[follower.rank] -= 1
+                    if not waits[follower.rank]:
+                        heapq.heappush(ready, (not _is_task(follower), follower.rank))
+        finally:
+            for task in running:
+                task.cancel()
+            with anyio.CancelScope(shield=True):
+                await asyncio.gather(*running, return_exceptions=True)
+
+
+def _is_task(step: Step) -> bool:
+    return step.call is not None or step.loop is not None
+
+
+async def _finished() -> None:
+    """Stands for the end of a generator."""
