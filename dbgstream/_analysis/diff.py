@@ -101,7 +101,8 @@ def _runs_of_one(
         return _run(runs, run_a), _run(runs, run_b)
     given = _run(runs, run_b if run_a is None else run_a)
     others = [info for info in runs if info.events and info.run != given.run]
-    other = others[-1] if others and not across_ranks else given
+    within = across_ranks and len(given.ranks) > 1
+    other = others[-1] if others and not within else given
     return (other, given) if run_a is None else (given, other)
 
 

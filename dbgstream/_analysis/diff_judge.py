@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 
 from .._core.events import Name, TensorEvent
 from .diff_distance import Distance, float_info, is_float
-from .diff_pairs import Key, key_of
+from .diff_keys import Key, key_of
 from .diff_result import Layer, LayerVerdict
 
 # In MiniLM and distilgpt2 a healthy layer has under 3 times the largest error before it.

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
-from .._core.arrays import Shape, stored_size
+from .._core.arrays import stored_size
 from .._core.events import EVIDENCE, TensorEvent
 from .._core.limits import KIB, MIB
-from .diff_pairs import Catalog, Key, Partners, key_of
+from .diff_keys import Catalog, Key, Partners, key_of
 from .diff_result import Side
 from .source import Source
 
@@ -19,12 +19,12 @@ class Reader:
 
     def __init__(self, source: Source, side: Side, pattern: str, step: int | range | None) -> None:
         self._source, self.side, self.pattern = source, side, pattern
-        shapes: dict[Key, Shape] = {}
+        seen: dict[Key, TensorEvent] = {}
         self.steps: set[int] = set()
         for event in self.events(step, values=False):
-            shapes.setdefault(key_of(event), event.shape)
+            seen.setdefault(key_of(event), event)
             self.steps.add(event.step)
-        self.catalog = Catalog(shapes, source.names(run=side.run, rank=side.rank))
+        self.catalog = Catalog(seen, source.names(run=side.run, rank=side.rank))
 
     def events(self, step: int | range | None, values: bool) -> Iterator[TensorEvent]:
         events = self._source.events(

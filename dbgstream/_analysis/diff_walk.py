@@ -7,7 +7,8 @@ from .._core.errors import NotFound
 from .._core.patterns import close_names, matcher
 from .diff_distance import distance, root_mean_square
 from .diff_judge import Judge
-from .diff_pairs import Key, key_of, pair
+from .diff_keys import Key, key_of
+from .diff_pairs import pair
 from .diff_reading import Pairs, Reader
 from .diff_result import Diff, Layer, Verdict, count
 
@@ -77,8 +78,8 @@ def compare(
         verdict = "rounding"
     return Diff(
         *(a.side, b.side, verdict, walk.first, walk.first_difference, tuple(walk.layers.values())),
-        only_a=tuple(key.label for key in a.catalog.shapes if key not in partners),
-        only_b=tuple(k.label for k in b.catalog.shapes if k not in taken and matches(k.name)),
+        only_a=tuple(key.label for key in a.catalog.seen if key not in partners),
+        only_b=tuple(k.label for k in b.catalog.seen if k not in taken and matches(k.name)),
         steps=walk.steps,
         compared=walk.compared,
         caveats=(*_step_caveats(a, b, len(shared), bool(walk.first)), *_tensor_caveats(walk)),

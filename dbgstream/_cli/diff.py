@@ -47,10 +47,8 @@ class _Sides:
         if found := re.fullmatch(r"(?:(.*?)\s*[@:]\s*)?([0-9]{1,10})", text.strip(), re.DOTALL):
             readings.append((found[1] or "", int(found[2])))
         # A run often has the name of the directory that holds its checkpoints.
-        runs_first = any(self._where[:2])
-        for name, rank in readings:
-            if runs_first and self._is_run(name):
-                return _Side(self.shared, name, rank)
+        runs_first = any(self._where[:2]) and any(self._is_run(name) for name, _ in readings)
+        for name, rank in () if runs_first else readings:
             if paths := _directories(name):
                 if paths not in self._opened:
                     self._opened[paths] = self._stack.enter_context(open_source(paths, None, None))
@@ -110,6 +108,8 @@ def diff(
         sides = _Sides(stack, record, url, token)
         left = sides.find(a, run) if a is not None else _Side(sides.shared, run, None)
         right = sides.find(b, run) if b is not None else _Side(left.source, None, None)
+        if b is not None and left == right:
+            raise InvalidArgument(f"{a!r} and {b!r} are the same side: name another run or rank")
         try:
             result = compare(
                 left.source,

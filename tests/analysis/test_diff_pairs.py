@@ -79,3 +79,19 @@ def test_a_renamed_module_finds_its_node(tmp_path):
     recording = record(tmp_path, a, b)
     assert diff(recording).verdict == "incomparable"
     assert "'bert.fc' ('/fc/Gemm' in B)" in diff(recording, pairs={"bert.*": "*"}).summary
+
+
+@pytest.mark.parametrize(
+    ("last", "nodes", "expected"),
+    [
+        ("norm", ["/norm/Mul"], {"norm": "y", "output": "y"}),
+        ("fc", [], {"fc": "y", "output": "y"}),
+    ],
+)
+def test_an_output_of_the_graph_finds_its_module(tmp_path, last, nodes, expected):
+    torch = run_of("torch", ("act", "", 1.0), (last, "", 3.0), ("output", "", 3.0))
+    onnx = run_of("onnx", ("/act/Relu", "", 1.0), *((node, "", 2.0) for node in nodes))
+    onnx += [Name("y", inputs=(onnx[-1].name,), run="onnx"), tensor("y", 3.1, run="onnx")]
+    result = diff(record(tmp_path, torch, onnx))
+    assert paired(result) == {"act": "/act/Relu"} | expected
+    assert result.first.name == last

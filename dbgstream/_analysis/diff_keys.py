@@ -1,0 +1,34 @@
+"""How `diff` refers to the tensors of a side."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from .._core.events import IDENTITY, Name, TensorEvent
+
+
+class Key(NamedTuple):
+    name: str
+    slot: int
+    op: str
+
+    @property
+    def label(self) -> str:
+        if self.op != IDENTITY:
+            return f"{self.name}:{self.slot}:{self.op}"
+        return f"{self.name}:{self.slot}" if self.slot else self.name
+
+
+def key_of(item: TensorEvent | Name) -> Key:
+    return Key(item.name, item.slot, item.op)
+
+
+class Catalog(NamedTuple):
+    """One side: each key's first event, in order of execution, and all that it declared."""
+
+    seen: Mapping[Key, TensorEvent]
+    declared: Sequence[Name]
+
+
+# The keys of B whose events, one key after the other, go with those of a key of A. There are
+# several, or several keys of A share them, when a module is called more than once.
+Partners = dict[Key, tuple[Key, ...]]
