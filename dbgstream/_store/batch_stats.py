@@ -17,25 +17,30 @@ _CACHED_BYTES = 1 << 17
 _FIELDS = (*COUNT_FIELDS, *MOMENT_FIELDS)
 _as_tuple = attrgetter(*_FIELDS)
 
+Pending = dict[int, TensorEvent]  # by position in the batch
 
-def fill_stats(records: Array, items: Sequence[object], payloads: Sequence[Bytes]) -> None:
-    """Sets the statistics of each record whose item is an event that has any."""
+
+def fill_stats(records: Array, items: Sequence[object], payloads: Sequence[Bytes]) -> Pending:
+    """Sets the statistics of events, but for large ones without NaN or +inf, which it returns.
+
+    Where a value is stored depends on those two alone, so it can be on its way to the disk
+    while `fill_pending` works out the rest.
+    """
     small: defaultdict[np.dtype[Any], list[int]] = defaultdict(list)
-    rows, ready = [], []
-    for row, item in enumerate(items):
-        if isinstance(item, TensorEvent):
+    now: Pending = {}
+    later: Pending = {}
+    with np.errstate(all="ignore"):
+        for row, item in enumerate(items):
+            if not isinstance(item, TensorEvent):
+                continue
             value = item.value
-            if (
-                value is not None
-                and 0 < value.nbytes <= SMALL_BYTES
-                and value.dtype.kind not in "Oc"
-            ):
+            if value is None or not value.size or value.dtype.kind in "Oc":
+                now[row] = item
+            elif value.nbytes <= SMALL_BYTES:
                 small[value.dtype].append(row)
-            elif (stats := item.stats) is not None:
-                rows.append(row)
-                ready.append(_as_tuple(stats))
-    if rows:
-        _assign(records, np.array(rows), list(zip(*ready, strict=True)))
+            else:
+                (later if _surely_ordinary(value) else now)[row] = item
+    fill_pending(records, now)
     for dtype, group in small.items():
         everything = np.array(group)
         sizes = records["size"][everything]
@@ -44,6 +49,22 @@ def fill_stats(records: Array, items: Sequence[object], payloads: Sequence[Bytes
             joined = np.frombuffer(b"".join([payloads[row] for row in part.tolist()]), dtype)
             with np.errstate(all="ignore"):
                 _assign(records, part, _summarize_each(joined, part_sizes // dtype.itemsize))
+    return later
+
+
+def fill_pending(records: Array, events: Pending) -> None:
+    found = {row: _as_tuple(stats) for row, event in events.items() if (stats := event.stats)}
+    if found:
+        _assign(records, np.array(list(found)), list(zip(*found.values(), strict=True)))
+
+
+def _surely_ordinary(value: Array) -> bool:
+    if value.dtype.name in ("float16", "bfloat16"):
+        # NumPy compares these slowly, but their bits are ordered as their magnitudes are.
+        infinity = int(np.array(np.inf, value.dtype).view(np.int16))
+        positive, negative = int(value.view(np.int16).max()), int(value.view(np.uint16).max())
+        return positive < infinity and negative <= infinity + 0x8000
+    return value.dtype.kind in "biu" or (value.itemsize >= 4 and bool(value.max() < np.inf))
 
 
 def _assign(records: Array, rows: Array, columns: Sequence[Any]) -> None:

@@ -6,8 +6,7 @@ name, so that one name is one stretch of bytes, and bytes that all records share
 """
 
 import json
-import sqlite3
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ import numpy as np
 
 from .._core.arrays import Shape
 from .._core.dtypes import Array
-from .index import Connection
+from .index import Connection, decoding
 
 IDENTITY_FIELDS = ("id", "run", "publisher", "name", "layout", "step", "iteration", "seq")
 PAYLOAD_FIELDS = ("priority", "segment", "offset", "size", "crc")
@@ -62,7 +61,13 @@ def is_nonfinite(records: Array) -> Array:
     return np.asarray((records["nan"] | records["neg_inf"] | records["pos_inf"]) > 0)
 
 
-def insert(db: Connection, block: Block, thinned: bool = False) -> None:
+def groups(keys: Array, among: Array) -> Iterator[tuple[int, Array]]:
+    """Each distinct key with its positions, within a mask."""
+    for key in np.unique(keys[among]).tolist():
+        yield key, np.flatnonzero(among & (keys == key))
+
+
+def insert(db: Connection, block: Block, thinned: int = 0) -> None:
     records = take(block.records, np.argsort(block.records["name"], kind="stable"))
     used, records["layout"] = np.unique(records["layout"], return_inverse=True)
     names, counts = np.unique(records["name"], return_counts=True)
@@ -105,6 +110,7 @@ def merged(blocks: Sequence[Block]) -> Block:
     return Block(records, list(numbers))
 
 
+@decoding()
 def load(db: Connection, row: Row) -> Block:
     return Block(in_order(read(db, row)), parse_layouts(row.layouts))
 
@@ -113,21 +119,11 @@ def in_order(records: Array) -> Array:
     return take(records, np.argsort(records["id"]))
 
 
-def name_ids(packed: bytes) -> Array:
-    return np.frombuffer(packed, _NAME_RUN)["name"]
-
-
+@decoding()
 def read(
     db: Connection, row: Row, fields: tuple[str, ...] = FIELDS, wanted: Array | None = None
 ) -> Array:
     """Some fields of a block's records, in name order. `wanted` holds sorted name ids."""
-    try:
-        return _read(db, row, fields, wanted)
-    except (ValueError, TypeError, IndexError) as error:
-        raise sqlite3.DatabaseError(f"block {row.id} of the index is damaged ({error})") from error
-
-
-def _read(db: Connection, row: Row, fields: tuple[str, ...], wanted: Array | None) -> Array:
     plan = _plan(row.varying, fields)
     start, end, chosen = 0, row.events, None
     if wanted is not None:

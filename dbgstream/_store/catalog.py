@@ -2,14 +2,14 @@
 
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from .._core import limits
 from .._core.dtypes import Array
 from .._core.events import Name, Note, TensorEvent
-from .blocks import EVIDENCE, Layout
+from .blocks import EVIDENCE, Layout, groups
 from .index import Connection, scalar
 
 _MOST_CACHED = limits.NAMES // 4
@@ -125,12 +125,6 @@ class Catalog:
         dropped = note.data.get("dropped")
         if isinstance(dropped, int) and 0 < dropped < 1 << 53:
             self._db.execute("UPDATE runs SET dropped = dropped + ? WHERE id = ?", (dropped, run))
-
-
-def groups(keys: Array, among: Array) -> Iterator[tuple[int, Array]]:
-    """Each distinct key with its positions, within a mask."""
-    for key in np.unique(keys[among]).tolist():
-        yield key, np.flatnonzero(among & (keys == key))
 
 
 def _shape_text(item: Name | TensorEvent) -> str | None:

@@ -13,8 +13,7 @@ from .._core.dtypes import Array
 from .._core.errors import InvalidArgument
 from .._core.limits import GIB, KIB, MIB
 from . import blocks
-from .blocks import EVIDENCE, NONFINITE, ORDINARY, Block, Row
-from .catalog import groups
+from .blocks import EVIDENCE, NONFINITE, ORDINARY, Block, Row, groups
 from .index import PAGE_BYTES, Connection, scalar
 from .segments import NO_ROOM, NO_SEGMENT
 
@@ -31,17 +30,29 @@ _ENTRY_BYTES = {
 }
 
 
+def check_cap(max_bytes: object) -> None:
+    if max_bytes is None:
+        return
+    if not isinstance(max_bytes, int | float | np.integer) or not max_bytes >= FEWEST_BYTES:
+        raise InvalidArgument(
+            f"a recording's cap must be a number of bytes, at least {FEWEST_BYTES} (256 KiB), "
+            f"not {max_bytes!r}"
+        )
+
+
+def settle_cap(db: Connection, max_bytes: int | None) -> int:
+    """Without a cap, a larger earlier one stays: forgetting a flag must not evict anything."""
+    earlier = scalar(db, "SELECT value FROM settings WHERE key = 'max_bytes'")
+    cap = max(DEFAULT_BYTES, earlier) if max_bytes is None else int(min(max_bytes, 1 << 62))
+    if cap != earlier:
+        db.execute("INSERT OR REPLACE INTO settings VALUES ('max_bytes', ?)", (cap,))
+    return cap
+
+
 class Budget:
     """How a cap is divided. Small caps get small units, so that one eviction loses little."""
 
-    def __init__(self, max_bytes: int | None) -> None:
-        cap = DEFAULT_BYTES if max_bytes is None else max_bytes
-        if not isinstance(cap, int | np.integer) or cap < FEWEST_BYTES:
-            raise InvalidArgument(
-                f"a recording's cap must be a whole number of bytes, at least {FEWEST_BYTES} "
-                f"(256 KiB), not {max_bytes!r}"
-            )
-        cap = min(int(cap), 1 << 62)
+    def __init__(self, cap: int) -> None:
         self.log_bytes = min(cap // 8, 8 * MIB)
         self.room = cap - self.log_bytes - _SHARED_MEMORY_BYTES
         self.index_bytes = self.room * 3 // 4
@@ -121,25 +132,29 @@ class Evictor:
 
     def _evict_oldest(self, evidence: bool) -> bool:
         db = self._db
-        oldest = self._one_slice(f"{_history(evidence)} ORDER BY id")
+        oldest = self._one_slice(
+            f"SELECT id, bytes FROM ({_history(evidence)}) ORDER BY thinned, id"
+        )
         for item_id in oldest:
             row = db.execute(f"{blocks.SELECT} WHERE id = ?", (item_id,)).fetchone()
             if row:
-                self._evict_block(Row(*row), keep_evidence=not evidence)
+                self._thin(Row(*row))
             else:
                 db.execute("DELETE FROM notes WHERE id = ?", (item_id,))
         return bool(oldest)
 
-    def _evict_block(self, row: Row, keep_evidence: bool) -> None:
+    def _thin(self, row: Row) -> None:
+        """Each time, a block loses the events of one more priority."""
         records, layouts = blocks.load(self._db, row)
+        lowest = scalar(self._db, "SELECT thinned FROM blocks WHERE id = ?", row.id) + 1
         self._db.execute("DELETE FROM blocks WHERE id = ?", (row.id,))
         held = np.isin(
             records["segment"], [s for (s,) in self._db.execute("SELECT id FROM segments")]
         )
         priority = records["priority"]
-        kept = keep_evidence & ((priority == EVIDENCE) | ((priority == NONFINITE) & held))
+        kept = (priority >= lowest) & (held | (priority == EVIDENCE))
         if kept.any():
-            blocks.insert(self._db, Block(blocks.take(records, kept), layouts), thinned=True)
+            blocks.insert(self._db, Block(blocks.take(records, kept), layouts), thinned=lowest)
         self._tally("evicted_events", records, ~kept)
         self._tally("events", records, ~kept, -1)
         self._tally(
@@ -174,7 +189,8 @@ class Evictor:
 
 
 def _history(evidence: bool) -> str:
-    """A query for the ids and sizes of blocks and notes."""
+    """A query for blocks and notes: their ids, sizes, and the lowest priority they may hold."""
     return f"""
-        SELECT id, {_BLOCK_BYTES} AS bytes FROM blocks WHERE thinned = {evidence:d} UNION ALL
-        SELECT id, {_NOTE_BYTES} FROM notes WHERE (priority = {EVIDENCE}) = {evidence:d}"""
+        SELECT id, {_BLOCK_BYTES} AS bytes, thinned FROM blocks WHERE (thinned > 0) = {evidence:d}
+        UNION ALL
+        SELECT id, {_NOTE_BYTES}, priority FROM notes WHERE (priority > 0) = {evidence:d}"""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from .._core.errors import RecordingError
+from .._core.errors import ProtocolError, RecordingError
 from .files import private, sync_directory
 
 Connection = sqlite3.Connection
@@ -23,6 +23,7 @@ PRAGMA auto_vacuum = FULL;
 BEGIN;
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {VERSION};
+CREATE TABLE settings (key TEXT PRIMARY KEY, value) WITHOUT ROWID;
 CREATE TABLE runs (
     id INTEGER PRIMARY KEY, run TEXT NOT NULL, rank INTEGER NOT NULL, started REAL NOT NULL,
     first_id INTEGER, last_id INTEGER, first_step INTEGER, last_step INTEGER, nan_step INTEGER,
@@ -85,6 +86,16 @@ def connect(directory: Path, options: str) -> Connection:
     return db
 
 
+def tune_writer(db: Connection, log_bytes: int) -> None:
+    # The short timeout is all that a reader, even a frozen one, can delay a checkpoint.
+    db.executescript(f"""
+        PRAGMA busy_timeout = 100;
+        PRAGMA secure_delete = OFF;
+        PRAGMA wal_autocheckpoint = {log_bytes // 2 // PAGE_BYTES};
+        PRAGMA journal_size_limit = {log_bytes};
+    """)
+
+
 def connect_to_read(directory: Path) -> Connection:
     try:
         return connect(directory, "mode=ro")
@@ -124,6 +135,15 @@ def transaction(db: Connection) -> Iterator[None]:
     with db:
         db.execute("BEGIN")
         yield
+
+
+@contextmanager
+def decoding() -> Iterator[None]:
+    """SQLite checks its own structure, but not what the rows hold."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, ProtocolError) as error:
+        raise sqlite3.DatabaseError(f"{FILE_NAME} is damaged ({error!r})") from error
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ def connected(directory: Path) -> Iterator[Connection]:
             raise RecordingError(
                 f"there is no recording in {directory}: {_what_is_there(directory)}"
             )
-        with closing(index.connect_to_read(directory)) as db:
+        with closing(index.connect_to_read(directory)) as db, index.decoding():
             yield db
 
 
@@ -61,14 +62,15 @@ def ranks(directory: Path) -> list[RunInfo]:
 def names(directory: Path, selection: Selection) -> Iterator[Name]:
     columns = ("slot", "op", "device", "dtype", "shape", "kind", "inputs", "runs.run", "rank")
     with connected(directory) as db:
-        rows = selection.names(db, *columns)
-    arrays = {
-        text: tuple(json.loads(text)) for text in {r[i] for r in rows for i in (6, 8)} if text
-    }
-    for _, name, slot, op, device, dtype, shape, kind, inputs, run, rank in rows:
-        yield Name(
-            name, slot, op, device, dtype, arrays.get(shape), kind, arrays[inputs], run, rank
-        )
+        for row in selection.names(db, *columns):
+            _, name, slot, op, device, dtype, shape, kind, inputs, run, rank = row
+            known = None if shape is None else _array(shape)
+            yield Name(name, slot, op, device, dtype, known, kind, _array(inputs), run, rank)
+
+
+@lru_cache(256)
+def _array(text: str) -> tuple[Any, ...]:
+    return tuple(json.loads(text))
 
 
 def notes(directory: Path, kind: str | None, selection: Selection) -> Iterator[Note]:
@@ -92,11 +94,18 @@ def notes(directory: Path, kind: str | None, selection: Selection) -> Iterator[N
                 yield Note(found, data, blob, run, rank, publisher, step, seq, wall_time or 0.0)
 
 
-def records(directory: Path, selection: Selection, fields: tuple[str, ...]) -> Iterator[Array]:
+def name_ids(directory: Path, selection: Selection) -> list[tuple[Any, ...]]:
+    with connected(directory) as db:
+        return selection.names(db)
+
+
+def records(
+    directory: Path, selection: Selection, fields: tuple[str, ...], names: Array | None = None
+) -> Iterator[Array]:
     """Some fields of the chosen records, many at a time and in no particular order."""
     with connected(directory) as db:
         with transaction(db):
-            scan = Scan(db, selection, fields)
+            scan = Scan(db, selection, fields, names=names)
         while not scan.finished:
             with transaction(db):
                 page = scan.next_page(1 << 15)

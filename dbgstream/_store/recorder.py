@@ -17,10 +17,10 @@ from .._core.dtypes import Array
 from .._core.errors import RecordingError
 from .._core.events import STATS_ONLY, Item, Name, Note, TensorEvent
 from . import blocks, index, segments
-from .batch_stats import SMALL_BYTES, fill_stats
+from .batch_stats import SMALL_BYTES, fill_pending, fill_stats
 from .blocks import EVIDENCE, NONFINITE, ORDINARY, RECORD, Block, Layout, Row
 from .catalog import Catalog
-from .eviction import Budget, Evictor
+from .eviction import Budget, Evictor, check_cap, settle_cap
 from .files import StrPath, private, user_path
 from .index import failing_as, scalar, transaction
 
@@ -41,13 +41,16 @@ class Recorder:
         self, directory: StrPath, max_bytes: int | None = None, durable: bool = True
     ) -> None:
         self.directory = user_path(directory)
-        self._budget = Budget(max_bytes)
+        check_cap(max_bytes)
         self._closed = False
         self._untidy = False
         with failing_as("record in", self.directory), ExitStack() as stack:
             self.directory.mkdir(0o700, parents=True, exist_ok=True)
             self._lock = self._take_lock(stack)
-            self._db = stack.enter_context(closing(self._open_index(durable)))
+            self._db = stack.enter_context(closing(self._open_index()))
+            self._db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'OFF'}")
+            self._budget = Budget(settle_cap(self._db, max_bytes))
+            index.tune_writer(self._db, self._budget.log_bytes)
             self._catalog = Catalog(self._db)
             self._evictor = Evictor(self._db, self._budget)
             self._segments = segments.SegmentWriter(
@@ -70,7 +73,7 @@ class Recorder:
         stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
         return lock
 
-    def _open_index(self, durable: bool) -> index.Connection:
+    def _open_index(self) -> index.Connection:
         if not (self.directory / index.FILE_NAME).exists():
             if any(self.directory.glob(segments.FILE_PATTERN)):
                 raise RecordingError(
@@ -78,16 +81,7 @@ class Recorder:
                     "file, or choose another directory"
                 )
             index.create(self.directory)
-        db = index.connect(self.directory, "mode=rw")
-        half = self._budget.log_bytes // 2
-        db.executescript(f"""
-            PRAGMA synchronous = {"FULL" if durable else "OFF"};
-            PRAGMA secure_delete = OFF;
-            PRAGMA busy_timeout = 200;
-            PRAGMA wal_autocheckpoint = {half // index.PAGE_BYTES};
-            PRAGMA journal_size_limit = {self._budget.log_bytes};
-        """)
-        return db
+        return index.connect(self.directory, "mode=rw")
 
     def __enter__(self) -> Self:
         return self
@@ -136,7 +130,7 @@ class Recorder:
 
     def _store(self, entries: Sequence[TensorEvent | Note]) -> None:
         (records, layouts), payloads = self._describe(entries)
-        fill_stats(records, entries, payloads)
+        pending = fill_stats(records, entries, payloads)
         # Not -inf: that is how healthy masks are written.
         suspect = ((records["nan"] | records["pos_inf"]) > 0) & (records["priority"] == ORDINARY)
         records["priority"][suspect] = NONFINITE
@@ -147,7 +141,12 @@ class Recorder:
             self._db.execute("COMMIT")
             self._tidy()
             self._db.execute("BEGIN")
-        self._segments.append(records, payloads)
+        with self._segments.appending(records, payloads):
+            fill_pending(records, pending)
+            self._index(entries, Block(records, layouts))
+
+    def _index(self, entries: Sequence[TensorEvent | Note], described: Block) -> None:
+        records, layouts = described
         is_event = records["name"] > 0
         for row in np.flatnonzero(~is_event).tolist():
             note = entries[row]

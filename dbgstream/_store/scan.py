@@ -30,14 +30,16 @@ class Scan:
         selection: Selection,
         fields: tuple[str, ...] = blocks.FIELDS,
         reverse: bool = False,
+        names: Array | None = None,
     ) -> None:
+        """`names` are sorted ids, in place of the names that `selection` would choose."""
         self._db = db
         self._selection = selection
         self._reverse = reverse
         runs = [run for run in selection.runs(db) if run[1] is not None]
         self._low = min((first or 0 for _, first, _ in runs), default=1)
         self._high = max((last or 0 for _, _, last in runs), default=0)
-        self._names = selection.name_ids(db)
+        self._names = selection.name_ids(db) if names is None else names.astype(np.uint32)
         self._runs = None
         needed = ["id"]
         if self._names is None and len(runs) < scalar(db, "SELECT count(first_id) FROM runs"):

@@ -6,7 +6,9 @@ has forgotten it. So a crash can leave too much on disk, but never too little.
 
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,12 +17,14 @@ import numpy as np
 from .._core.arrays import Bytes
 from .._core.dtypes import Array
 from .._core.events import DAMAGED, EVICTED
+from .blocks import groups
 from .files import private, sync_data, sync_directory
 from .index import Connection, scalar
 
 # In place of a segment's id: there are no bytes, or there was no room for them.
 NO_SEGMENT, NO_ROOM = 0, -1
 FILE_PATTERN = "[0-9]" * 16 + ".seg"
+_BACKGROUND_BYTES = 1 << 20
 
 
 def path_of(directory: Path, segment: int) -> Path:
@@ -45,11 +49,29 @@ class SegmentWriter:
         self._full_bytes = full_bytes
         self._durable = durable
 
-    def append(self, records: Array, payloads: Sequence[Bytes]) -> None:
-        """Stores each payload that there is room for, and tells its record where."""
+    @contextmanager
+    def appending(self, records: Array, payloads: Sequence[Bytes]) -> Iterator[None]:
+        """Tells each record where its payload goes. The bytes are durable when the block ends.
+
+        Many bytes are written by another thread meanwhile: checksums and statistics take about
+        as long as a fast disk does.
+        """
+        pieces = [
+            (segment, start, [payloads[row] for row in rows])
+            for segment, start, rows in self._place(records)
+        ]
+
+        def write() -> None:
+            for piece in pieces:
+                self._write(*piece)
+
+        with _meanwhile(write, records["size"].sum() >= _BACKGROUND_BYTES):
+            records["crc"] = list(map(zlib.crc32, payloads))
+            yield
+
+    def _place(self, records: Array) -> Iterator[tuple[int, int, list[int]]]:
         storing = (records["size"] > 0) & (records["segment"] != NO_ROOM)
-        for priority in np.unique(records["priority"][storing]).tolist():
-            rows = np.flatnonzero(storing & (records["priority"] == priority))
+        for priority, rows in groups(records["priority"], storing):
             while rows.size:
                 segment, start = self._unfinished(priority) or (int(records["id"][rows[0]]), 0)
                 ends = start + np.cumsum(records["size"][rows])
@@ -57,13 +79,11 @@ class SegmentWriter:
                 now, rows, ends = rows[:count], rows[count:], ends[:count]
                 records["segment"][now] = segment
                 records["offset"][now] = ends - records["size"][now]
-                records["crc"][now] = self._write(
-                    segment, start, [payloads[r] for r in now.tolist()]
-                )
                 self._db.execute(
                     "INSERT OR REPLACE INTO segments VALUES (?, ?, ?, ?)",
                     (segment, int(records["id"][now[-1]]), priority, int(ends[-1])),
                 )
+                yield segment, start, now.tolist()
 
     def _unfinished(self, priority: int) -> tuple[int, int] | None:
         newest = "SELECT id, size FROM segments WHERE priority = ? ORDER BY id DESC LIMIT 1"
@@ -74,7 +94,7 @@ class SegmentWriter:
                 return segment, size
         return None
 
-    def _write(self, segment: int, start: int, payloads: Sequence[Bytes]) -> list[int]:
+    def _write(self, segment: int, start: int, payloads: Sequence[Bytes]) -> None:
         path = path_of(self._directory, segment)
         with open(path, "ab" if start else "wb", buffering=1 << 18, opener=private) as file:
             file.writelines(payloads)
@@ -83,7 +103,17 @@ class SegmentWriter:
                 sync_data(file.fileno())
         if self._durable and not start:
             sync_directory(self._directory)
-        return list(map(zlib.crc32, payloads))
+
+
+@contextmanager
+def _meanwhile(work: Callable[[], None], threaded: bool) -> Iterator[None]:
+    with ThreadPoolExecutor(1, "dbgstream-segments") as pool:
+        finish = work
+        if threaded:
+            with suppress(RuntimeError):  # no thread starts once the interpreter is exiting
+                finish = pool.submit(work).result
+        yield
+        finish()
 
 
 class SegmentReader:

@@ -1,0 +1,117 @@
+"""Writes a recording's values or statistics in formats that other tools read."""
+
+import os
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .._core.errors import InvalidArgument, NotFound, Unsupported
+from .export_job import ExportJob
+from .export_tables import write_csv, write_parquet
+from .export_values import write_npz, write_safetensors, write_tfdbg
+from .files import StrPath, private, user_path
+from .index import failing_as
+
+_WRITERS: dict[str, Callable[[ExportJob, Path], None]] = {
+    "npz": write_npz,
+    "safetensors": write_safetensors,
+    "parquet": write_parquet,
+    "csv": write_csv,
+    "tfdbg": write_tfdbg,
+}
+FORMATS = tuple(_WRITERS)
+
+
+@dataclass(frozen=True, slots=True)
+class Exported:
+    """`left_out` counts the matching events that the format could not hold, by reason."""
+
+    path: Path
+    format: str
+    written: int
+    left_out: dict[str, int]
+
+
+def export(
+    source: Any,
+    path: StrPath,
+    format: str | None = None,
+    *,
+    pattern: str = "*",
+    name: str | None = None,
+    run: str | None = None,
+    rank: int | None = None,
+    step: int | range | None = None,
+    slot: int | None = None,
+    op: str | None = None,
+    nonfinite: bool = False,
+    overwrite: bool = False,
+    progress: Callable[[int], None] | None = None,
+) -> Exported:
+    """Writes the matching events of `source`, which has the query methods of `Recording`.
+
+    One value is in memory at a time. `path` appears whole or not at all. `progress` is called
+    with the number of events done so far.
+    """
+    target = user_path(path)
+    format = format or Path(path).suffix.lower().removeprefix(".")
+    if format not in _WRITERS:
+        problem = f"unknown format {format!r}" if format else f"{target.name} has no suffix"
+        raise InvalidArgument(f"{problem}: choose a format among {', '.join(FORMATS)}")
+    filters = {"name": name, "run": run, "rank": rank, "step": step, "slot": slot, "op": op}
+    job = ExportJob(source, pattern, {**filters, "nonfinite": nonfinite}, progress)
+    with failing_as("write", target):
+        _check_target(target, format == "tfdbg", overwrite)
+        if not list(source.events(pattern, **job.filters, values=False, limit=1)):
+            raise NotFound("nothing to export: no recorded event matches")
+        with _draft_of(target, format == "tfdbg") as draft:
+            _WRITERS[format](job, draft)
+            if not job.written:
+                raise Unsupported(f"nothing to export as {format}: {listed(job.left_out)}")
+            # Again, because an export can take hours.
+            _check_target(target, format == "tfdbg", overwrite)
+    return Exported(target, format, job.written, dict(job.left_out))
+
+
+def listed(reasons: Counter[str]) -> str:
+    return "; ".join(f"{count:,} left out: {reason}" for reason, count in reasons.most_common(5))
+
+
+def _check_target(target: Path, is_dump: bool, overwrite: bool) -> None:
+    if not target.exists() or (is_dump and target.is_dir() and not any(target.iterdir())):
+        return
+    if not (target.is_dir() if is_dump else target.is_file()):
+        raise InvalidArgument(f"{target} is not a {'directory' if is_dump else 'regular file'}")
+    if not overwrite:
+        raise InvalidArgument(f"{target} exists: choose another path, or overwrite it")
+    for found in target.rglob("*") if is_dump else ():
+        parts = found.relative_to(target).parts
+        if not found.is_dir() and not any(part.startswith("_tfdbg_") for part in parts):
+            raise InvalidArgument(f"{target} is not replaced: {found} is no part of a tfdbg dump")
+
+
+@contextmanager
+def _draft_of(target: Path, is_dump: bool) -> Iterator[Path]:
+    """An empty, private file or directory that takes the place of `target` on success."""
+    target.parent.mkdir(0o700, parents=True, exist_ok=True)
+    workshop = Path(tempfile.mkdtemp(prefix=".dbgstream-export-", dir=target.parent))
+    draft = workshop / "draft"
+    try:
+        if is_dump:
+            draft.mkdir(0o700)
+        else:
+            open(draft, "xb", opener=private).close()
+        yield draft
+        if not is_dump:
+            with draft.open("rb") as file:
+                os.fsync(file.fileno())
+        elif target.exists():
+            target.rename(workshop / "replaced")
+        draft.replace(target)
+    finally:
+        shutil.rmtree(workshop, ignore_errors=True)
