@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from types import EllipsisType
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from .._core import arrays
+from .._core import arrays, dtypes
 from .._core.dtypes import Array
-from .._core.errors import InvalidArgument, OutOfRange, Unsupported
+from .._core.errors import InvalidArgument, OutOfRange
 from .._core.stats import Stats
 
 Index = tuple[int | slice | EllipsisType, ...]
@@ -57,20 +58,36 @@ def parse_constant(text: str, dtype: str) -> Array:
     if dtype == "string":
         return arrays.normalize(text)[1]
     try:
-        literal = _literal(ast.parse(_plain(text), mode="eval").body)
-        shape = np.shape(literal)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        # Parsed, never evaluated.
+        array = np.asarray(_literal(ast.parse(_plain(text), mode="eval").body))
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         raise InvalidArgument(
             f"cannot read {text[:80]!r} as a number such as 0.5, -1e4 or nan, or a list like [1, 2]"
         ) from None
-    try:
-        value = arrays.replacement(literal, dtype, shape)
-        overflowed = (np.isfinite(literal) & ~np.isfinite(value)).any()
-    except (InvalidArgument, Unsupported):
-        overflowed = True
-    if overflowed:
-        raise InvalidArgument(f"{dtype} cannot hold {text.strip()[:80]}")
-    return value
+    return convert(array, dtype)
+
+
+def convert(array: Array, dtype: str) -> Array:
+    """`array` as `dtype`. Floats may round; any other change of a value is refused."""
+    storage = dtypes.named(dtype).numpy
+    if storage is None or object in (storage, array.dtype) or array.dtype.kind in "SU":
+        if dtype != "string":
+            raise InvalidArgument(f"{dtype} cannot hold text, or a number that large")
+        return arrays.normalize(array if array.dtype.kind in "OSU" else array.astype(object))[1]
+    if array.dtype.kind == "c" and storage.kind != "c":
+        raise InvalidArgument(f"{dtype} cannot hold complex numbers")
+    with np.errstate(all="ignore"):
+        converted = array.astype(storage)
+        if "float" in dtype or storage.kind == "c":
+            lost = np.isfinite(array) != np.isfinite(converted)
+            lost |= np.isnan(array) != np.isnan(converted)
+            # The narrowest floats have no infinity, and saturate.
+            lost |= np.isfinite(array) & (abs(array) / 1.01 > float(ml_dtypes.finfo(storage).max))
+        else:
+            lost = converted != array
+    if lost.any():
+        raise InvalidArgument(f"{dtype} cannot hold {array[lost].flat[0]}")
+    return converted
 
 
 def _literal(node: ast.expr) -> complex | list[Any]:

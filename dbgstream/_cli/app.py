@@ -1,11 +1,11 @@
 """The table of commands."""
 
-from importlib.metadata import version
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 
-from . import diff, run, why
+from . import breaking, demo, diff, overview, run, serve, show, transfer, watching, why
 from .exits import guarded
 from .terminal import say
 
@@ -21,6 +21,8 @@ app = typer.Typer(
 
 def _print_version(wanted: bool) -> None:
     if wanted:
+        from importlib.metadata import version
+
         say(f"dbgstream {version('dbgstream')}")
         raise typer.Exit
 
@@ -43,6 +45,22 @@ _PASS_THROUGH = {
     "ignore_unknown_options": True,
 }
 
-app.command("run", context_settings=_PASS_THROUGH)(guarded(run.run))
-app.command("why")(guarded(why.why))
-app.command("diff")(guarded(diff.diff))
+_COMMANDS: dict[str, Callable[..., Any]] = {
+    "demo": demo.demo,
+    "serve": serve.serve,
+    "run": run.run,
+    "status": overview.status,
+    "ls": overview.ls,
+    "watch": watching.watch,
+    "unwatch": watching.unwatch,
+    "tail": watching.tail,
+    "break": breaking.break_,
+    "show": show.show,
+    "why": why.why,
+    "diff": diff.diff,
+    "export": transfer.export,
+    "import": transfer.import_,
+}
+
+for _name, _command in _COMMANDS.items():
+    app.command(_name, context_settings=_PASS_THROUGH if _name == "run" else {})(guarded(_command))

@@ -2,9 +2,15 @@
 
 import functools
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+    suppress,
+)
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
 from anyio.from_thread import BlockingPortal, start_blocking_portal
@@ -12,10 +18,13 @@ from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStre
 
 from .._core.errors import InvalidArgument, Unauthorized, Unavailable
 from .._core.events import Name, Note, RunInfo, TensorEvent
+from .._core.status import Status
 
 if TYPE_CHECKING:
     from .._analysis.source import Source
     from .._listen import Client
+
+T = TypeVar("T")
 
 
 @asynccontextmanager
@@ -48,13 +57,23 @@ def open_source(
         with Recording(*records) as recording:
             yield recording
         return
-    with start_blocking_portal() as portal:
-        try:
-            with portal.wrap_async_context_manager(connect(url, token)) as client:
-                yield LiveSource(portal, client)
-        except Unavailable as error:
-            error.add_note("To read a recording instead, pass --record DIR.")
-            raise
+    try:
+        with start_blocking_portal() as portal, entered(portal, connect(url, token)) as client:
+            yield LiveSource(portal, client)
+    except Unavailable as error:
+        error.add_note("To read a recording instead, pass --record DIR.")
+        raise
+
+
+@contextmanager
+def entered(portal: BlockingPortal, manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
+    """`async with`, from the main thread, whose exceptions (Ctrl-C too) stay out of the loop."""
+    wrapped = portal.wrap_async_context_manager(manager)
+    value = wrapped.__enter__()
+    try:
+        yield value
+    finally:
+        wrapped.__exit__(None, None, None)
 
 
 class LiveSource:
@@ -63,6 +82,9 @@ class LiveSource:
     def __init__(self, portal: BlockingPortal, client: "Client") -> None:
         self._portal = portal
         self._client = client
+
+    def status(self) -> Status:
+        return self._portal.call(self._client.status)
 
     def runs(self) -> list[RunInfo]:
         return self._portal.call(self._client.runs)

@@ -1,0 +1,188 @@
+"""`break`: hold a job at a tensor, with a prompt.
+
+The prompt has the main thread, so that Ctrl-C and line editing work as they do in Python's own.
+The connection lives on a second thread, and the rule with it: however we leave, the job goes on.
+"""
+
+import sys
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from anyio.from_thread import BlockingPortal, start_blocking_portal
+
+from .._core.errors import Error, PauseEnded, Unavailable
+from .._core.rules import Rule, rule_fields
+from . import describe, prompt
+from .describe import NAME, label, limits_of, tensor_type
+from .exits import Code, complain
+from .matching import caution, check_matches
+from .options import Every, Op, Pattern, Rank, Run, Slot, Token, Url, When, whole
+from .sources import connect, entered
+from .terminal import say
+
+if TYPE_CHECKING:
+    from .._listen import Breakpoints, Client, Pause
+
+_PROMPT = "(dbgstream) "
+
+
+def break_(
+    pattern: Pattern,
+    when: When = None,
+    every: Every = None,
+    slot: Slot = None,
+    op: Op = None,
+    run: Run = None,
+    rank: Rank = None,
+    count: Annotated[
+        int | None, whole("--count", "Leave after N pauses.", lowest=1, short="-n")
+    ] = None,
+    url: Url = None,
+    token: Token = None,
+) -> None:
+    """Pause jobs at a tensor, to inspect and edit it."""
+    rule = Rule(pattern, "break", when, every, slot, op, run, rank)
+    filters = {name: value for name, value in rule_fields(rule).items() if name != "mode"}
+    _edit_lines()
+    code = Code.OK
+    with (
+        start_blocking_portal() as portal,
+        entered(portal, connect(url, token)) as client,
+        entered(portal, client.breakpoints(**filters)) as pauses,
+    ):
+        session = _Session(portal, client, pauses)
+        try:
+            portal.call(check_matches, client, rule)
+            session.run(rule, count)
+        except KeyboardInterrupt:
+            say()
+            code = Code.INTERRUPTED
+    say("Left. Nothing is held any more", "; your edit was not sent." if session.unsent else ".")
+    raise typer.Exit(code)
+
+
+def _edit_lines() -> None:
+    if not sys.stdin.isatty():
+        return
+    with suppress(ImportError):  # some builds of Python have no readline
+        import readline
+
+        def complete(text: str, position: int) -> str | None:
+            return [*(c for c in prompt.COMMANDS if c.startswith(text)), None][position]
+
+        readline.set_completer(complete)
+        readline.parse_and_bind("tab: complete")
+
+
+class _Session:
+    def __init__(self, portal: BlockingPortal, client: "Client", pauses: "Breakpoints") -> None:
+        self._portal = portal
+        self._client = client
+        self._pauses = pauses
+        self._draft: prompt.Draft | None = None
+
+    @property
+    def unsent(self) -> bool:
+        return self._draft is not None and self._draft.edited is not None
+
+    def run(self, rule: Rule, count: int | None) -> None:
+        only = limits_of(rule)
+        seen, command = 0, ""
+        while seen != count and command != "quit":
+            if command != "step":
+                say(
+                    "Waiting for ",
+                    (rule.pattern, NAME),
+                    f" ({only})" * bool(only),
+                    ". Ctrl-C leaves.",
+                )
+            pause = self._next_pause()
+            self._draft = prompt.Draft(pause.event, pause.editable)
+            self._announce(pause)
+            self._draft.stats()
+            if not seen:
+                say(("Type help, or: print, where, fix, set, step, continue, quit.", "dim"))
+            command = self._converse(pause, self._draft)
+            seen += 1
+
+    def _next_pause(self) -> "Pause":
+        async def wait() -> "Pause":
+            async for pause in self._pauses:
+                if not pause.ended:
+                    return pause
+            raise Unavailable("the listener has closed")
+
+        waiting = self._portal.start_task_soon(wait)
+        try:
+            return waiting.result()
+        finally:
+            waiting.cancel()
+
+    def _announce(self, pause: "Pause") -> None:
+        event = pause.event
+        loop = f", iteration {event.iteration}" if event.iteration else ""
+        say()
+        say(
+            ("Paused", "bold yellow"),
+            f" {describe.job(event)}, step {event.step}{loop}, at ",
+            (label(event.name, event.slot, event.op), f"bold {NAME}"),
+            f"  {tensor_type(event.dtype, event.shape)}",
+        )
+        for other in self._portal.call(self._client.status).pauses:
+            if other.id != pause.id:
+                say((f"Also held: {describe.job(other)}, at {other.name}", "yellow"))
+
+    def _converse(self, pause: "Pause", draft: prompt.Draft) -> str:
+        """Takes commands until one lets the job go on, and returns that one."""
+        while True:
+            try:
+                line = self._read_line(pause)
+                if pause.ended:
+                    raise PauseEnded
+                if not line.strip():
+                    continue
+                command, rest = prompt.split(line)
+                if command == "quit":
+                    return command
+                if command not in ("step", "continue"):
+                    draft.do(command, rest)
+                    continue
+                self._portal.call(pause.step if command == "step" else pause.resume, draft.edited)
+                if self.unsent:
+                    say("The job goes on with your value.")
+                self._draft = None
+                return command
+            except EOFError:
+                say()
+                return "quit"
+            except PauseEnded:
+                if self.unsent:
+                    caution("the job had already gone on, without your edit")
+                self._draft = None
+                return "quit" if line.strip() in ("q", "quit") else "continue"
+            except (BrokenPipeError, Unavailable):
+                raise
+            except (Error, OSError) as error:
+                complain(error)
+                # The rest of a script would otherwise go on as if its edit had worked.
+                if not sys.stdin.isatty():
+                    raise typer.Exit(Code.USAGE) from None
+
+    def _read_line(self, pause: "Pause") -> str:
+        async def tell_of_end() -> None:
+            await pause.wait_ended()
+            say()
+            caution(
+                "this pause has ended: it timed out, another client resumed it, "
+                "or the job or the listener left. Press Enter."
+            )
+
+        watcher = self._portal.start_task_soon(tell_of_end)
+        try:
+            line = input(_PROMPT)
+        finally:
+            watcher.cancel()
+        if not sys.stdin.isatty():
+            say(line)
+        return line

@@ -1,0 +1,54 @@
+"""What to say when a name, a pattern or a filter matches nothing."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from .._core.errors import NotFound
+from .._core.events import Name
+from .._core.patterns import close_names
+from .._core.rules import Rule
+from .describe import spans
+from .terminal import warn
+
+if TYPE_CHECKING:
+    from .._listen import Client
+
+
+def no_match(
+    pattern: str, known: Sequence[Name], run: str | None = None, rank: int | None = None
+) -> NotFound:
+    """Names the part of the question that failed. `known` is every name there is."""
+    if not known:
+        return NotFound(f"nothing matches {pattern!r}: no job has offered a tensor yet")
+    runs = list(dict.fromkeys(name.run for name in known))
+    if run is not None and run not in runs:
+        choices = close_names(run, runs) or runs[-10:]
+        return NotFound(f"there is no run {run!r}; there is {', '.join(map(repr, choices))}")
+    known = [name for name in known if run in (None, name.run)]
+    ranks = {name.rank for name in known}
+    if rank is not None and rank not in ranks:
+        return NotFound(f"there is no rank {rank}; there is {spans(ranks)}")
+    error = NotFound(f"no tensor matches {pattern!r}")
+    if close := close_names(pattern, (name.name for name in known if rank in (None, name.rank))):
+        error.add_note(f"Did you mean {' or '.join(map(repr, close))}?")
+    else:
+        error.add_note("`dbgstream ls` lists every name.")
+    return error
+
+
+async def check_matches(client: "Client", rule: Rule) -> int:
+    """How many names the rule matches now. Only warns of none: a job may come later."""
+    offered = await client.names(rule.pattern, run=rule.run, rank=rule.rank)
+    matching = {n.name for n in offered if rule.slot in (None, n.slot) and rule.op in (None, n.op)}
+    if offered and not matching:
+        caution(f"no tensor that matches {rule.pattern!r} has that slot and op")
+    elif not matching:
+        error = no_match(rule.pattern, await client.names(), rule.run, rule.rank)
+        caution(str(error))
+        for hint in getattr(error, "__notes__", ()):
+            warn(hint)
+    return len(matching)
+
+
+def caution(text: str) -> None:
+    warn(("warning: ", "bold yellow"), text)

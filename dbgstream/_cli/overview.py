@@ -1,0 +1,173 @@
+"""`status` and `ls`: what a listener or a recording holds."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from .._core.errors import Unsupported
+from .._core.events import Name, RunInfo
+from .._core.jsonable import jsonable
+from .._core.patterns import PatternIndex
+from .._core.rules import STRENGTH, ActiveRule, selects_job
+from .._core.status import JobStatus, Status
+from . import describe
+from .describe import BAD, NAME, label, span, spans, tensor_type
+from .matching import no_match
+from .options import Json, Pattern, Rank, Records, Run, Token, Url
+from .sources import LiveSource, open_source
+from .terminal import Line, Part, print_json, print_table, say, warn
+
+
+def status(
+    record: Records = None, url: Url = None, token: Token = None, as_json: Json = False
+) -> None:
+    """Show jobs, rules, pauses and recorded runs."""
+    runs: list[RunInfo] = []
+    with open_source(record, url, token) as source:
+        live = source.status() if isinstance(source, LiveSource) else None
+        with suppress(Unsupported):  # a listener that keeps nothing
+            runs = source.runs()
+    if as_json:
+        print_json((jsonable(live) or {}) | {"runs": runs})
+        return
+    if live:
+        _print_live(live)
+    if live and runs:
+        say()
+    if runs:
+        headers = ["RECORDED RUN", "RANKS", "STEPS", ">TENSORS", ">DROPPED", "EVICTED", "STARTED"]
+        print_table(headers, map(_run_row, runs))
+    elif not live:
+        say("The recording is empty.")
+
+
+def _print_live(live: Status) -> None:
+    say("Listening on ", ", ".join(live.urls))
+    if live.record:
+        say("Recording to ", live.record)
+    if live.record_error:
+        say((f"The recording cannot be written: {live.record_error}", BAD))
+    say()
+    if live.jobs:
+        held = {pause.publisher for pause in live.pauses}
+        print_table(
+            ["RUN", ">RANK", "STATE", ">STEP", ">TENSORS", ">PER SEC", ">DROPPED", "PROCESS"],
+            [_job_row(job, job.publisher in held) for job in live.jobs],
+        )
+    else:
+        say("No job has connected. Start one with `dbgstream run train.py`, or add taps to it.")
+    for job in live.jobs:
+        for notice in job.notices:
+            say((f"{describe.job(job)}: {notice}", "yellow"))
+    say()
+    if live.rules:
+        print_table([">RULE", "PATTERN", "MODE", "ONLY", "UNTIL"], map(_rule_row, live.rules))
+    else:
+        say("No rules, so every gate is closed. Open some with `dbgstream watch PATTERN`.")
+    if live.pauses:
+        say()
+    for pause in live.pauses:
+        say(
+            ("Paused", "bold yellow"),
+            f" for {max(time.time() - pause.since, 0):.0f} s: {describe.job(pause)}, ",
+            f"step {pause.step}, at ",
+            (label(pause.name, pause.slot, pause.op), NAME),
+        )
+
+
+def _losses(count: int) -> Part:
+    return (f"{count:,}", BAD) if count else "0"
+
+
+def _job_row(job: JobStatus, paused: bool) -> Line:
+    state = ("running", "green") if job.connected else ("gone", "dim")
+    return [
+        job.run,
+        str(job.rank),
+        ("paused", "bold yellow") if paused else state,
+        str(job.step),
+        f"{job.received:,}",
+        f"{job.rate:,.0f}",
+        _losses(job.dropped),
+        f"{job.pid} on {job.host}" if job.pid else job.protocol,
+    ]
+
+
+def _rule_row(rule: ActiveRule) -> Line:
+    until = "its client leaves" if rule.attached else ""
+    return [str(rule.id), (rule.pattern, NAME), rule.mode, describe.limits_of(rule), until]
+
+
+def _run_row(info: RunInfo) -> Line:
+    evicted = {"value": info.evicted_values, "whole tensor": info.evicted_events}
+    return [
+        info.run,
+        spans(info.ranks),
+        "" if info.first_step is None else span(info.first_step, info.last_step or 0),
+        f"{info.events:,}",
+        _losses(info.dropped),
+        ", ".join(describe.counted(count, noun) for noun, count in evicted.items() if count),
+        _clock(info.started),
+    ]
+
+
+def _clock(seconds: float) -> str:
+    try:
+        return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
+    except (OverflowError, OSError, ValueError):  # the job chose the number
+        return str(seconds)
+
+
+def ls(
+    pattern: Pattern = "*",
+    run: Run = None,
+    rank: Rank = None,
+    record: Records = None,
+    url: Url = None,
+    token: Token = None,
+    as_json: Json = False,
+) -> None:
+    """List the tensors that jobs offer, opened or not."""
+    with open_source(record, url, token) as source:
+        names = source.names(pattern, run=run, rank=rank)
+        rules = source.status().rules if isinstance(source, LiveSource) else ()
+        known = names or source.names()
+    if as_json:
+        print_json(names)
+    if not names and (pattern, run, rank) != ("*", None, None):
+        raise no_match(pattern, known, run, rank)
+    if not names:
+        warn("No job has offered a tensor yet.")
+    elif not as_json:
+        _print_names(names, rules)
+
+
+def _print_names(names: Sequence[Name], rules: Sequence[ActiveRule]) -> None:
+    # Ranks mostly offer the same tensors, and share a row where they do.
+    index = PatternIndex((rule.pattern, rule) for rule in rules)
+    rows: dict[tuple[str, ...], list[int]] = {}
+    for name in names:
+        modes = [
+            rule.mode
+            for rule in index.find(name.name)
+            if selects_job(rule, name.run, name.rank)
+            and rule.slot in (None, name.slot)
+            and rule.op in (None, name.op)
+        ]
+        key = (
+            label(name.name, name.slot, name.op),
+            tensor_type(name.dtype, name.shape) or "?",
+            name.kind,
+            max(modes, key=STRENGTH.__getitem__, default=""),
+            name.run,
+        )
+        rows.setdefault(key, []).append(name.rank)
+    many_runs = len({name.run for name in names}) > 1
+    many_ranks = any(name.rank for name in names)
+    print_table(
+        ["NAME", "TYPE", "KIND", "WATCHED", "RUN", "RANKS"],
+        [
+            [(text, NAME), *rest, run * many_runs, spans(ranks) * many_ranks]
+            for (text, *rest, run), ranks in rows.items()
+        ],
+    )

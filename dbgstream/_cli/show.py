@@ -1,0 +1,197 @@
+"""`show`: one tensor, over time and close up."""
+
+import shlex
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument
+
+from .._analysis import values
+from .._core.errors import InvalidArgument, NotFound
+from .._core.events import IDENTITY, STATS_ONLY, Name, TensorEvent
+from .._core.jsonable import jsonable
+from .._core.stats import summarize
+from . import describe, detail
+from .describe import BAD, NAME, counted, label, tensor_type
+from .history import History
+from .matching import no_match
+from .options import Json, Rank, Records, Run, Steps, Token, Url, whole
+from .sources import open_source
+from .terminal import print_json, say
+
+if TYPE_CHECKING:
+    from .._analysis.source import Source
+
+
+def show(
+    name: Annotated[str, Argument(metavar="NAME", help="A tensor's name, as `ls` prints it.")],
+    index: Annotated[
+        str | None, Argument(metavar="SLICE", help="Print these elements, such as '[0, 2:5]'.")
+    ] = None,
+    step: Steps = None,
+    iteration: Annotated[int | None, whole("--iteration", "Only this pass through a loop.")] = None,
+    rows: Annotated[int, whole("--rows", "Fold the steps into at most N rows.", lowest=2)] = 16,
+    run: Run = None,
+    rank: Rank = None,
+    record: Records = None,
+    url: Url = None,
+    token: Token = None,
+    as_json: Json = False,
+) -> None:
+    """Show a tensor's statistics over steps, then its last value."""
+    where = None if index is None else values.parse_index(index)
+    with open_source(record, url, token) as source:
+        candidates, attached = _resolve(source, name, run, rank)
+        if attached and where is None:
+            where = values.parse_index(attached)
+        key = _choose(source, candidates, step)
+        history, listed = History(rows), []
+        for event in source.events(**key, step=step, values=False):
+            if iteration in (None, event.iteration):
+                history.add(event)
+                if as_json:
+                    listed.append({f: getattr(event, f) for f in ("step", "iteration", "stats")})
+        if history.last is None:
+            raise NotFound(f"{name!r} has no iteration {iteration} there")
+        event = _load(source, key, history.last)
+    if where is not None and event.value is None:
+        raise _no_value(event)
+    if as_json:
+        print_json(jsonable(event) | {"history": listed} | _as_data(event, where))
+        return
+    say(
+        (label(event.name, event.slot, event.op), f"bold {NAME}"),
+        "  ",
+        describe.job(event),
+        (_elsewhere(candidates, event), "dim"),
+    )
+    if where is None and history.events > 1:
+        say()
+        history.print()
+        if (bad := history.first_bad) and bad.step != event.step:
+            say(
+                (f"First not finite at step {bad.step}", BAD), f": add --step {bad.step} to see it."
+            )
+    say()
+    _print_event(event, where)
+
+
+def _resolve(
+    source: "Source", text: str, run: str | None, rank: int | None
+) -> tuple[list[Name], str]:
+    """Every job's entry for the one tensor that `text` means, and a slice typed on its end."""
+    head, bracket, tail = text.rpartition("[")
+    readings = [(text, ""), (text.strip(), "")]
+    if head and tail.rstrip().endswith("]"):
+        readings.append((head.strip(), bracket + tail))
+    for wanted, index in readings:
+        # Names may hold colons and stars themselves, so ask widely and compare exactly.
+        offered = source.names(wanted.partition(":")[0] + "*", run=run, rank=rank)
+        found = (
+            [n for n in offered if label(n.name, n.slot, n.op) == wanted]
+            or [
+                n
+                for n in offered
+                if wanted in (n.name, f"{n.name}:{n.slot}", f"{n.name}:{n.slot}:{n.op}")
+            ]
+            or (source.names(wanted, run=run, rank=rank) if "*" in wanted else [])
+        )
+        distinct = list(dict.fromkeys(n.name for n in found))
+        if len(distinct) > 1 and "*" in wanted:
+            raise InvalidArgument(
+                f"{wanted!r} matches {counted(len(distinct), 'name')}, such as "
+                f"{', '.join(map(repr, distinct[:3]))}: show takes one"
+            )
+        if found:
+            # Evidence that a trap saved goes by the same name, and may be all there is.
+            same = [n for n in offered if n.name == wanted and n not in found]
+            return found + same, index
+    raise no_match(readings[-1][0], source.names(), run, rank)
+
+
+def _choose(source: "Source", candidates: Sequence[Name], step: range | None) -> dict[str, Any]:
+    """The filters for the newest run and lowest rank that has something to show."""
+    age = {info.run: position for position, info in enumerate(source.runs())}
+    keys = [
+        {field: getattr(n, field) for field in ("name", "slot", "op", "run", "rank")}
+        for n in sorted(
+            candidates, key=lambda n: (-age.get(n.run, -1), n.op != IDENTITY, n.rank, n.slot)
+        )
+    ]
+    for key in keys:
+        if list(source.events(**key, step=step, values=False, limit=1)):
+            return key
+    name = candidates[0].name
+    for key in keys:
+        ends = [
+            e.step
+            for back in (False, True)
+            for e in source.events(**key, values=False, reverse=back, limit=1)
+        ]
+        if ends:
+            raise NotFound(
+                f"{name!r} has no such step; its steps are {describe.span(ends[0], ends[-1])}"
+            )
+    error = NotFound(f"{name!r} is offered, but nothing of it is kept")
+    error.add_note(_how_to_open(name))
+    raise error
+
+
+def _load(source: "Source", key: dict[str, Any], last: TensorEvent) -> TensorEvent:
+    """`last` with its value. A live job may have sent more since."""
+    events = source.events(**key, step=last.step, reverse=True)
+    return next((e for e in events if (e.seq, e.iteration) == (last.seq, last.iteration)), last)
+
+
+def _how_to_open(name: str) -> str:
+    return f"To get its values from now on: dbgstream watch {shlex.quote(name)} --mode values"
+
+
+def _no_value(event: TensorEvent) -> NotFound:
+    error = NotFound(f"step {event.step} of {event.name!r} has no value: {event.missing}")
+    if event.missing == STATS_ONLY:
+        error.add_note(_how_to_open(event.name))
+    return error
+
+
+def _elsewhere(candidates: Sequence[Name], event: TensorEvent) -> str:
+    ranks = {n.rank for n in candidates if n.run == event.run} - {event.rank}
+    runs = {n.run for n in candidates} - {event.run}
+    others = [f"--rank {describe.spans(ranks)}"] * bool(ranks) + [
+        f"{counted(len(runs), 'other')} with --run"
+    ] * bool(runs)
+    return f"  (also {' and '.join(others)})" if others else ""
+
+
+def _print_event(event: TensorEvent, where: values.Index | None) -> None:
+    loop = f", iteration {event.iteration}" if event.iteration else ""
+    say(
+        (f"Step {event.step}{loop}", "bold"),
+        f": {tensor_type(event.dtype, event.shape)}",
+        f" on {event.device}" * bool(event.device),
+    )
+    if event.value is not None and where is not None:
+        detail.print_slice(event.value, where)
+        return
+    if event.stats:
+        detail.print_stats(event.stats)
+    if event.value is None or event.stats is None:
+        say(f"No value: {event.missing}.")
+        if event.missing == STATS_ONLY:
+            say(_how_to_open(event.name))
+        return
+    if event.stats.nonfinite and event.value.ndim:
+        say()
+        detail.print_nonfinite(event.value, event.stats)
+    if event.stats.min < event.stats.max and event.stats.count > 16:
+        say()
+        detail.print_histogram(event.value, event.stats)
+    say()
+    detail.print_values(event.value)
+
+
+def _as_data(event: TensorEvent, where: values.Index | None) -> dict[str, Any]:
+    if event.value is None:
+        return {"histogram": None, "nonfinite": None, "value": None}
+    part = None if where is None else values.take(event.value, where)
+    return detail.as_data(event.value, event.stats or summarize(event.value)) | {"value": part}

@@ -1,0 +1,169 @@
+"""`export` and `import`."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from .describe import counted
+from .matching import caution, no_match
+from .options import (
+    Json,
+    Op,
+    Pattern,
+    Rank,
+    Records,
+    Run,
+    Slot,
+    Steps,
+    Token,
+    Url,
+    parse_size,
+    user_path,
+    whole,
+)
+from .sources import open_source
+from .terminal import console, print_json, say
+
+
+def export(
+    output: Annotated[
+        Path,
+        Argument(
+            metavar="OUTPUT", parser=user_path, help="The file to write; for tfdbg, a directory."
+        ),
+    ],
+    pattern: Pattern = "*",
+    file_format: Annotated[
+        str | None,
+        Option(
+            "--format",
+            metavar="FORMAT",
+            help="Values: npz, safetensors, tfdbg. Statistics: parquet, csv. "
+            "Default: by OUTPUT's suffix.",
+        ),
+    ] = None,
+    step: Steps = None,
+    nonfinite: Annotated[
+        bool, Option("--nonfinite", help="Only tensors with a NaN or an infinity.")
+    ] = False,
+    slot: Slot = None,
+    op: Op = None,
+    run: Run = None,
+    rank: Rank = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace OUTPUT if it exists.")] = False,
+    record: Records = None,
+    url: Url = None,
+    token: Token = None,
+    as_json: Json = False,
+) -> None:
+    """Write recorded values or statistics to a file."""
+    from .._store.export import export as write
+
+    with open_source(record, url, token) as source:
+        if not source.names(pattern, run=run, rank=rank):
+            raise no_match(pattern, source.names(), run, rank)
+        everything = (pattern, step, nonfinite, slot, op, rank) == (
+            "*",
+            None,
+            False,
+            None,
+            None,
+            None,
+        )
+        total = sum(info.events for info in source.runs() if run in (None, info.run))
+        with _progress("Exporting", total if everything else None) as progress:
+            done = write(
+                source,
+                output,
+                file_format and file_format.strip().lower().removeprefix("."),
+                pattern=pattern,
+                run=run,
+                rank=rank,
+                step=step,
+                slot=slot,
+                op=op,
+                nonfinite=nonfinite,
+                overwrite=overwrite,
+                progress=progress,
+            )
+    _tell_left_out(done.left_out)
+    if as_json:
+        print_json(done)
+    else:
+        say(f"Wrote {counted(done.written, 'tensor')} to {done.path} as {done.format}.")
+
+
+def import_(
+    paths: Annotated[
+        list[Path],
+        Argument(
+            metavar="PATH", parser=user_path, help="tfdbg dump directories, .npy or .npz files."
+        ),
+    ],
+    record: Annotated[
+        Path,
+        Option(
+            "--record", metavar="DIR", parser=user_path, help="The recording to add to, or to make."
+        ),
+    ],
+    run: Annotated[
+        str | None,
+        Option("--run", metavar="RUN", help="The run's name. Default: that of the first path."),
+    ] = None,
+    rank: Annotated[int, whole("--rank", "The rank to file them under.")] = 0,
+    step: Annotated[int | None, whole("--step", "The step to file them under.")] = None,
+    max_size: Annotated[
+        int | None,
+        Option(
+            "--max-size",
+            metavar="SIZE",
+            parser=parse_size,
+            help="Cap on the recording, such as 20GB.",
+        ),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Add tfdbg dumps, .npy and .npz files to a recording."""
+    from .._store.imports import import_files
+
+    with _progress("Importing", None) as progress:
+        done = import_files(
+            paths, record, run=run, rank=rank, step=step, max_bytes=max_size, progress=progress
+        )
+    _tell_left_out(done.left_out)
+    if done.evicted:
+        caution(
+            f"the size cap evicted {counted(done.evicted, 'value')}; raise --max-size to keep them"
+        )
+    if as_json:
+        print_json(done)
+    else:
+        say(f"Imported {counted(done.events, 'tensor')} into {record} as run {done.run!r}.")
+
+
+def _tell_left_out(reasons: Mapping[str, int]) -> None:
+    for reason, count in reasons.items():
+        caution(f"left out {count:,}: {reason}")
+
+
+@contextmanager
+def _progress(what: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    from rich import progress
+
+    screen = console(sys.stderr)
+    columns = (
+        what,
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        "tensors",
+        progress.TimeElapsedColumn(),
+    )
+    with progress.Progress(
+        *columns, console=screen, transient=True, disable=not screen.is_terminal
+    ) as bar:
+        task = bar.add_task(what, total=total)
+        yield lambda done: bar.update(task, completed=done)

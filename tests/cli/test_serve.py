@@ -1,0 +1,125 @@
+import re
+import signal
+import stat
+from pathlib import Path
+
+import numpy as np
+import pytest
+import trustme
+
+import dbgstream
+from tests.cli.support import cli, cli_json, eventually, strict_json
+
+
+def publish(name, value, url=None, times=1):
+    with dbgstream.connect_sync(url, run="train") as job:
+        for _ in range(times):
+            job.publish(name, value)
+            job.step()
+        job.flush(timeout=60)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_addresses_then_a_clean_stop(serve, short_home, tmp_path, number):
+    server = serve("--watch", "lo*", web=True, env={"TMPDIR": str(tmp_path)})
+    server.expect(r"Page at http://127\.0\.0\.1:\d+/\?token=\S+\n")
+    addresses = re.findall(r"(\w+)://(\S+)", server.text[server.text.index("Listening") :])
+    assert [scheme for scheme, _ in addresses] == ["grpc", "unix", "http"]
+    publish("other", 1.0)
+    publish("loss", np.float32(0.25), server.url)
+    assert cli_json("show", "loss")["stats"]["max"] == 0.25
+    assert list(tmp_path.iterdir())
+    assert server.stop(number) == 0
+    assert re.search(r"^step 0 +loss +float32\[\] +0\.25$", server.text, re.M)
+    assert "other" not in server.text
+    assert not Path(addresses[1][1]).exists()
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_token_outlives_the_listener_and_is_not_logged(serve, short_home):
+    tokens = []
+    for _ in range(2):
+        server = serve("--json", "--log-level", "DEBUG", web=True)
+        link = strict_json(eventually(lambda s=server: re.search(r"\{.*\}\n", s.text))[0])["page"]
+        tokens.append(link.partition("token=")[2])
+        cli("status", "--url", server.url)
+        cli("status", "--url", server.url, "--token", "wrong", code=4)
+        assert server.stop() == 0
+        assert server.text.count(tokens[-1]) == 1
+    assert tokens[0] == tokens[1]
+    files = [path for path in Path(short_home).rglob("*") if path.is_file()]
+    (kept,) = [path for path in files if tokens[0] in path.read_text()]
+    assert stat.S_IMODE(kept.stat().st_mode) == 0o600
+
+
+def test_a_second_server_names_what_is_taken_and_leaves_the_first_alone(serve, spawn, tmp_path):
+    first = serve(web=True)
+    port, page_port = first.url.rpartition(":")[2], first.expect(r"http://[\d.]+:(\d+)/")[1]
+    for arguments, taken in [
+        (["--port", port, "--no-web"], port),
+        (["--port", 0, "--no-web"], first.text.partition("unix://")[2].split()[0]),
+        (["--port", 0, "--socket", "second", "--http-port", page_port], page_port),
+    ]:
+        second = spawn("serve", *arguments, cwd=tmp_path)
+        assert second.wait() == 3
+        assert taken in second.text
+        assert "Listening" not in second.text
+    assert first.url in cli_json("status")["urls"]
+
+
+def test_a_terminal_that_nobody_reads_holds_up_nothing(serve):
+    server = serve("--watch", "*", "--json")
+    publish("x", np.ones(1 << 12, np.float32), times=6000)
+    server.expect(r'\{"skipped": \d+\}\n')
+    assert server.stop() == 0
+    lines = [strict_json(line) for line in server.text.splitlines() if line.startswith("{")]
+    assert sum(line.get("skipped", "name" in line) for line in lines) == 6000
+
+
+@pytest.mark.parametrize("closed", [False, True])
+def test_it_serves_and_stops_with_its_output_stuck_or_closed(serve, closed):
+    server = serve("--watch", "*")
+    if closed:
+        server.hang_up()
+    publish("x" * 1000, 1.0, times=500)
+    assert cli_json("status")["runs"][0]["events"] == 500
+    server.process.terminate()
+    assert server.process.wait(60) == 0
+
+
+def test_tls(serve, tmp_path, monkeypatch):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    pem = tmp_path / "server.pem"
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    server = serve("--tls-cert", pem, "--token", "secret", web=True)
+    server.expect(r"https://127\.0\.0\.1:\d+/\?token=secret")
+    assert server.url.startswith("grpcs://")
+    flags = ["--url", server.url, "--token", "secret"]
+    assert "certificate" in cli("status", *flags, code=3).stderr
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    assert server.url in cli_json("status", *flags)["urls"]
+
+
+def test_the_size_cap(serve, tmp_path):
+    serve("--record", tmp_path / "runs", "--max-size", "4 MB")
+    publish("x", np.ones(1 << 15), times=60)
+    assert cli_json("status")["runs"][0]["evicted_values"] >= 45
+    assert re.search(r"\d+ values", cli("status", "--record", tmp_path / "runs").stdout)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "message"),
+    [
+        (["--max-size", "1,5GB"], 2, "like 500MB or 1.5GiB"),
+        (["--port", "70000"], 2, "from 0 to 65535"),
+        (["--watch", ""], 2, "the pattern is empty"),
+        (["--break-timeout", "-1"], 2, "break_timeout"),
+        (["--tls-key", "key.pem"], 2, "needs --tls-cert"),
+        (["--tls-cert", "missing.pem"], 2, "missing.pem"),
+        (["--tls-cert", __file__], 2, "cannot load a PEM certificate"),
+        (["--record", __file__], 5, __file__),
+    ],
+)
+def test_mistakes(arguments, code, message):
+    assert message in cli("serve", "--port", 0, "--no-web", *arguments, code=code).stderr
