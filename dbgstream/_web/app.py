@@ -1,0 +1,81 @@
+"""The table of routes."""
+
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import FileResponse, Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from .._core.errors import Error
+from .._listen import Listener
+from .control import Control
+from .exchange import Workers, answer, refusal
+from .guard import Guard, has_token
+from .history import History
+from .metrics import exposition
+from .sessions import Sessions
+from .tensors import Tensors
+
+_STATIC = Path(__file__).with_name("static")
+
+
+def make_app(listener: Listener, local: bool) -> Starlette:
+    """`local` says that the page is bound to loopback, and so knows its own host names."""
+    sessions, workers = Sessions(listener), Workers()
+    control, history = Control(listener, sessions, workers), History(listener, workers)
+    tensors = Tensors(listener, sessions, workers)
+
+    async def page(request: Request) -> Response:
+        # Without the token the page still loads, to use one that it has kept or to ask for it.
+        status = 200 if has_token(request, listener.token) else 401
+        return FileResponse(_STATIC / "index.html", status)
+
+    async def health(request: Request) -> Response:
+        if (await listener.status()).record_error is None:
+            return answer({"status": "ok"})
+        return answer({"status": "the recording cannot be written"}, 503)
+
+    async def metrics(request: Request) -> Response:
+        return Response(exposition(await listener.status()), media_type=CONTENT_TYPE_LATEST)
+
+    table: dict[str, Callable[[Request], Awaitable[Any]]] = {
+        "GET /": page,
+        "GET /healthz": health,
+        "GET /metrics": metrics,
+        "GET /api/status": control.status,
+        "GET /api/session": control.session,
+        "POST /api/rules": control.watch,
+        "DELETE /api/rules/{id:int}": control.unwatch,
+        "POST /api/pauses/{id:int}/edit": control.edit,
+        "POST /api/pauses/{id:int}/replace": control.replace,
+        "POST /api/pauses/{id:int}/revert": control.revert,
+        "POST /api/pauses/{id:int}/resume": control.resume,
+        "POST /api/pauses/{id:int}/step": control.step,
+        "GET /api/runs": history.runs,
+        "GET /api/names": history.names,
+        "GET /api/events": history.events,
+        "GET /api/series": history.series,
+        "GET /api/map": history.map,
+        "GET /api/graph": history.graph,
+        "GET /api/why": history.why,
+        "GET /api/diff": history.diff,
+        "GET /api/tensor": tensors.describe,
+        "GET /api/tensor/grid": tensors.picture,
+        "GET /api/tensor/npy": tensors.download,
+    }
+    routes = [Route(key.split()[1], use, methods=key.split()[:1]) for key, use in table.items()]
+    return Starlette(
+        routes=[*routes, Mount("/static", StaticFiles(directory=_STATIC))],
+        middleware=[Middleware(Guard, listener.token, local)],
+        exception_handlers={Error: _refuse, ClientDisconnect: _refuse},
+    )
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    return refusal(error)

@@ -1,0 +1,117 @@
+"""Routes about the live listener: its status, its rules and its pauses."""
+
+import io
+import time
+from dataclasses import fields
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from .._analysis import values
+from .._core import arrays
+from .._core.dtypes import Array
+from .._core.errors import InvalidArgument, Unsupported
+from .._core.events import TensorEvent
+from .._core.jsonable import jsonable
+from .._core.rules import Rule
+from .._listen import Listener
+from .._store.npy import read_npy_stream
+from .exchange import BODY_BYTES, Workers, answer, read_body, read_object
+from .sessions import Held, Session, Sessions
+
+_RULE_FIELDS = [field.name for field in fields(Rule)]
+
+
+class Control:
+    def __init__(self, listener: Listener, sessions: Sessions, workers: Workers) -> None:
+        self._listener, self._sessions, self._workers = listener, sessions, workers
+
+    async def status(self, request: Request) -> Response:
+        status = await self._listener.status()
+        held = [
+            {"id": number, "editable": held.editable, "edits": held.edits}
+            for number, held in self._sessions.held.items()
+        ]
+        return answer({**jsonable(status), "held": held, "time": time.time()})
+
+    async def session(self, request: Request) -> Session:
+        return Session(self._sessions)
+
+    async def watch(self, request: Request) -> Response:
+        arguments = await read_object(request, [*_RULE_FIELDS, "session"])
+        session = str(arguments.pop("session", ""))
+        rule = Rule(**{"pattern": "", **arguments})
+        if rule.mode == "break":
+            return answer(await self._sessions.session(session).add(rule))
+        return answer(await self._listener.watch(**arguments))
+
+    async def unwatch(self, request: Request) -> Response:
+        await self._listener.unwatch(request.path_params["id"])
+        return answer({})
+
+    async def resume(self, request: Request) -> Response:
+        held = self._held(request)
+        async with held.editing:
+            await held.pause.resume(value=held.draft)
+        return answer({})
+
+    async def step(self, request: Request) -> Response:
+        held = self._held(request)
+        async with held.editing:
+            await held.pause.step(value=held.draft)
+        return answer({})
+
+    async def edit(self, request: Request) -> Response:
+        held = self._editable(request)
+        arguments = await read_object(request, ["where", "value"])
+        where, value = arguments.get("where"), arguments.get("value")
+        if not isinstance(where, str) or not isinstance(value, str | int | float):
+            raise InvalidArgument('an edit is like {"where": "nonfinite", "value": "0"}')
+        async with held.editing:
+            held.keep(
+                await self._workers.run(request, lambda: _edit(held.event, where, str(value)))
+            )
+        return answer({})
+
+    async def replace(self, request: Request) -> Response:
+        held = self._editable(request)
+        event = held.original
+        assert event.value is not None
+        # The file may hold a wider type than the tensor: bfloat16 is saved as float32.
+        body = await read_body(request, 8 * arrays.stored_size(event.value) + BODY_BYTES)
+        async with held.editing:
+            held.keep(await self._workers.run(request, lambda: _read(body, event)))
+        return answer({})
+
+    async def revert(self, request: Request) -> Response:
+        held = self._held(request)
+        async with held.editing:
+            held.keep(None)
+        return answer({})
+
+    def _held(self, request: Request) -> Held:
+        return self._sessions.pause(request.path_params["id"])
+
+    def _editable(self, request: Request) -> Held:
+        held = self._held(request)
+        if not held.editable:
+            raise Unsupported("this job cannot take an edited value for this tensor")
+        return held
+
+
+def _read(file: bytearray, event: TensorEvent) -> Array:
+    array = values.convert(read_npy_stream(io.BytesIO(file)), event.dtype)
+    return arrays.replacement(array, event.dtype, event.shape)
+
+
+def _edit(event: TensorEvent, where: str, text: str) -> Array:
+    assert event.value is not None
+    constant = values.parse_constant(text, event.dtype)
+    if where == "nonfinite":
+        if constant.ndim:
+            raise InvalidArgument("non-finite values are replaced with one number, not a list")
+        return values.replace_nonfinite(event.value, constant)
+    edited = event.value.copy()
+    part = values.take(edited, values.parse_index(where))
+    part[...] = arrays.replacement(constant, event.dtype, part.shape if constant.ndim else ())
+    return edited

@@ -1,0 +1,104 @@
+"""Routes about many tensors: names, recorded statistics, and what `why` and `diff` make of them."""
+
+from typing import Any
+
+import numpy as np
+from starlette.requests import Request
+from starlette.responses import Response
+
+from .._analysis.diff import diff
+from .._analysis.why import why
+from .._core.errors import Unsupported
+from .._listen import Listener
+from .._store import Recording, summaries
+from . import health
+from .exchange import Query, Workers, answer
+from .neighbours import neighbourhood
+
+
+def recording_of(listener: Listener) -> Recording:
+    if listener.recording is None:
+        raise Unsupported("this listener keeps no history: give it record= or history=")
+    return listener.recording
+
+
+class History:
+    def __init__(self, listener: Listener, workers: Workers) -> None:
+        self._listener, self._workers = listener, workers
+
+    async def runs(self, request: Request) -> Response:
+        return answer(await self._listener.runs() if self._listener.recording else [])
+
+    async def names(self, request: Request) -> Response:
+        query = Query(request)
+        limit = query.amount("limit", 20_000, 100_000)
+        names = await self._listener.names(query.pattern(), **query.job())
+        return await self._workers.answer(
+            request, lambda: {"names": names[:limit], "total": len(names)}
+        )
+
+    async def events(self, request: Request) -> Response:
+        query = Query(request)
+        arguments: dict[str, Any] = {
+            **query.job(),
+            **{key: query.text(key) for key in ("name", "op")},
+            **{key: bool(query.number(key, 0, 1)) for key in ("nonfinite", "reverse")},
+            "slot": query.number("slot"),
+            "step": query.steps(),
+            "limit": query.amount("limit", 1000, 10_000),
+        }
+        found = self._listener.events(query.pattern(), values=False, **arguments)
+        events = [event async for event in found]
+        return await self._workers.answer(request, lambda: events)
+
+    async def series(self, request: Request) -> Response:
+        query, recording = Query(request), recording_of(self._listener)
+        arguments = {**query.key(), **query.job(), "steps": query.steps()}
+        columns = query.amount("columns", 500, 2000)
+
+        def work() -> dict[str, Any]:
+            series = summaries.history(recording, **arguments, buckets=columns)
+            bad = series["nan"] + series["neg_inf"] + series["pos_inf"]
+            return series | {"first_bad": np.where(bad, series["first_bad"], None)}
+
+        return await self._workers.answer(request, work)
+
+    async def map(self, request: Request) -> Response:
+        query, recording = Query(request), recording_of(self._listener)
+        rows, columns = query.amount("rows", 60, 200), query.amount("columns", 200, 500)
+        ends = query.text("first_name"), query.text("last_name")
+
+        def work() -> dict[str, Any]:
+            whole = summaries.health_map(
+                recording, query.pattern(), **query.job(), steps=query.steps(), buckets=columns
+            )
+            return health.fit(whole, rows, *ends)
+
+        return await self._workers.answer(request, work)
+
+    async def graph(self, request: Request) -> Response:
+        query = Query(request)
+        name, job, step = query.required("name"), query.job(), query.step()
+        names = await self._listener.names(**job)
+        return await self._workers.answer(
+            request, lambda: neighbourhood(names, name, self._listener.recording, job, step)
+        )
+
+    async def why(self, request: Request) -> Response:
+        run, recording = Query(request).text("run"), recording_of(self._listener)
+
+        def work() -> dict[str, Any] | None:
+            finding = why(recording, run=run)
+            return None if finding is None else finding.to_json()
+
+        return await self._workers.answer(request, work)
+
+    async def diff(self, request: Request) -> Response:
+        query, recording = Query(request), recording_of(self._listener)
+        arguments: dict[str, Any] = {
+            **{key: query.text(key) for key in ("run_a", "run_b")},
+            **{key: query.number(key) for key in ("rank_a", "rank_b")},
+            "pattern": query.pattern(),
+            "step": query.steps(),
+        }
+        return await self._workers.answer(request, lambda: diff(recording, **arguments).to_json())

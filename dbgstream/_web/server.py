@@ -1,0 +1,89 @@
+"""Runs uvicorn as a guest on the listener's event loop."""
+
+import os
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+from urllib.parse import urlencode
+
+import anyio
+import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from .._core.errors import InvalidArgument, Unavailable
+from .._core.events import check_index
+from .._listen import Listener
+from .._wire.addresses import Address, is_loopback
+from .app import make_app
+
+_Path = str | os.PathLike[str]
+
+
+class _Config(uvicorn.Config):
+    def configure_logging(self) -> None:
+        """Logging belongs to the host program."""
+
+
+class _Unlogged(H11Protocol):
+    """An access log would hold the token of every link."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.access_log = False
+
+
+@asynccontextmanager
+async def serve_page(
+    listener: Listener,
+    host: str = "127.0.0.1",
+    port: int = 6065,
+    *,
+    certfile: _Path | None = None,
+    keyfile: _Path | None = None,
+) -> AsyncIterator[str]:
+    """Serves the page of an open listener, and yields its link with the token.
+
+    Raises `Unavailable` if the port is taken. Leaving releases the jobs that tabs have paused.
+    """
+    host = host.strip().removeprefix("[").removesuffix("]") or "0.0.0.0"
+    with await _bind(host, check_index("the page's port", port, bits=16)) as bound:
+        address, port = bound.getsockname()[:2]
+        config = _Config(
+            make_app(listener, local=is_loopback(address)),
+            http=_Unlogged,
+            ws="none",
+            lifespan="off",
+            proxy_headers=False,
+            ssl_certfile=certfile,
+            ssl_keyfile=keyfile,
+            timeout_graceful_shutdown=5,
+        )
+        try:
+            config.load()
+        except OSError as error:
+            raise InvalidArgument(f"cannot use the certificate {certfile}: {error}") from None
+        shown = socket.gethostname() if address in ("0.0.0.0", "::") else host
+        page = Address("https" if certfile else "http", shown, port)
+        # Not `Server.serve`, which takes over SIGINT and SIGTERM.
+        server = uvicorn.Server(config)
+        server.lifespan = config.lifespan_class(config)
+        await server.startup([bound])
+        try:
+            yield f"{page.url}/?{urlencode({'token': listener.token})}"
+        finally:
+            # A session never ends by itself, so waiting for responses to finish is no use.
+            for connection in list(server.server_state.connections):
+                connection.transport.abort()
+            with anyio.CancelScope(shield=True):
+                await server.shutdown()
+
+
+async def _bind(host: str, port: int) -> socket.socket:
+    try:
+        found = await anyio.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        return socket.create_server(address, family=family)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise Unavailable(f"cannot serve the page on {host} port {port}: {reason}") from None

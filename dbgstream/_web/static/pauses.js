@@ -1,0 +1,152 @@
+// A banner for each paused job: its tensor, an editor, and the ways to go on.
+
+import { get, nullIfMissing, post, request } from "./api.js";
+import { attempt, byId, h, select, show, toast } from "./dom.js";
+import { badges, count, health, signature, spread, title } from "./format.js";
+import { removeRule } from "./gates.js";
+import { isOwn, ownPauses } from "./session.js";
+import { adjust, announce, go, live, on, place, refreshStatus, tensorLink } from "./state.js";
+
+const SHOWN = 3;
+const banners = new Map(); // pause id -> banner
+const others = h("div");
+
+export const heldPause = (id) => live.status.held.find((held) => held.id === Number(id));
+const valueLink = (pause) => tensorLink(pause, { run: pause.run, rank: pause.rank, pause: pause.id });
+const whereabouts = (pause) => `${pause.run}, rank ${pause.rank}, step ${count(pause.step)}`;
+
+function editor(pause, change) {
+  const index = h("input.mono", { "aria-label": "Index", placeholder: "0, 2:5", size: 10, hidden: true });
+  const value = h("input.mono", { "aria-label": "New value", value: "0", size: 8 });
+  const choices = [["nonfinite", "NaN and infinite values"], ["...", "every value"], ["index", "the values at"]];
+  const where = select("What to replace", choices, "nonfinite", choose);
+  const file = h("input", {
+    type: "file",
+    accept: ".npy",
+    hidden: true,
+    onchange: () => change(async () => {
+      await request("POST", `pauses/${pause.id}/replace`, {}, { body: file.files[0] }).finally(() => (file.value = ""));
+    }),
+  });
+
+  function choose(choice) {
+    where.value = choice;
+    index.hidden = choice !== "index";
+    index.required = !index.hidden;
+  }
+
+  function onsubmit(event) {
+    event.preventDefault();
+    change(() => post(`pauses/${pause.id}/edit`, { where: index.hidden ? where.value : index.value, value: value.value }));
+  }
+
+  function aim(position, current) {
+    choose(position.length ? "index" : "...");
+    index.value = position.join(", ");
+    value.value = current;
+    value.select();
+  }
+
+  const element = h("form.row", { onsubmit },
+    "Replace", where, index, "with", value, h("button", {}, "Apply"),
+    h("button.quiet", { type: "button", onclick: () => file.click() }, "Load .npy"), file);
+  return { element, choose, aim };
+}
+
+function makeBanner(pause) {
+  const [summary, actions, problem] = [h("span.row"), h("div.row.actions"), h("span.problem", { role: "alert" })];
+  const form = editor(pause, change);
+  let shownEdits = null;
+
+  async function change(send) {
+    try {
+      await send();
+      problem.textContent = "";
+    } catch (error) {
+      problem.textContent = error.message;
+    }
+    await refreshStatus();
+    announce("edit");
+  }
+
+  const release = attempt(async (how, lastTime) => {
+    const edited = heldPause(pause.id)?.edits;
+    await post(`pauses/${pause.id}/${how}`);
+    if (lastTime) await Promise.all(live.status.rules.filter(isOwn).map(removeRule));
+    if (edited) toast(`The job goes on with your edit of ${title(pause)}. History keeps the value that it sent.`);
+    refreshStatus();
+  });
+
+  const update = attempt(async ({ edits, editable }) => {
+    form.element.hidden = !editable;
+    show(actions, edits, () => [
+      edits > 0 && h("button.quiet", { onclick: () => change(() => post(`pauses/${pause.id}/revert`)) }, "Undo edits"),
+      h("button", { onclick: () => release("step"), title: "Go on, and pause at the next tensor (n)" }, "Step"),
+      h("button", { onclick: () => release("resume", true), title: "Go on, and remove this tab's break rules" }, "Continue and stop pausing"),
+      h("button.primary", { onclick: () => release("resume"), title: "Go on to the next pause (c)" },
+        edits ? "Continue with edit" : "Continue unchanged"),
+    ]);
+    if (shownEdits === edits) return;
+    const first = shownEdits === null;
+    shownEdits = edits;
+    const found = await get("tensor", { pause: pause.id }).catch(nullIfMissing);
+    if (!found || shownEdits !== edits) return;
+    const { event } = found;
+    if (first && health(event.stats) === "finite") form.choose("...");
+    show(summary, [event, edits], () => [
+      h("span.mono.muted", {}, signature(event)), badges(event.stats), h("span.mono", {}, spread(event.stats)),
+      edits > 0 && h("span.badge.edited", {}, "edited"),
+      !editable && h("span.muted", {}, "This job cannot take an edit."),
+    ]);
+  });
+
+  const element = h("div.banner", { role: "region", "aria-label": `Paused at ${title(pause)}` },
+    h("div.row", {}, h("strong.held", {}, "Paused"), h("a.mono", { href: valueLink(pause) }, title(pause)),
+      summary, h("span.muted.end", {}, whereabouts(pause))),
+    h("div.row", {}, form.element, problem, actions));
+  return { element, update, release, aim: form.aim, visited: false };
+}
+
+function draw() {
+  const pauses = live.problem ? [] : live.status.pauses;
+  const shown = pauses.filter(({ id }) => heldPause(id)).slice(0, SHOWN);
+  for (const [id, banner] of banners) {
+    if (shown.some((pause) => pause.id === id)) continue;
+    banner.element.remove();
+    banners.delete(id);
+  }
+  for (const pause of shown) {
+    if (!banners.has(pause.id)) {
+      banners.set(pause.id, makeBanner(pause));
+      others.before(banners.get(pause.id).element);
+    }
+    const banner = banners.get(pause.id);
+    banner.update(heldPause(pause.id));
+    if (pause === shown[0] && ownPauses.includes(pause.id) && !banner.visited) {
+      banner.visited = true;
+      go(valueLink(pause));
+    }
+  }
+  const rest = pauses.filter((pause) => !shown.includes(pause));
+  show(others, rest, () => rest.length > 0 && h("div.banner", {}, h("div.row", {},
+    h("strong.held", {}, "Paused"), h("span.mono", {}, title(rest[0])), whereabouts(rest[0]),
+    rest.length > 1 && `and ${rest.length - 1} more`,
+    !heldPause(rest[0].id) && h("span.muted", {}, "Another client holds this pause, and continues it."))));
+  if (place().pause && !heldPause(place().pause)) adjust({ pause: null });
+}
+
+/** Puts an element of a paused tensor into its banner's editor. */
+export const aimEditor = (id, position, current) => banners.get(Number(id))?.aim(position, current);
+
+export function pauseKey(key) {
+  const [banner] = banners.values();
+  const how = { c: "resume", n: "step" }[key];
+  return Boolean(banner && how && banner.release(how));
+}
+
+export function mountPauses() {
+  byId("pauses").append(others);
+  on("status", draw);
+  // From the session, not the status: a hidden tab asks for nothing, but must show its pause.
+  on("session", () => (document.title = ownPauses.length ? "Paused · dbgstream" : "dbgstream"));
+}

@@ -1,0 +1,82 @@
+// Where a run first went wrong, from the trap's report or from recorded statistics.
+
+import { get, nullIfMissing } from "../api.js";
+import { seriesChart } from "../charts.js";
+import { card, empty, h, show, table } from "../dom.js";
+import { badges, count, health, number, signature, spread, title } from "../format.js";
+import { gateState, ruleButton } from "../gates.js";
+import { job, link, tensorLink } from "../state.js";
+
+const linkTo = (finding, tensor, view) =>
+  tensorLink({ op: finding.op, ...tensor }, { step: finding.step, rank: finding.rank }, view);
+
+/** The finding in one sentence, with what to do about it. */
+export function findingCard(finding, ...actions) {
+  const when = finding.tensor && health(finding.tensor.stats) === "inf" ? "nonfinite" : "nan";
+  return h("section.notice.nan.finding", { "aria-label": "First fault" },
+    h("span.swatch.nan", {}, "×"),
+    h("div", {}, h("strong", {}, `First fault at step ${count(finding.step)}`), h("p", {}, finding.summary)),
+    h("div.row.end", {}, actions,
+      ruleButton("Pause when it happens again", { pattern: finding.name, mode: "break", when }, "primary")));
+}
+
+function tensorTable(finding, label, tensors) {
+  return tensors.length > 0 && card(label, null, table(["Tensor", "Type", "Health", "Finite range", "Mean", "Std"],
+    tensors.map((tensor) => [
+      h("a.mono", { href: linkTo(finding, { name: tensor.name, slot: tensor.slot }) }, title(tensor)),
+      h("span.mono.muted", {}, signature(tensor)),
+      badges(tensor.stats) ?? "not recorded",
+      ...[spread(tensor.stats), number(tensor.stats?.mean), number(tensor.stats?.std)].map((text) => h("span.mono", {}, text)),
+    ])));
+}
+
+function runUp(finding, name, points, width) {
+  const buckets = points.map(([step, text]) => {
+    const absmax = Number(text);
+    return { first_step: step, last_step: step, absmax, nan: Number(Number.isNaN(absmax)), pos_inf: Number(absmax === Infinity), neg_inf: 0 };
+  });
+  return card(`Run-up: ${name}`, null, seriesChart(buckets, { width, current: finding.step, logarithmic: true }));
+}
+
+function report(finding, width) {
+  const facts = [
+    ["Blamed", finding.module], ["Kind", finding.kind], ["Pass", finding.pass], ["Cause", finding.cause],
+    ["Step", finding.step], ["Iteration", finding.iteration], ["Rank", finding.rank],
+    ["Source", finding.source], ["Called from", finding.called_from],
+  ].filter(([, value]) => value || value === 0);
+  const series = Object.entries(finding.run_up).filter(([, points]) => points.length > 1);
+  return [
+    findingCard(finding,
+      h("a.button", { href: linkTo(finding, { name: finding.name }) }, "Open the tensor"),
+      h("a.button", { href: linkTo(finding, { name: finding.name, op: undefined }, "graph") }, "Show in the graph")),
+    card("What happened", null,
+      h("dl.stats", {}, facts.map(([label, value]) => h("div", {}, h("dt", {}, label), h("dd", {}, String(value))))),
+      finding.details.map((sentence) => h("p", {}, sentence))),
+    tensorTable(finding, "First bad tensor", finding.tensor ? [finding.tensor] : []),
+    tensorTable(finding, "Its inputs", finding.inputs),
+    tensorTable(finding, "Its parameters", finding.parameters),
+    tensorTable(finding, "Other saved tensors", finding.evidence),
+    h("div.pair.even", {}, series.map(([name, points]) => runUp(finding, name, points, (width - 14) / 2 - 34))),
+    finding.other_ranks.length > 0 && card("Other ranks", null, table(["Rank", "Step", "Module", "Pass", "Cause"],
+      finding.other_ranks.map((other) => [other.rank, count(other.step), h("span.mono", {}, other.module), other.pass, other.cause]))),
+  ];
+}
+
+const noFault = () => empty("No fault found in this run",
+  h("p", {}, "No trap has fired, and no recorded tensor holds a NaN. Tensors with closed gates are not checked."),
+  h("p", {}, "For PyTorch, ", h("code", {}, "dbgstream run --trap train.py"), " checks every module at every step."),
+  h("div.row", {},
+    ruleButton("Watch statistics of every tensor", { pattern: "*", mode: "stats" }, "primary"),
+    h("a.button", { href: link("health") }, "Open the health map")));
+
+export function whyView() {
+  const element = h("div.stack");
+
+  async function refresh(signal) {
+    const finding = await get("why", { run: job().run }, signal).catch(nullIfMissing);
+    const width = element.clientWidth;
+    show(element, [finding, width, gateState()], () => (finding ? report(finding, width) : noFault()));
+  }
+
+  return { element, refresh };
+}

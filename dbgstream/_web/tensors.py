@@ -1,0 +1,147 @@
+"""Routes about one tensor, recorded or paused: its description, its picture and its file."""
+
+import asyncio
+import io
+import re
+import threading
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
+
+from numpy.lib import format as npy_format
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+
+from .._analysis import values
+from .._core import arrays, limits
+from .._core.dtypes import Array
+from .._core.errors import NotFound, OutOfRange
+from .._core.events import TensorEvent
+from .._listen import Listener
+from .._store import Recording
+from .._store.npy import storable
+from . import grid
+from .exchange import Query, Workers, answer
+from .history import recording_of
+from .neighbours import badness
+from .sessions import Sessions
+
+T = TypeVar("T")
+
+_BINS = 48
+_POSITIONS = 12
+_OCCURRENCES = 10_000
+_KEPT_SECONDS = 60
+
+
+class _Found(NamedTuple):
+    """An event, and its place among those of its name and step."""
+
+    event: TensorEvent
+    occurrence: int = 0
+    occurrences: int = 1
+
+    @property
+    def value(self) -> Array:
+        if self.event.value is None:
+            raise NotFound(f"{self.event.name!r} has no value here: {self.event.missing}")
+        return self.event.value
+
+
+class _Reader:
+    """Finds recorded events, and keeps the last value so that slicing it reads nothing."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # one large tensor in memory, not one a thread
+        self._last: tuple[object, TensorEvent] | None = None
+
+    def forget(self) -> None:
+        self._last = None
+
+    def find(self, recording: Recording, query: Query) -> _Found:
+        where, step = {**query.key(), **query.job()}, query.step()
+        if step is None:
+            newest = recording.events(**where, values=False, reverse=True, limit=1)
+            step = next((event.step for event in newest), None)
+        where["step"] = step
+        events = list(recording.events(**where, values=False, limit=_OCCURRENCES))
+        if not events:
+            at = "" if step is None else f" at step {step}"
+            raise NotFound(f"nothing is recorded of {where['name']!r}{at}")
+        chosen = query.number("occurrence")
+        if chosen is None:
+            chosen = max(range(len(events)), key=lambda index: badness(events[index]))
+        if chosen >= len(events):
+            raise OutOfRange(f"there is no occurrence {chosen}: step {step} has {len(events)}")
+        wanted = events[chosen]
+        identity = wanted.run, wanted.rank, wanted.key, wanted.step, wanted.seq, chosen
+        with self._lock:
+            last = self._last
+            if last is None or last[0] != identity:
+                last = self._last = None
+                loaded = list(islice(recording.events(**where, limit=chosen + 1), chosen, None))
+                last = self._last = identity, loaded[0] if loaded else wanted
+        return _Found(last[1], chosen, len(events))
+
+
+class Tensors:
+    def __init__(self, listener: Listener, sessions: Sessions, workers: Workers) -> None:
+        self._listener, self._sessions, self._workers = listener, sessions, workers
+        self._reader = _Reader()
+        self._expiry: asyncio.TimerHandle | None = None
+
+    async def describe(self, request: Request) -> Response:
+        return await self._with_tensor(request, lambda found: answer(_describe(found)))
+
+    async def picture(self, request: Request) -> Response:
+        query = Query(request)
+        size = query.amount("rows", 64, 512), query.amount("columns", 64, 512)
+        box, axes = query.text("box") or "", (query.number("row_axis"), query.number("column_axis"))
+        return await self._with_tensor(
+            request, lambda found: answer(grid.picture(found.value, box, axes, *size))
+        )
+
+    async def download(self, request: Request) -> Response:
+        def respond(found: _Found) -> Response:
+            stem = re.sub(r"[^A-Za-z0-9.]+", "_", found.event.name)[-100:].strip("._") or "tensor"
+            disposition = f'attachment; filename="{stem}-step{found.event.step}.npy"'
+            return StreamingResponse(
+                _npy_chunks(storable(found.value)),
+                headers={"content-disposition": disposition},
+                media_type="application/octet-stream",
+            )
+
+        return await self._with_tensor(request, respond)
+
+    async def _with_tensor(self, request: Request, use: Callable[[_Found], T]) -> T:
+        query = Query(request)
+        if (pause := query.number("pause")) is not None:
+            found = _Found(self._sessions.pause(pause).event)
+            return await self._workers.run(request, lambda: use(found))
+        recording = recording_of(self._listener)
+        if self._expiry:
+            self._expiry.cancel()
+        self._expiry = asyncio.get_running_loop().call_later(_KEPT_SECONDS, self._reader.forget)
+        return await self._workers.run(request, lambda: use(self._reader.find(recording, query)))
+
+
+def _npy_chunks(array: Array) -> Iterator[bytes | memoryview]:
+    header = io.BytesIO()
+    fields = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
+    npy_format.write_array_header_1_0(header, fields)
+    yield header.getvalue()
+    data = arrays.byte_view(array)
+    yield from (data[start : start + limits.MIB] for start in range(0, len(data), limits.MIB))
+
+
+def _describe(found: _Found) -> dict[str, Any]:
+    value, stats = found.event.value, found.event.stats
+    description: dict[str, Any] = {**found._asdict(), "histogram": None, "nonfinite": []}
+    if value is not None and stats is not None:
+        bin_edges, counts = values.histogram(value, stats, _BINS)
+        description["histogram"] = {"edges": bin_edges, "counts": counts}
+        positions = values.nonfinite_positions(value, min(stats.nonfinite, _POSITIONS))
+        description["nonfinite"] = [
+            {"index": index, "value": grid.exact(value[index])} for index in positions
+        ]
+    return description

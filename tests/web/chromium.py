@@ -1,0 +1,16 @@
+"""The system's Chromium, for tests and benchmarks."""
+
+import shutil
+
+FLAGS = [
+    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
+    *("--disable-component-update", "--disable-sync"),
+]
+
+
+def find_chromium():
+    return next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
+
+
+async def launch(playwright):
+    return await playwright.chromium.launch(executable_path=find_chromium(), args=FLAGS)

@@ -1,0 +1,147 @@
+import io
+
+import numpy as np
+import pytest
+
+from dbgstream import Name, Rule
+from tests.store.builders import record, stats_only, tensor
+from tests.web.site import MODEL, site, train
+
+VALUES = [Rule("*", "values")]
+ORDER = [name.name for name in MODEL]
+
+
+async def test_names_include_those_never_opened():
+    async with site() as s, s.job() as publisher:
+        await train(publisher, 1)
+        assert [name["name"] for name in (await s.get("names"))["names"]] == ORDER
+        listing = await s.get("names", pattern="block.*", limit=1)
+        assert listing["total"] == 3
+        assert [(n["dtype"], n["shape"]) for n in listing["names"]] == [("float32", [2, 3, 4])]
+
+
+async def test_one_run_through_every_view():
+    async with site(rules=VALUES) as s:
+        async with s.job("good") as publisher:
+            await train(publisher, 6, scale=3)
+        async with s.job("bad") as publisher:
+            await train(publisher, 6, fault=4)
+        assert [run["run"] for run in await s.get("runs")] == ["good", "bad"]
+        assert await s.get("why", run="good") is None
+        finding = await s.get("why", run="bad")
+        assert (finding["module"], finding["step"]) == ("block.0.log", 4)
+
+        rows = (await s.get("map", run="bad"))["rows"]
+        assert [row["first_name"] for row in rows] == ORDER
+        assert rows[0]["values"] == [24, 25, 26, 27, 28, 29]
+        assert [row["values"][4] for row in rows] == [28, 28, "NaN", "NaN", "NaN"]
+
+        series = await s.get("series", run="bad", name="block.0.log", columns=3)
+        assert (series["nan"], series["first_bad"]) == ([0, 0, 1], [None, None, 4])
+        bad = await s.get("events", run="bad", nonfinite=1, reverse=1, limit=2)
+        assert [event["name"] for event in bad] == ["loss", "block.1.dense"]
+
+        described = await s.get("tensor", run="bad", name="block.0.log", step=4)
+        assert described["nonfinite"] == [{"index": [1, 2, 3], "value": "nan"}]
+        assert sum(described["histogram"]["counts"]) == 23
+        assert (await s.get("tensor", run="bad", name="loss"))["event"]["step"] == 5
+
+        graph = await s.get("graph", run="bad", name="block.1.dense", step=4)
+        assert [(n["level"], n["name"], n["event"]["stats"]["nan"]) for n in graph["nodes"]] == [
+            (0, "block.1.dense", 1),
+            (-1, "block.0.log", 1),
+            (-2, "block.0.dense", 0),
+            (1, "loss", 1),
+        ]
+
+        result = await s.get("diff", run_a="good", run_b="bad", first_step=0, last_step=3)
+        assert (result["verdict"], result["first"]["name"]) == ("diverged", "block.1.dense")
+
+
+async def test_the_map_hides_no_nan_however_few_its_cells(tmp_path):
+    planted = {(7, 13): np.nan, (8, 12): np.inf, (31, 0): -np.inf, (49, 39): -500.0}
+    events = [
+        stats_only(f"n{name}", [1.0, planted.get((name, step), 0)], step=step)
+        for step in range(40)
+        for name in range(50)
+    ]
+    record(tmp_path, events).close()
+    async with site(record=tmp_path) as s:
+        whole = await s.get("map", rows=2, columns=4)
+        top, bottom = whole["rows"]
+        assert (whole["first_step"], whole["width"], top["count"]) == (0, 10, 25)
+        assert (top["values"], bottom["values"]) == ([1, "NaN", 1, 1], ["Infinity", 1, 1, 500])
+        assert (top["names"][top["worst"][1]], top["first_bad"]) == ("n7", [None, 13, None, None])
+        assert bottom["names"][bottom["worst"][3]] == "n49"
+        part = await s.get("map", first_name="n7", last_name="n8", first_step=12, last_step=13)
+        assert [row["values"] for row in part["rows"]] == [[1, "NaN"], ["Infinity", 1]]
+        assert (await s.get("map", pattern="absent"))["rows"] == []
+
+
+async def test_of_many_tensors_at_one_step_the_bad_one_comes_first(tmp_path):
+    values = [1.0, np.inf, np.nan, np.nan, 5.0]
+    record(tmp_path, [tensor("cell", x, iteration=i) for i, x in enumerate(values)]).close()
+    async with site(record=tmp_path) as s:
+        found = await s.get("tensor", name="cell", step=0)
+        assert (found["event"]["iteration"], found["occurrences"]) == (2, 5)
+        assert (await s.get("tensor/grid", name="cell", step=0, occurrence=4))["values"] == [[5]]
+
+
+async def test_a_wide_node_keeps_its_bad_input(tmp_path):
+    inputs = [tensor(f"in:{i}", np.nan if i == 90 else 0.0) for i in range(100)]
+    total = Name("sum", inputs=tuple(event.name for event in inputs), run="run")
+    record(tmp_path, [total, *inputs]).close()
+    async with site(record=tmp_path) as s:
+        graph = await s.get("graph", name="sum", step=0)
+    assert (graph["nodes"][1]["name"], len(graph["nodes"]), graph["left_out"]) == ("in:90", 41, 60)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        np.float16(2),
+        np.zeros((0, 3), "int8"),
+        np.array([b"a", b"bc"]),
+        np.random.default_rng(0).integers(0, 2**32, (700, 500), "uint32").view("float32"),
+    ],
+    ids=["scalar", "empty", "strings", "any bits"],
+)
+async def test_a_download_is_bit_for_bit(tmp_path, value):
+    name = '../"x"\r\né'
+    record(tmp_path, [tensor(name, value)]).close()
+    async with site(record=tmp_path) as s:
+        assert (await s.get("tensor", name=name))["event"]["shape"] == list(value.shape)
+        response = await s.http.get("/api/tensor/npy", params={"name": name})
+    assert response.headers["content-disposition"] == 'attachment; filename="x-step0.npy"'
+    got = np.load(io.BytesIO(response.content))
+    assert (got.dtype, got.shape, got.tobytes()) == (value.dtype, value.shape, value.tobytes())
+
+
+async def test_bad_queries_say_why(tmp_path):
+    record(tmp_path, [stats_only("x", [1.0])]).close()
+    cases = [
+        ("tensor", 400, "name is missing"),
+        ("tensor?name=y", 404, "'y'"),
+        ("tensor?name=x&step=9", 404, "step 9"),
+        ("tensor?name=x&step=1.5", 400, "whole number"),
+        ("tensor?name=x&occurrence=1", 400, "has 1"),
+        (f"tensor?name={'x' * 5000}", 413, "name limit"),
+        ("tensor/grid?name=x", 404, "stats only"),
+        ("tensor/grid?name=x&rows=100000", 400, "to 512"),
+        ("map?first_step=3", 400, "together"),
+        ("map?pattern=", 400, "pattern is empty"),
+        (f"series?name=x&rank={2**40}", 400, "rank"),
+        ("graph?name=y", 404, "'y'"),
+        ("why?run=other", 404, "'other'"),
+    ]
+    async with site(record=tmp_path) as s:
+        for path, status, words in cases:
+            response = await s.http.get(f"/api/{path}")
+            assert (response.status_code, words in response.text) == (status, True), response.text
+
+
+async def test_a_listener_without_history_says_so():
+    async with site(history=0) as s:
+        assert await s.get("runs") == []
+        response = await s.http.get("/api/map")
+        assert (response.status_code, "keeps no history" in response.text) == (422, True)

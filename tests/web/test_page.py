@@ -1,0 +1,354 @@
+"""The page in Chromium, against real listeners and jobs."""
+
+import asyncio
+import os
+import re
+import signal
+import sys
+from contextlib import asynccontextmanager, suppress
+from urllib.parse import urlsplit
+
+import numpy as np
+import pytest
+import pytest_asyncio
+
+from dbgstream import Name, Rule
+from tests.store.builders import record, stats_only, tensor
+from tests.web.chromium import find_chromium, launch
+from tests.web.site import DEADLINE, MODEL, model_step, site, train, until
+
+pytestmark = [pytest.mark.peer("playwright"), pytest.mark.asyncio(loop_scope="module")]
+
+VALUES = [Rule("*", "values")]
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def browser():
+    from playwright.async_api import async_playwright, expect
+
+    if not find_chromium():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
+    expect.set_options(timeout=DEADLINE * 1000)
+    async with async_playwright() as playwright, await launch(playwright) as launched:
+        yield launched
+
+
+def expect(locator):
+    from playwright.async_api import expect
+
+    return expect(locator)
+
+
+@asynccontextmanager
+async def tab(browser, link, **options):
+    """A new profile's tab. Script errors, policy violations and outside requests fail the test."""
+    problems = []
+
+    def on_console(message):
+        if message.type == "error" and "Failed to load resource" not in message.text:
+            problems.append(message.text)
+
+    def on_request(request):
+        if urlsplit(request.url).netloc != urlsplit(link).netloc:
+            problems.append(request.url)
+
+    size = {"width": 1400, "height": 900}
+    async with await browser.new_context(viewport=size, **options) as context:
+        context.set_default_timeout(DEADLINE * 1000)
+        page = await context.new_page()
+        page.on("pageerror", lambda error: problems.append(error.stack))
+        page.on("console", on_console)
+        page.on("request", on_request)
+        page.on("response", lambda answer: answer.status == 500 and problems.append(answer.url))
+        await page.goto(link)
+        try:
+            yield page
+        finally:
+            assert not problems
+
+
+async def click(page, name, role="button"):
+    await page.get_by_role(role, name=name, exact=True).click()
+
+
+async def nan_mark(page, label):
+    """Where on the screen the first NaN is drawn, found by its colour as a user would."""
+    canvas = page.get_by_role("application", name=label).locator("canvas")
+    await expect(canvas).to_be_visible()
+    return await until(
+        lambda: canvas.evaluate("""canvas => {
+            const { data, width } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+            const { left, top } = canvas.getBoundingClientRect();
+            for (let i = 0; i < data.length; i += 4)
+              if (data[i] > 200 && data[i + 1] < 70)
+                return [left + (i / 4) % width + 2, top + Math.floor(i / 4 / width) + 3];
+        }""")  # noqa: E501
+    )
+
+
+async def rules_become(s, *expected):
+    async def same():
+        return [(r.pattern, r.mode) for r in (await s.listener.status()).rules] == list(expected)
+
+    await until(same)
+
+
+async def test_the_demo_is_debugged_from_its_link(browser):
+    command = "from dbgstream._cli import main; main()"
+    demo = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-c", command, "demo", "--web"), stdout=asyncio.subprocess.PIPE
+    )
+
+    async def printed(pattern):
+        async with asyncio.timeout(DEADLINE):
+            async for line in demo.stdout:
+                if found := re.search(pattern, line.decode()):
+                    return found[0]
+        pytest.fail(f"the demo ended without printing {pattern}")
+
+    try:
+        async with tab(browser, await printed(r"http://\S+")) as page:
+            await expect(page.get_by_label("First fault")).to_contain_text("step 40")
+            await nan_mark(page, "Health map")
+            await click(page, "See why", "link")
+            await expect(page.get_by_label("First fault")).to_contain_text("layer2/exp")
+            await click(page, "Pause when it happens again")
+            banner = page.get_by_role("region", name="Paused at layer2/exp")
+            await expect(banner).to_contain_text("infinite")
+            await page.get_by_label("New value").fill("100")
+            await click(page, "Apply")
+            await expect(banner.locator(".badge.finite")).to_be_visible()
+            await click(page, "Continue with edit")
+            await printed("your edit saved this step")
+    finally:
+        with suppress(ProcessLookupError):
+            demo.send_signal(signal.SIGINT)
+        await demo.communicate()
+
+
+async def test_from_a_cell_to_its_value_and_back_through_the_graph(browser, tmp_path):
+    async with site(rules=VALUES) as s, s.job() as publisher:
+        await train(publisher, 400, fault=251)
+        async with tab(browser, s.link) as page:
+            await page.mouse.click(*await nan_mark(page, "Health map"))
+            await expect(page.get_by_role("heading", level=1)).to_have_text("block.0.log")
+            await expect(page.get_by_label("Step", exact=True)).to_have_value("251")
+            await expect(page.get_by_role("img", name="Histogram")).to_be_visible()
+            await page.mouse.move(*await nan_mark(page, "Heat map"))
+            await expect(page.get_by_role("tooltip")).to_have_text("[1, 2, 3]nan")
+
+            await page.get_by_label("Index on axis 0").fill("0")
+            await expect(page.get_by_label("Values").locator("code")).to_have_text("[0, 0:3, 0:4]")
+            await page.get_by_label("Heat map").hover(position={"x": 5, "y": 5})
+            await expect(page.get_by_role("tooltip")).to_have_text(
+                f"[0, 0, 0]{np.log(np.float32(252))!s}"
+            )
+            async with page.expect_download() as download:
+                await click(page, "Download .npy", "link")
+            await (await download.value).save_as(tmp_path / "x.npy")
+            assert np.argwhere(np.isnan(np.load(tmp_path / "x.npy"))).tolist() == [[1, 2, 3]]
+
+            await page.get_by_role("treeitem", name="loss").click(position={"x": 30, "y": 9})
+            await click(page, "Inputs and consumers", "link")
+            await click(page, "Walk back to block.1.dense", "link")
+            await click(page, "Walk back to block.0.log", "link")
+            await expect(page.locator(".notice")).to_contain_text("The NaN starts here")
+
+
+async def test_gates_and_rules(browser):
+    async with site() as s, tab(browser, s.link) as page:
+        await expect(page.locator("#view")).to_contain_text("Waiting for a job")
+        async with s.job() as publisher:
+            await train(publisher, 1)
+            await expect(page.locator("#view")).to_contain_text("No statistics yet")
+            await expect(page.get_by_role("treeitem", name="log")).to_contain_text("[2, 3, 4]")
+            await page.get_by_label("Gate of block.*").select_option("values")
+            await rules_become(s, ("block.*", "values"))
+            await expect(page.get_by_label("Gate of block.0.log")).to_have_value("values")
+            await expect(page.get_by_label("Gate of loss")).to_have_value("off")
+
+            await page.get_by_label("Gate of block.0.log").select_option("off")
+            await expect(page.locator(".toast")).to_contain_text("“block.*” keeps this at values")
+            await click(page, "Remove that rule")
+            await rules_become(s)
+
+            await click(page, "New rule")
+            await page.get_by_label("Pattern").fill(" *.dense ")
+            await page.get_by_label("When").fill("absmax >= 3")
+            await click(page, "Add rule")
+            await expect(page.locator("#rules .problem")).to_contain_text("use > or <")
+            await page.get_by_label("When").fill("AbsMax>3")
+            await click(page, "Add rule")
+            await rules_become(s, ("*.dense", "stats"))
+            await expect(page.locator("#rules li")).to_contain_text("when absmax > 3")
+
+
+async def test_by_keyboard_alone_and_closing_the_tab_releases_the_job(browser):
+    async with site() as s, s.job() as publisher, tab(browser, s.link) as page:
+        publisher.declare(MODEL)
+        await expect(page.get_by_role("treeitem", name="loss")).to_be_visible()
+        await page.keyboard.type("/0.DEN")
+        await expect(page.get_by_role("treeitem")).to_have_count(1)
+        await page.keyboard.press("ArrowDown")
+        await page.keyboard.press("b")
+        await rules_become(s, ("block.0.dense", "break"))
+        step = asyncio.create_task(model_step(publisher, 0))
+        await expect(page.get_by_role("region", name="Paused at block.0.dense")).to_be_visible()
+        await expect(page).to_have_title("Paused · dbgstream")
+        await page.keyboard.press("n")
+        await expect(page.get_by_role("heading", level=1)).to_have_text("block.0.log")
+
+        await page.get_by_label("Heat map").focus()
+        for key in ("ArrowRight", "ArrowRight", "Enter"):
+            await page.keyboard.press(key)
+        await expect(page.get_by_label("Index", exact=True)).to_have_value("0, 0, 1")
+        await page.keyboard.type("1200\n")
+        await page.get_by_role("button", name="Continue with edit").press("Enter")
+        logs = np.log(np.arange(1, 25))
+        assert await step == pytest.approx((logs.sum() - logs[1] + 1200) / 12)
+
+        step = asyncio.create_task(model_step(publisher, 1))
+        await expect(page.get_by_role("region", name="Paused at block.0.dense")).to_be_visible()
+        await page.keyboard.press("6")
+        await expect(page.get_by_label("Jobs", exact=True)).to_contain_text("paused at block.0")
+        await page.close()
+        async with asyncio.timeout(DEADLINE):
+            await step
+        await rules_become(s)
+
+
+async def test_it_reconnects_and_brings_its_break_rules(browser):
+    async with asyncio.TaskGroup() as tasks:
+        started, stop = asyncio.Queue(), asyncio.Event()
+
+        async def listen(http_port):
+            async with site(http_port, token="same") as s, s.job() as publisher:
+                publisher.declare(MODEL)
+                started.put_nowait(s)
+                await stop.wait()
+
+        listening = tasks.create_task(listen(0))
+        s = await started.get()
+        async with tab(browser, s.link) as page:
+            await page.get_by_label("Gate of loss").select_option("break")
+            await expect(page.locator("#rules li")).to_contain_text("this tab")
+            await page.reload()
+            await expect(page.locator("#rules li", has_text="this tab")).to_be_visible()
+            stop.set()
+            await listening
+            await expect(page.locator("#connection")).to_contain_text("Reconnecting")
+            stop.clear()
+            tasks.create_task(listen(urlsplit(s.link).port))
+            await rules_become(await started.get(), ("loss", "break"))
+            await expect(page.locator("#connection")).to_contain_text("Live")
+        stop.set()
+
+
+@asynccontextmanager
+async def tunnel(port):
+    """Forwards another local port, as `ssh -L` does."""
+
+    async def copy(reader, writer):
+        with suppress(ConnectionError):
+            while data := await reader.read(1 << 16):
+                writer.write(data)
+        writer.close()
+
+    async with asyncio.TaskGroup() as tasks:
+
+        async def forward(reader, writer):
+            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
+            tasks.create_task(copy(reader, far_writer))
+            tasks.create_task(copy(far_reader, writer))
+
+        async with await asyncio.start_server(forward, "127.0.0.1", 0) as server:
+            yield server.sockets[0].getsockname()[1]
+
+
+async def test_a_tunnel_the_token_and_a_shared_link(browser):
+    async with site(rules=VALUES) as s, s.job() as publisher, tunnel(urlsplit(s.link).port) as port:
+        await train(publisher, 3)
+        clipboard = ["clipboard-read", "clipboard-write"]
+        async with tab(browser, f"http://localhost:{port}/", permissions=clipboard) as page:
+            await page.get_by_label("Token or link").fill(f" {s.link} ")
+            await click(page, "Open")
+            await page.get_by_role("treeitem", name="loss").click(position={"x": 30, "y": 9})
+            await expect(page.get_by_label("Step", exact=True)).to_have_value("2")
+            await click(page, "Previous step")
+            await expect(page.get_by_label("Step", exact=True)).to_have_value("1")
+            await click(page, "Copy link")
+            await expect(page.locator(".toast")).to_contain_text("Link copied")
+            shared = await page.evaluate("navigator.clipboard.readText()")
+        async with tab(browser, shared, color_scheme="dark") as page:
+            await expect(page.get_by_label("Step", exact=True)).to_have_value("1")
+            assert "token" not in page.url
+            await expect(page.locator("body")).to_have_css("background-color", "rgb(14, 17, 24)")
+            await click(page, "Theme")
+            await expect(page.locator("body")).to_have_css("background-color", "rgb(245, 246, 248)")
+
+
+async def test_names_stay_text_in_every_view(browser, tmp_path):
+    name, run = '<img src=x onerror="alert(1)">&#? %2F+é', "<b>run</b>&rank=9"
+    events = [
+        item
+        for label, bad in (("other", 1.0), (run, np.nan))
+        for item in (
+            Name(name, kind="<i>op</i>", inputs=("<u>in</u>",), run=label),
+            tensor("<u>in</u>", ["<s>text</s>"], run=label),
+            tensor(name, [bad, 2.0], run=label),
+        )
+    ]
+    record(tmp_path, events).close()
+    async with site(record=tmp_path) as s, tab(browser, s.link) as page:
+        await page.mouse.click(*await nan_mark(page, "Health map"))
+        await expect(page.get_by_role("heading", level=1)).to_have_text(name)
+        for view, part, text in [
+            ("Graph", ".diagram", "<i>op</i>"),
+            ("Why", ".finding", name),
+            ("Diff", "table", name),
+            ("Runs", "table", run),
+        ]:
+            await click(page, view, "link")
+            await expect(page.locator(part).last).to_contain_text(text)
+            await expect(page.locator("#workspace :is(img, b, u, s)")).to_have_count(0)
+
+
+async def test_ten_thousand_names_and_a_large_value(browser, tmp_path):
+    names = [f"layers.{i // 100}.unit{i % 100}" for i in range(10_000)]
+    value = np.ones((1500, 1500), "float32")
+    value[1234, 777] = np.nan
+    events = [tensor(n, value) if n == names[7654] else stats_only(n, [1.0]) for n in names]
+    record(tmp_path, events).close()
+    async with site(record=tmp_path) as s, tab(browser, s.link) as page:
+        await page.get_by_label("Search tensors").fill("unit")
+        await expect(page.get_by_role("treeitem").first).to_be_visible()
+        assert await page.get_by_role("treeitem").count() < 60
+        await page.get_by_role("tree").press("End")
+        await expect(page.get_by_label(f"Gate of {names[-1]}")).to_be_in_viewport()
+
+        await page.mouse.click(*await nan_mark(page, "Health map"))
+        await expect(page.get_by_role("heading", level=1)).to_have_text(names[7654])
+        await page.mouse.click(*await nan_mark(page, "Heat map"))
+        await expect(page.get_by_role("button", name="Reset zoom")).to_be_visible()
+        await page.mouse.move(*await nan_mark(page, "Heat map"))
+        await expect(page.get_by_role("tooltip")).to_have_text("[1234, 777]nan")
+
+
+async def test_a_hidden_tab_asks_for_nothing(browser):
+    async with site(rules=VALUES) as s, s.job() as publisher, tab(browser, s.link) as page:
+        await train(publisher, 2)
+        await expect(page.get_by_role("application", name="Health map")).to_be_visible()
+        await page.clock.install()
+        # Headless tabs are always visible, so the test says otherwise itself.
+        set_hidden = """hidden => {
+            Object.defineProperty(document, "hidden", { value: hidden, configurable: true });
+            window.asked = 0;
+            window.realFetch ??= fetch.bind(window);
+            window.fetch = (...args) => (asked++, realFetch(...args));
+            document.dispatchEvent(new Event("visibilitychange"));
+        }"""
+        await page.evaluate(set_hidden, True)
+        await page.clock.run_for(60_000)
+        assert await page.evaluate("asked") == 0
+        await page.evaluate(set_hidden, False)
+        assert await page.evaluate("asked") > 0
