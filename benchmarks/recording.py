@@ -1,5 +1,7 @@
 """Durable writes beside plain write and fdatasync, and queries of a million events."""
 
+import asyncio
+import multiprocessing
 import os
 import tempfile
 import time
@@ -9,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+import dbgstream
 from dbgstream._core.events import TensorEvent
 from dbgstream._core.limits import MIB
 from dbgstream._store import Recorder, Recording
@@ -32,18 +35,28 @@ def seconds(work):
     return time.perf_counter() - start
 
 
+def plain_rate(root, values, commits):
+    """Bytes a second, with one sync for each time through `values`."""
+    with tempfile.TemporaryFile(dir=root, buffering=0) as file:
+        start = time.perf_counter()
+        for _ in range(commits):
+            file.writelines(values)
+            sync_data(file.fileno())
+        return file.tell() / (time.perf_counter() - start)
+
+
+def compare(title, rates, unit_bytes=1):
+    ours, limit = (np.median(rates[side]) * unit_bytes / 1e6 for side in ("recorded", "plain"))
+    detail = f"{ours:,.0f} and {limit:,.0f} MB/s"
+    ratio(
+        f"{title} / write+fdatasync", rates["recorded"], rates["plain"], at_least=0.7, detail=detail
+    )
+
+
 def large_writes(root, size, group):
     """Both sides sync once for each group of tensors."""
     values = [RANDOM.standard_normal(size // 4, np.float32) for _ in range(group)]
     groups = 64 * MIB // (size * group)
-
-    def plain():
-        with tempfile.TemporaryFile(dir=root, buffering=0) as file:
-            start = time.perf_counter()
-            for _ in range(groups):
-                file.writelines(value.data.cast("B") for value in values)
-                sync_data(file.fileno())
-            return 64 * MIB / (time.perf_counter() - start)
 
     def recorded():
         with tempfile.TemporaryDirectory(dir=root) as directory, Recorder(directory) as recorder:
@@ -52,11 +65,8 @@ def large_writes(root, size, group):
                 recorder.write([event(f"t{i}", step, value) for i, value in enumerate(values)])
             return 64 * MIB / (time.perf_counter() - start)
 
-    rates = interleave({"plain": plain, "recorded": recorded})
-    ours, limit = (np.median(rates[side]) / 1e6 for side in ("recorded", "plain"))
-    title = f"durable, {size // MIB} MiB x {group} a commit / write+fdatasync"
-    detail = f"{ours:,.0f} and {limit:,.0f} MB/s"
-    ratio(title, rates["recorded"], rates["plain"], at_least=0.7, detail=detail)
+    rates = interleave({"plain": partial(plain_rate, root, values, groups), "recorded": recorded})
+    compare(f"durable, {size // MIB} MiB x {group} a commit", rates)
 
 
 def fill(directory, names, steps):
@@ -93,8 +103,48 @@ def queries(directory, names, steps):
     milliseconds("the health map", health_map)
 
 
+def serve(directory, connection):
+    async def listen():
+        async with dbgstream.Listener(port=0, record=directory) as listener:
+            connection.send(listener.url)
+            await asyncio.to_thread(connection.recv)
+
+    asyncio.run(listen())
+
+
+def end_to_end(root):
+    """From a job's `publish` to the acknowledgement of a listener in another process."""
+    small_values, large_values = (
+        list(RANDOM.standard_normal((16, size // 4), np.float32)) for size in (256, MIB)
+    )
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    listener = context.Process(target=serve, args=(Path(root, "live"), theirs), daemon=True)
+    listener.start()
+    with dbgstream.connect_sync(ours.recv()) as job:
+
+        def rate(values, tensors):
+            names = [f"t{number}" for number in range(100)]
+            start = time.perf_counter()
+            for number in range(tensors):
+                job.publish(names[number % 100], values[number % 16])
+            job.flush()
+            return tensors / (time.perf_counter() - start)
+
+        def plain():
+            return plain_rate(root, large_values * 2, 4) / MIB
+
+        small = interleave({"small": partial(rate, small_values, 30_000)}, rounds=5)["small"]
+        figure("durable, 256 B, job to acknowledgement", small, "a second", at_least=50_000)
+        large = interleave({"plain": plain, "recorded": partial(rate, large_values, 128)}, rounds=5)
+        compare("durable, 1 MiB, job to acknowledgement", large, MIB)
+    ours.send("stop")
+    listener.join()
+
+
 def main():
     with tempfile.TemporaryDirectory() as root:
+        end_to_end(root)
         for size, group in ((MIB, 8), (MIB, 32), (16 * MIB, 1)):
             large_writes(root, size, group)
         for names, steps in ((10_000, 100), (10, 100_000)):

@@ -18,7 +18,8 @@ from .index import Connection, decoding
 
 IDENTITY_FIELDS = ("id", "run", "publisher", "name", "layout", "step", "iteration", "seq")
 PAYLOAD_FIELDS = ("priority", "segment", "offset", "size", "crc")
-COUNT_FIELDS = ("count", "nan", "neg_inf", "pos_inf", "zeros")
+NONFINITE_FIELDS = ("nan", "neg_inf", "pos_inf")
+COUNT_FIELDS = ("count", *NONFINITE_FIELDS, "zeros")
 MOMENT_FIELDS = ("min", "max", "mean", "std", "absmax")
 RECORD = np.dtype(
     [(field, "<i8") for field in IDENTITY_FIELDS]
@@ -48,6 +49,8 @@ class Row(NamedTuple):
     id: int
     last_id: int
     events: int
+    first_step: int
+    last_step: int
     varying: bytes
     template: bytes
     names: bytes
@@ -120,17 +123,20 @@ def in_order(records: Array) -> Array:
 
 
 @decoding()
-def read(
-    db: Connection, row: Row, fields: tuple[str, ...] = FIELDS, wanted: Array | None = None
-) -> Array:
-    """Some fields of a block's records, in name order. `wanted` holds sorted name ids."""
-    plan = _plan(row.varying, fields)
+def read(db: Connection, row: Row, fields: tuple[str, ...] = FIELDS) -> Array:
+    """Some fields of a block's records, in name order."""
+    return decode(row, fetch(db, row), fields)
+
+
+def fetch(db: Connection, row: Row, wanted: Array | None = None) -> Array:
+    """The stored bytes of each record, or of those with a name among the sorted ids `wanted`."""
+    width = int.from_bytes(row.varying).bit_count()
     start, end, chosen = 0, row.events, None
     if wanted is not None:
         runs = np.frombuffer(row.names, _NAME_RUN)
         hits = _positions(wanted, runs["name"])
         if not hits.size:
-            return np.empty(0, plan.dtype)
+            return np.empty((0, width), np.uint8)
         first, last = int(hits[0]), int(hits[-1])
         start, end = int(runs["end"][first - 1]) if first else 0, int(runs["end"][last])
         if last - first >= hits.size:
@@ -138,11 +144,14 @@ def read(
             is_hit[hits] = True
             chosen = np.repeat(is_hit, np.diff(runs["end"], prepend=0))[start:end]
     with db.blobopen("blocks", "records", row.id, readonly=True) as blob:
-        blob.seek(start * plan.width)
-        data = blob.read((end - start) * plan.width)
-    stored = np.frombuffer(data, np.uint8).reshape(end - start, plan.width)
-    if chosen is not None:
-        stored = stored[chosen]
+        blob.seek(start * width)
+        data = blob.read((end - start) * width)
+    stored = np.frombuffer(data, np.uint8).reshape(end - start, width)
+    return stored if chosen is None else stored[chosen]
+
+
+def decode(row: Row, stored: Array, fields: tuple[str, ...]) -> Array:
+    plan = _plan(row.varying, fields)
     full = np.empty((len(stored), plan.dtype.itemsize), np.uint8)
     full[:] = np.frombuffer(row.template, np.uint8)[plan.positions]
     full[:, plan.targets] = stored[:, plan.sources]
@@ -159,7 +168,6 @@ def _positions(wanted: Array, names: Array) -> Array:
 
 class _Plan(NamedTuple):
     dtype: np.dtype[np.void]
-    width: int  # of a stored record
     positions: Array  # of the fields' bytes in a whole record
     targets: Array  # those among them that vary
     sources: Array  # and where a stored record has these
@@ -173,7 +181,7 @@ def _plan(packed: bytes, fields: tuple[str, ...]) -> _Plan:
     targets = np.flatnonzero(varying[positions])
     sources = np.cumsum(varying)[positions[targets]] - 1
     dtype = np.dtype([(field, RECORD[field]) for field in fields])
-    return _Plan(dtype, int(varying.sum()), positions, targets, sources)
+    return _Plan(dtype, positions, targets, sources)
 
 
 @lru_cache(8)

@@ -13,15 +13,26 @@ from .blocks import EVIDENCE, Layout, groups
 from .index import Connection, scalar
 
 _MOST_CACHED = limits.NAMES // 4
-_UPSERT_NAME = """
-INSERT INTO names (name, run, slot, op, device, dtype, shape, kind, inputs)
-VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)
-ON CONFLICT (name, run, slot, op) DO UPDATE SET
-    device = coalesce(nullif(excluded.device, ''), device),
-    dtype = coalesce(nullif(excluded.dtype, ''), dtype),
-    shape = coalesce(excluded.shape, shape),
-    kind = coalesce(nullif(excluded.kind, ''), kind),
-    inputs = coalesce(nullif(excluded.inputs, '[]'), inputs)
+_NAME_IS = "name = ? AND run = ? AND slot = ? AND op = ?"
+# Not an upsert, which would use up one of a block's 32-bit ids each time it only updates.
+_ADD_NAME = f"""
+INSERT INTO names (name, run, slot, op, device, dtype)
+SELECT ?, ?, ?, ?, '', '' WHERE NOT EXISTS (SELECT 1 FROM names WHERE {_NAME_IS})
+"""
+_DESCRIBE_NAME = f"""
+UPDATE names SET
+    device = coalesce(nullif(?, ''), device), dtype = coalesce(nullif(?, ''), dtype),
+    shape = coalesce(?, shape), kind = coalesce(nullif(?, ''), kind),
+    inputs = coalesce(nullif(?, '[]'), inputs)
+WHERE {_NAME_IS}
+"""
+_COUNT = """
+UPDATE runs SET
+    first_id = coalesce(first_id, :first_id), last_id = :last_id,
+    first_step = coalesce(min(first_step, :low), first_step, :low),
+    last_step = coalesce(max(last_step, :high), last_step, :high),
+    events = events + :events, evicted_values = evicted_values + :evicted
+WHERE id = :run
 """
 
 NameKey = tuple[str, int, int, str]  # name, run id, slot, op
@@ -58,38 +69,27 @@ class Catalog:
         return ids
 
     def declare(self, names: Sequence[Name]) -> None:
+        keys = [(n.name, self.job(n.run, n.rank, "")[0], n.slot, n.op) for n in names]
         rows = [
-            (
-                *(name.name, self.job(name.run, name.rank, "")[0], name.slot, name.op),
-                *(name.device, name.dtype, _shape_text(name), name.kind, json.dumps(name.inputs)),
-            )
-            for name in names
+            (n.device, n.dtype, _shape_text(n), n.kind, json.dumps(n.inputs), *key)
+            for n, key in zip(names, keys, strict=True)
         ]
-        self._db.executemany(_UPSERT_NAME, rows)
+        self._db.executemany(_ADD_NAME, [key * 2 for key in keys])
+        self._db.executemany(_DESCRIBE_NAME, rows)
 
     def see(self, key: NameKey, layout: Layout, event: TensorEvent) -> int:
         """Gives the name this event's device, dtype and shape, and returns its id."""
-        shape = _shape_text(event) if event.dtype else None
-        known = self.seen.get(key)
-        name_id = known[0] if known else self._find(key)
-        # Looked up first, because an upsert that only updates uses up an id all the same.
-        if name_id:
-            self._db.execute(
-                "UPDATE names SET device = ?, dtype = coalesce(nullif(?, ''), dtype),"
-                " shape = coalesce(?, shape) WHERE id = ?",
-                (event.device, event.dtype, shape, name_id),
-            )
+        if key in self.seen:
+            name_id = self.seen[key][0]
         else:
-            row = (*key, event.device, event.dtype, shape, "", "[]")
-            name_id = self._db.execute(_UPSERT_NAME, row).lastrowid or 0
+            self._db.execute(_ADD_NAME, key * 2)
+            name_id = scalar(self._db, f"SELECT id FROM names WHERE {_NAME_IS}", *key)
+        shape = _shape_text(event) if event.dtype else None
+        self._db.execute(_DESCRIBE_NAME, (event.device, event.dtype, shape, "", "[]", *key))
         if len(self.seen) >= _MOST_CACHED:
             self.seen.clear()
         self.seen[key] = name_id, layout
         return name_id
-
-    def _find(self, key: NameKey) -> int:
-        query = "SELECT id FROM names WHERE name = ? AND run = ? AND slot = ? AND op = ?"
-        return scalar(self._db, query, *key)
 
     def mark_first_nans(self, records: Array) -> None:
         """Once a job has diverged, everything is NaN: only the first such step explains it."""
@@ -107,14 +107,10 @@ class Catalog:
         for run, rows in groups(records["run"], everything):
             steps = records["step"][rows[is_event[rows]]]
             low, high = (int(steps.min()), int(steps.max())) if steps.size else (None, None)
-            ids = records["id"][rows[[0, -1]]].tolist()
-            self._db.execute(
-                """UPDATE runs SET first_id = coalesce(first_id, ?1), last_id = ?2,
-                    first_step = coalesce(min(first_step, ?3), first_step, ?3),
-                    last_step = coalesce(max(last_step, ?4), last_step, ?4),
-                    events = events + ?5, evicted_values = evicted_values + ?6 WHERE id = ?7""",
-                (*ids, low, high, steps.size, int((is_event & is_evicted)[rows].sum()), run),
-            )
+            first_id, last_id = records["id"][rows[[0, -1]]].tolist()
+            spans = {"first_id": first_id, "last_id": last_id, "low": low, "high": high}
+            evicted = int((is_event & is_evicted)[rows].sum())
+            self._db.execute(_COUNT, spans | {"run": run, "events": steps.size, "evicted": evicted})
         for publisher, rows in groups(records["publisher"], everything):
             self._db.execute(
                 "UPDATE publishers SET last_seq = max(last_seq, ?) WHERE id = ?",

@@ -18,7 +18,7 @@ from .._core import dtypes
 from .._core.arrays import byte_view
 from .._core.dtypes import Array
 from .._core.errors import LimitExceeded, Unsupported
-from .._core.events import IDENTITY, UNINITIALIZED, Note, TensorEvent
+from .._core.events import IDENTITY, OPAQUE, UNINITIALIZED, Note, TensorEvent
 from .._wire import dump
 from .export_job import ExportJob
 from .npy import storable
@@ -143,7 +143,7 @@ def write_tfdbg(job: ExportJob, path: Path) -> None:
     writers: dict[tuple[str, int], dump.DumpWriter] = {}
     pending: dict[tuple[str, int], list[Note]] = {}
     for event in job.events(values=True):
-        if event.value is None and event.missing != UNINITIALIZED:
+        if event.value is None and event.missing not in (UNINITIALIZED, OPAQUE):
             job.leave_out_valueless(event)
             continue
         if event.dtype and not dtypes.named(event.dtype).code:

@@ -142,7 +142,7 @@ def decoding() -> Iterator[None]:
     """SQLite checks its own structure, but not what the rows hold."""
     try:
         yield
-    except (ValueError, TypeError, LookupError, ProtocolError) as error:
+    except (ValueError, TypeError, LookupError, OverflowError, ProtocolError) as error:
         raise sqlite3.DatabaseError(f"{FILE_NAME} is damaged ({error!r})") from error
 
 

@@ -53,10 +53,13 @@ def ranks(directory: Path) -> list[RunInfo]:
     """One entry for each rank of each run."""
     with connected(directory) as db:
         rows = db.execute(
-            "SELECT run, rank, first_step, last_step, events, dropped, evicted_values,"
-            " evicted_events, started FROM runs ORDER BY id"
-        ).fetchall()
-    return [RunInfo(run, (rank,), *rest) for run, rank, *rest in rows]
+            "SELECT started, run, rank, first_step, last_step, events, dropped, evicted_values,"
+            " evicted_events FROM runs ORDER BY id"
+        )
+        return [
+            RunInfo(run, (rank,), first, last, held, dropped, values, whole, float(started))
+            for started, run, rank, first, last, held, dropped, values, whole in rows
+        ]
 
 
 def names(directory: Path, selection: Selection) -> Iterator[Name]:

@@ -13,7 +13,7 @@ from .._core.dtypes import Array
 from . import blocks
 from .blocks import Row
 from .index import Connection, scalar
-from .selection import ALL_STEPS, Selection
+from .selection import Selection
 
 _PAGE_BLOCKS = 256
 
@@ -35,21 +35,15 @@ class Scan:
         """`names` are sorted ids, in place of the names that `selection` would choose."""
         self._db = db
         self._selection = selection
+        self._fields = fields
         self._reverse = reverse
         runs = [run for run in selection.runs(db) if run[1] is not None]
         self._low = min((first or 0 for _, first, _ in runs), default=1)
         self._high = max((last or 0 for _, _, last in runs), default=0)
         self._names = selection.name_ids(db) if names is None else names.astype(np.uint32)
         self._runs = None
-        needed = ["id"]
         if self._names is None and len(runs) < scalar(db, "SELECT count(first_id) FROM runs"):
             self._runs = np.array([run_id for run_id, _, _ in runs])
-            needed.append("run")
-        if selection.steps != ALL_STEPS:
-            needed.append("step")
-        if selection.nonfinite:
-            needed += ["nan", "neg_inf", "pos_inf"]
-        self._fields = tuple(dict.fromkeys((*fields, *needed)))
         if not selection.steps or (self._names is not None and not self._names.size):
             self._high = 0
 
@@ -78,22 +72,30 @@ class Scan:
     def _rows(self) -> Generator[Row, None, None]:
         steps = self._selection.steps
         query = f"""{blocks.SELECT}
-            WHERE id BETWEEN coalesce((SELECT max(id) FROM blocks WHERE id <= ?1), 0) AND ?2
-            AND last_id >= ?1 AND last_step >= ?3 AND first_step <= ?4 AND nonfinite >= ?5
+            WHERE id BETWEEN coalesce((SELECT max(id) FROM blocks WHERE id <= ?), 0) AND ?
+            AND last_id >= ? AND last_step >= ? AND first_step <= ? AND nonfinite >= ?
             ORDER BY id {"DESC" if self._reverse else "ASC"}"""
-        arguments = (self._low, self._high, steps[0], steps[-1], bool(self._selection.nonfinite))
+        ids = (self._low, self._high, self._low)
+        arguments = (*ids, steps[0], steps[-1], bool(self._selection.nonfinite))
         with closing(self._db.execute(query, arguments)) as cursor:
             yield from map(Row._make, cursor)
 
     def _chosen(self, row: Row) -> Array:
-        records = blocks.read(self._db, row, self._fields, self._names)
-        tests = []
-        if row.id < self._low or row.last_id > self._high:
-            tests.append((records["id"] >= self._low) & (records["id"] <= self._high))
+        """Each test decodes only its own field, so records that fail one cost little."""
+        stored = blocks.fetch(self._db, row, self._names)
+
+        def field(name: str) -> Array:
+            return blocks.decode(row, stored, (name,))[name]
+
+        if not self._selection.has_all_steps(row.first_step, row.last_step):
+            stored = stored[self._selection.has_step(field("step"))]
         if self._runs is not None:
-            tests.append(np.isin(records["run"], self._runs))
-        if self._selection.steps != ALL_STEPS:
-            tests.append(self._selection.has_step(records["step"]))
+            stored = stored[np.isin(field("run"), self._runs)]
         if self._selection.nonfinite:
-            tests.append(blocks.is_nonfinite(records))
-        return blocks.take(records, np.logical_and.reduce(tests)) if tests else records
+            stored = stored[
+                blocks.is_nonfinite(blocks.decode(row, stored, blocks.NONFINITE_FIELDS))
+            ]
+        if row.id < self._low or row.last_id > self._high:
+            ids = field("id")
+            stored = stored[(ids >= self._low) & (ids <= self._high)]
+        return blocks.decode(row, stored, self._fields)

@@ -117,13 +117,17 @@ def _meanwhile(work: Callable[[], None], threaded: bool) -> Iterator[None]:
 
 
 class SegmentReader:
-    """Keeps the last file open: consecutive values nearly always share one."""
+    """Keeps the last file open: consecutive values nearly always share one.
+
+    It serves one query, whose payloads were all written before it began.
+    """
 
     def __init__(self, db: Connection, directory: Path) -> None:
         self._db = db
         self._directory = directory
         self._file: BinaryIO | None = None
         self._segment = NO_SEGMENT
+        self._file_bytes = 0
         self._problem = ""
 
     def read(self, segment: int, offset: int, size: int, crc: int) -> bytes | str:
@@ -134,13 +138,13 @@ class SegmentReader:
             self._open(segment)
         if self._file is None:
             return self._problem
+        if offset + size > self._file_bytes:
+            return self._damaged("the file is cut short")
         try:
             self._file.seek(offset)
             data = self._file.read(size)
         except OSError as error:
             return self._damaged(error.strerror)
-        if len(data) < size:
-            return self._damaged("the file is cut short")
         return data if zlib.crc32(data) == crc else self._damaged("wrong checksum")
 
     def _open(self, segment: int) -> None:
@@ -148,6 +152,7 @@ class SegmentReader:
         self._segment = segment
         try:
             self._file = path_of(self._directory, segment).open("rb")
+            self._file_bytes = os.fstat(self._file.fileno()).st_size
         except OSError as error:
             known = scalar(self._db, "SELECT 1 FROM segments WHERE id = ?", segment)
             self._problem = self._damaged(error.strerror) if known else EVICTED

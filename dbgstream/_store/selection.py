@@ -82,6 +82,9 @@ class Selection:
             return None
         return np.array([row[0] for row in self.names(db)], np.uint32)
 
+    def has_all_steps(self, first: int, last: int) -> bool:
+        return self.steps.step == 1 and first in self.steps and last in self.steps
+
     def has_step(self, steps: Array) -> Array:
         first, last, stride = self.steps[0], self.steps[-1], self.steps.step
         inside = (steps >= first) & (steps <= last)

@@ -184,8 +184,10 @@ def test_a_damaged_blob_is_reported_in_its_note(tmp_path):
         "UPDATE blocks SET layouts = '[[1'",
         "UPDATE blocks SET layouts = '[]'",
         "UPDATE blocks SET layouts = replace(layouts, '[]', '[5]')",
-        "DELETE FROM names",
+        "DELETE FROM publishers",
         "DROP TABLE segments",
+        "UPDATE names SET id = -9",
+        "UPDATE runs SET started = 'x'",
     ],
 )
 def test_a_damaged_index_is_an_error_that_names_the_recording(tmp_path, harm):
@@ -193,7 +195,7 @@ def test_a_damaged_index_is_an_error_that_names_the_recording(tmp_path, harm):
     with closing(sqlite3.connect(tmp_path / "index.sqlite")) as db:
         db.executescript(harm)
     with pytest.raises(RecordingError, match=f"cannot read {tmp_path}"):
-        list(recording.events())
+        list(recording.events("x", run=recording.runs()[0].run))
 
 
 @pytest.mark.parametrize("content", [b"", b"not a database" * 100])

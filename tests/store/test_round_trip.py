@@ -1,6 +1,8 @@
 import dataclasses
 import math
+import sqlite3
 import statistics
+from contextlib import closing
 from fractions import Fraction
 
 import numpy as np
@@ -126,3 +128,9 @@ def test_a_new_writer_carries_on_where_the_last_one_stopped(tmp_path):
         recorder.write([tensor("x", 2, publisher="p", seq=10)])
         assert [event.value for event in reading.events()] == [1, 2]
     assert len(reading.names()) == len(list(tmp_path.glob("*.seg"))) == 1
+
+
+def test_declaring_a_name_again_uses_up_no_id(tmp_path):
+    record(tmp_path, *[[Name("a")]] * 3, [Name("b")])
+    with closing(sqlite3.connect(tmp_path / "index.sqlite")) as db:
+        assert db.execute("SELECT id, name FROM names").fetchall() == [(1, "a"), (2, "b")]
