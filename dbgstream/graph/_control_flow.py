@@ -27,7 +27,7 @@ def while_loop(
     inputs = _as_list(inputs)
     graph = graph_of(inputs)
     with graph._all_or_nothing(), _own_scope(graph, name) as scope:
-        frame = scope or graph._unique(f"{graph._prefix}while", graph._loops)
+        frame = scope or graph._unique_scope(f"{graph._prefix}while")
         outer, prefix = graph._region, graph._prefix
 
         def enter(value: Any, is_constant: bool = True) -> Output:
@@ -128,7 +128,7 @@ def _own_scope(graph: Graph, name: str | None) -> Iterator[str]:
     if not name:
         yield ""
         return
-    scope = graph._unique(graph._prefix + name.strip("/"), {**graph._scopes, **graph._loops})
+    scope = graph._unique_scope(graph._prefix + name.strip("/"))
     graph._scopes[scope] = None
     with graph._setting(_prefix=f"{scope}/"):
         yield scope

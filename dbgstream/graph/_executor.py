@@ -1,18 +1,19 @@
 """Runs graphs, and offers their tensors to a publisher's listeners."""
 
 import asyncio
-import inspect
 import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from .._core import dtypes
-from .._core.errors import Error, InvalidArgument
+from .._core.errors import Error, InvalidArgument, Unsupported
 from .._core.events import Name
+from .._publish import Publisher
 from ._graph import Graph
+from ._graphdef_writer import write_graph
 from ._nodes import Node, Output
 from ._plan import Plan
 from ._run import Run
@@ -20,14 +21,11 @@ from ._steps import DEAD, Opaque, scalar_form
 from ._values import as_tensor, compatible
 from ._watches import Gates, Watch
 
-if TYPE_CHECKING:
-    from .._publish import Publisher
-
 Tensor = Output | Node | str
 
 _PLANS_KEPT = 32
 # The step of each publisher's latest run, whichever executor made it.
-_last_steps: "weakref.WeakKeyDictionary[Publisher, int]" = weakref.WeakKeyDictionary()
+_last_steps: weakref.WeakKeyDictionary[Publisher, int] = weakref.WeakKeyDictionary()
 
 
 @dataclass(slots=True)
@@ -48,13 +46,13 @@ class Executor:
     def __init__(
         self,
         graph: Graph,
-        publisher: "Publisher | None" = None,
+        publisher: Publisher | None = None,
         *,
         advance_step: bool = True,
         soft_placement: bool = False,
     ) -> None:
-        if publisher is not None and not inspect.iscoroutinefunction(publisher.ready):
-            raise InvalidArgument("an executor needs a Publisher, not the one from connect_sync")
+        if publisher is not None and not isinstance(publisher, Publisher):
+            raise InvalidArgument(f"an executor needs a Publisher, not {type(publisher).__name__}")
         self.graph, self.publisher = graph, publisher
         self._advance_step, self._soft_placement = advance_step, soft_placement
         self._prepared: dict[object, _Prepared] = {}
@@ -129,7 +127,8 @@ class Executor:
             if self.publisher is None:
                 return _Prepared(plan)
             gates = Gates(self.publisher, self.graph, plan, watches)
-            return _Prepared(plan, gates, ([probe.declaration() for probe in gates.probes], None))
+            names = [probe.declaration() for probe in gates.probes]
+            return _Prepared(plan, gates, (names, self._outline()))
 
         key = (fetches, feeds, targets, watches, self.graph._version)
         prepared = self._prepared.pop(key, None) or await asyncio.to_thread(prepare)
@@ -138,7 +137,14 @@ class Executor:
             del self._prepared[next(iter(self._prepared))]
         return prepared
 
-    def _take_step(self, publisher: "Publisher") -> int:
+    def _outline(self) -> bytes | None:
+        """The whole graph, since a dump directory has one for all of its runs."""
+        try:
+            return b"".join(write_graph(self.graph, outline=True))
+        except Unsupported:
+            return None
+
+    def _take_step(self, publisher: Publisher) -> int:
         if self._advance_step and _last_steps.get(publisher) == publisher.current_step:
             publisher.step()
         _last_steps[publisher] = publisher.current_step

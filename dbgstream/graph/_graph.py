@@ -1,6 +1,7 @@
 """A dataflow graph, and the building of its nodes."""
 
 import contextlib
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -28,6 +29,7 @@ class Graph:
         self._declared_outputs: tuple[Output, ...] | None = None
         self._loops: dict[str, LoopContext] = {}
         self._scopes: dict[str, None] = {}  # those taken by loops and conds
+        self._reserved: set[str] = set()  # for nodes of a file that are still to come
         self._suffixes: dict[str, int] = {}
         self._version = 0
         self._prefix = self._device = ""
@@ -107,7 +109,7 @@ class Graph:
             inputs = [inputs]
         device = self._device if device is None else device
         with self._all_or_nothing():
-            name = self._unique(self._prefix + (op if name is None else name), self._nodes)
+            name = self._unique(self._prefix + (op if name is None else name))
             controls = [*self._controls, *map(self._own_node, control_inputs)]
             return self._build(op, name, inputs, attrs, controls, device, label)
 
@@ -188,7 +190,7 @@ class Graph:
 
     def _insert(self, node: Node) -> Node:
         # Admitting the inputs may have added a node of the same name.
-        node.name = self._unique(node.name, self._nodes)
+        node.name = self._unique(node.name)
         node._index, node._region = len(self._nodes), self._region
         if self._region:
             self._region.guarded.add(node)
@@ -248,14 +250,18 @@ class Graph:
             raise InvalidArgument(f"node {node.name!r} is not in this graph")
         return node
 
-    def _unique(self, wanted: str, taken: Mapping[str, Any]) -> str:
-        name, number = wanted, self._suffixes.get(wanted, 0) if taken is self._nodes else 0
-        while name in taken:
+    def _unique(self, wanted: str) -> str:
+        name, number = wanted, self._suffixes.get(wanted, 0)
+        while name in self._nodes or name in self._reserved:
             number += 1
             name = f"{wanted}_{number}"
-        if number > 1 and taken is self._nodes:
+        if number > 1:
             self._suffixes[wanted] = number - 1
         return name
+
+    def _unique_scope(self, wanted: str) -> str:
+        names = itertools.chain([wanted], (f"{wanted}_{n}" for n in itertools.count(1)))
+        return next(x for x in names if x not in self._scopes and x not in self._loops)
 
     def _inside(self, region: Region | None) -> contextlib.AbstractContextManager[None]:
         return self._setting(_region=region, _controls=())

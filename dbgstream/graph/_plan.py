@@ -221,7 +221,8 @@ def _schedule(frame: Frame) -> None:
     for rank, step in enumerate(order):
         step.rank = rank
     frame.steps, frame.is_async = order, any(step.is_async for step in order)
-    kept, freed = {_UNWANTED, *frame.kept}, set()
+    kept = {_UNWANTED, *frame.kept}
+    freed: set[int] = set()
     for step in reversed(order):
         step.holds = tuple({*step.reads, *({*step.writes} - carried)} - kept)
         step.frees = tuple(register for register in step.holds if register not in freed)

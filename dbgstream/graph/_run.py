@@ -42,7 +42,7 @@ class Run:
     async def _drive(self, work: Iterator[Request]) -> None:
         gates = self._gates
         while True:
-            while gates and gates.stale():
+            if gates and gates.stale():
                 await gates.refresh()
             request = next(work, _finished)
             if request is _TO_THREAD:

@@ -194,9 +194,10 @@ class KernelCall:
         regs[self._token] = LIVE
 
     def _failure(self, error: Exception) -> Error:
-        kind = type(error) if type(error).__module__ == Error.__module__ else InvalidArgument
-        cause = error if isinstance(error, Error) else f"{type(error).__name__}: {error}"
-        return kind(f"node {self._node.name!r} ({self._node.op}) failed: {cause}")
+        failed = f"node {self._node.name!r} ({self._node.op}) failed"
+        if isinstance(error, Error) and type(error).__module__ == Error.__module__:
+            return type(error)(f"{failed}: {error}")
+        return InvalidArgument(f"{failed}: {type(error).__name__}: {error}")
 
 
 _ARRAYS = (np.ndarray, np.generic)

@@ -3,11 +3,15 @@
 import asyncio
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import numpy as np
 
 from .._core.errors import InvalidArgument, Unsupported
 from .._core.events import IDENTITY, Name
 from .._core.patterns import matcher
+from .._publish import Publisher
+from .._wire.addresses import parse_url
 from ._debug_ops import DebugOp, is_real, parse_debug_op
 from ._graph import Graph
 from ._nodes import Node, Output, input_names, wire_name
@@ -15,9 +19,6 @@ from ._plan import Plan, Step
 from ._registry import not_found
 from ._steps import INLINE_ELEMENTS, Opaque, Registers
 from ._values import fully_known
-
-if TYPE_CHECKING:
-    from .._publish import Publisher
 
 _GATES_PER_TURN = 512
 
@@ -58,7 +59,7 @@ class Probe:
     __slots__ = ("gated", "name", "op", "output", "publisher", "register", "slot", "urls")
 
     def __init__(
-        self, publisher: "Publisher", output: Output, register: int, op: DebugOp, watch: Watch
+        self, publisher: Publisher, output: Output, register: int, op: DebugOp, watch: Watch
     ) -> None:
         self.publisher, self.output, self.register, self.op = publisher, output, register, op
         self.name, self.slot = wire_name(output)
@@ -82,26 +83,29 @@ class Probe:
         return any(self.publisher.is_open(self.name, self.slot, self.op.name, url) for url in urls)
 
     async def emit(self, regs: Registers, step: int, iteration: int | None) -> None:
-        value = sent = regs[self.register]
+        publisher, sent = self.publisher, regs[self.register]
         if self.op.compute:
-            sent = await self._summary(value)
+            sent = await self._summary(sent)
             if sent is None:
                 return
+        elif isinstance(sent, np.generic):
+            sent = np.asarray(sent)
         # `tap` sends what is no tensor as a name with a reason, where `publish` would raise.
         strict = not self.gated and type(sent) is not Opaque
-        back = await (self.publisher.publish if strict else self.publisher.tap)(
+        back = await (publisher.publish if strict else publisher.tap)(
             self.name,
             sent,
             slot=self.slot,
             op=self.op.name,
             device=self.output.node.assigned_device,
             iteration=iteration,
-            step=step,
+            # They differ only while runs overlap, and the publisher is faster without.
+            step=None if step == publisher.current_step else step,
             gated=self.gated,
             urls=self.urls,
         )
         if back is not sent:
-            if sent is value:
+            if not self.op.compute:
                 regs[self.register] = back
             else:
                 self._notice("an edit of a summary does not change the tensor")
@@ -124,11 +128,16 @@ class Gates:
     """Keeps each step's `open` equal to its probes that would send, so closed ones cost nothing."""
 
     def __init__(
-        self, publisher: "Publisher", graph: Graph, plan: Plan, watches: Sequence[Watch] | None
+        self, publisher: Publisher, graph: Graph, plan: Plan, watches: Sequence[Watch] | None
     ) -> None:
         self._publisher, self._epoch = publisher, -1
         by_step: dict[Step, list[Probe]] = {}
         for watch in [Watch("*")] if watches is None else dict.fromkeys(watches):
+            for url in watch.urls or ():
+                if parse_url(url).url not in publisher.urls:
+                    raise InvalidArgument(
+                        f"the watch's URL {url!r} is none of the publisher's: {publisher.urls}"
+                    )
             ops = list(map(parse_debug_op, watch.ops))
             for output, by_pattern in _watched(graph, plan, watch):
                 step, register = plan.tensors[output]

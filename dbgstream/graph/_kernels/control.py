@@ -84,8 +84,8 @@ def no_op() -> None:
     pass
 
 
-for _name, _kernel in {"Identity": identity, "NoOp": no_op}.items():
-    BUILT_IN.register_kernel(KernelDefBuilder(_name).device("GPU"), inline=True)(_kernel)
+BUILT_IN.register_kernel(KernelDefBuilder("Identity").device("GPU"), inline=True)(identity)
+BUILT_IN.register_kernel(KernelDefBuilder("NoOp").device("GPU"), inline=True)(no_op)
 
 
 @op("EnsureShape", "input: T", f"shape: shape; {ANY}", shapes.declared)

@@ -70,7 +70,7 @@ def count(start: Any, limit: Any, delta: Any) -> Any:
     if delta == 0 or (start > limit if delta > 0 else start < limit):
         raise ValueError(f"steps of {delta} do not lead from {start} to {limit}")
     if start.dtype.kind in "iu":
-        return np.arange(start.item(), limit.item(), delta.item(), start.dtype)
+        return np.arange(start.item(), limit.item(), delta.item(), dtype=start.dtype)
     return start + np.arange(int(np.ceil((limit - start) / delta))).astype(start.dtype) * delta
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from ..._core import dtypes
 from .._values import StaticShape, as_shape, fully_known
 from . import shapes
-from .define import op
+from .define import INDEX, op
 
 _ELEMENT = "element_dtype: type"
 _SHAPED = f"{_ELEMENT}; shape_type: {{int32, int64}}"
@@ -67,8 +67,8 @@ def length(source: TensorList) -> int:
 
 @op(
     "TensorListGetItem",
-    "input_handle: variant; index: int32; element_shape: int32",
-    _ELEMENT,
+    "input_handle: variant; index: int32; element_shape: Tshape",
+    f"{_ELEMENT}; Tshape: {INDEX}",
     outputs="item: element_dtype",
 )
 def get_item(source: TensorList, index: Any, shape: Any, *, element_dtype: str) -> Any:

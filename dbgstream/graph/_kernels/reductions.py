@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from . import shapes
@@ -14,7 +13,7 @@ _Reduce = Callable[[Any, tuple[int, ...], bool], Any]
 
 
 def _sum(x: Any, axes: tuple[int, ...], keep: bool) -> Any:
-    return np.add.reduce(widened(x), axes, keepdims=keep)
+    return widened(x).sum(axes, keepdims=keep)
 
 
 def _mean(x: Any, axes: tuple[int, ...], keep: bool) -> Any:
@@ -26,7 +25,7 @@ def _mean(x: Any, axes: tuple[int, ...], keep: bool) -> Any:
 def _extreme(ufunc: np.ufunc, start: str) -> _Reduce:
     def reduce(x: Any, axes: tuple[int, ...], keep: bool) -> Any:
         if x.dtype.kind in "iu":
-            initial = getattr(ml_dtypes.iinfo(x.dtype), start)
+            initial = getattr(np.iinfo(x.dtype), start)
         else:
             initial = np.inf if start == "max" else -np.inf
         return ufunc.reduce(widened(x), axes, keepdims=keep, initial=initial)

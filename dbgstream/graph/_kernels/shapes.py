@@ -1,6 +1,6 @@
 """What is known of an output's shape while the graph is built."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -109,16 +109,16 @@ def transposed(node: Node) -> StaticShape:
     return tuple(shape[axis] for axis in axes_of(order, len(shape)))
 
 
-def by_trial(otherwise: Callable[[Node], StaticShape] | None = None) -> ShapeFunction:
+def by_trial(otherwise: ShapeFunction | None = None) -> ShapeFunction:
     """For kernels that return a view: runs one on an array of the shape that takes no memory."""
 
-    def shape(node: Node) -> StaticShape:
+    def shape(node: Node) -> StaticShape | list[StaticShape]:
         sizes, rest = fully_known(same(node)), [constant(source) for source in node.inputs[1:]]
         if sizes is None or any(value is None for value in rest):
             return otherwise(node) if otherwise else None
         kernel = node.graph.registry._layers[-1]._kernels[node.op][0].bind(node)
         try:
-            return np.shape(kernel(np.broadcast_to(False, sizes), *rest))
+            return tuple(np.shape(kernel(np.broadcast_to(False, sizes), *rest)))
         except (ValueError, IndexError, TypeError) as error:
             raise InvalidArgument(f"with an input of shape {sizes}: {error}") from None
 

@@ -1,0 +1,211 @@
+"""Any ONNX node as a kernel: a model of that one node, run by ONNX Runtime."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from .._core import arrays
+from .._core.errors import InvalidArgument
+from ._kernels.layout import one_or_all
+
+_SHAPES_KEPT = 4
+_THREADED_ELEMENTS = 1 << 14
+_COMPUTE_BOUND = re.compile("MatMul|Gemm|Conv|Einsum|Attention|LSTM|GRU|RNN|^(If|Loop|Scan)$")
+_NUMPY_HAS = {"bool", "string", "float", "double", "float16"} | {
+    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
+
+
+def subgraphs(node: Any) -> Iterator[Any]:
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+class Sessions:
+    """Makes a model's kernels. Nodes that differ only in names share a session."""
+
+    def __init__(self, model: Any) -> None:
+        shell = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
+        shell.functions.extend(model.functions)
+        self._shell = shell.SerializeToString()
+        self._shared: dict[object, _Session] = {}
+
+    def kernel(self, source: Any, inputs: Sequence[str], types: Sequence[Any]) -> "_Kernel":
+        node = onnx.NodeProto.FromString(source.SerializeToString())
+        names = list(inputs)
+        # Subgraphs refer to tensors by name, and a seeded node has a generator of its own.
+        if not any(subgraphs(node)) and all(attr.name != "seed" for attr in node.attribute):
+            names = [f"in{index}" for index in range(len(inputs))]
+            fresh = iter(names)
+            node.input[:] = [name and next(fresh) for name in node.input]
+            node.output[:] = [name and f"out{index}" for index, name in enumerate(node.output)]
+            node.name = node.doc_string = ""
+            node.ClearField("metadata_props")
+        return _Kernel(self._shell, node.SerializeToString(), names, types, self._shared)
+
+
+class _Kernel:
+    """Its sessions take tensors of any shape, unless ONNX Runtime turns out to need to know.
+
+    It does to expand some functions and to run some Scans, and says so only by failing.
+    """
+
+    def __init__(
+        self,
+        shell: bytes,
+        node: bytes,
+        names: Sequence[str],
+        types: Sequence[Any],
+        shared: "dict[object, _Session]",
+    ) -> None:
+        self._shell, self._node, self._names, self._types = shell, node, names, types
+        self._shared = shared
+        self._shaped: dict[object, _Session] = {}
+
+    def __call__(self, *values: Any) -> Any:
+        feeds = dict(zip(self._names, map(_to_runtime, values), strict=True))
+        large = sum(getattr(value, "size", 0) for value in values) > _THREADED_ELEMENTS
+        key = (self._node, large, *map(_type_key, values, self._types))
+        if not self._shaped:
+            with contextlib.suppress(Exception):  # a real fault is raised again below
+                if key not in self._shared:
+                    self._shared[key] = _Session(self._model(values), large)
+                return one_or_all(self._shared[key].run(feeds))
+        key += tuple(getattr(value, "shape", None) for value in values)
+        sizes = {name: feeds.pop(name) for name in list(feeds) if _spells_a_shape(feeds[name])}
+        key += tuple(value.tobytes() for value in sizes.values())
+        session = self._shaped.get(key) or _Session(self._model(values, sizes), large)
+        results = session.run(feeds)
+        self._shaped = dict([*self._shaped.items(), (key, session)][-_SHAPES_KEPT:])
+        return one_or_all(results)
+
+    def _model(self, values: Sequence[Any], sizes: dict[str, Any] | None = None) -> Any:
+        """With `sizes`, which become constants, it is for inputs of just these shapes."""
+        model = onnx.ModelProto.FromString(self._shell)
+        node = model.graph.node.add()
+        node.ParseFromString(self._node)
+        inputs = dict(zip(self._names, zip(values, self._types, strict=True), strict=True))
+        for name, (value, declared) in inputs.items():
+            if sizes and name in sizes:
+                model.graph.initializer.append(onnx.numpy_helper.from_array(sizes[name], name))
+            else:
+                model.graph.input.add(name=name, type=_type_of(value, declared, sizes is not None))
+        for name in filter(None, node.output):
+            model.graph.output.add(name=name)
+        return model
+
+
+@functools.cache
+def _share_one_arena() -> None:
+    """Each node then reuses the memory that the last one freed. Without this, page faults add
+    half to a transformer's time. It affects only the sessions that ask for it."""
+    kind, memory = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, onnxruntime.OrtMemType.DEFAULT
+    # Older releases refuse if the host has registered one, which then does as well.
+    with contextlib.suppress(RuntimeError):
+        onnxruntime.create_and_register_allocator(
+            onnxruntime.OrtMemoryInfo("Cpu", kind, 0, memory), onnxruntime.OrtArenaCfg({})
+        )
+
+
+class _Session:
+    def __init__(self, model: Any, large: bool) -> None:
+        _share_one_arena()
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4  # errors are raised, and need no logging as well
+        options.enable_mem_pattern = False
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.add_session_config_entry("session.use_env_allocators", "1")
+        # Every session has its own threads. So they are few, and they rest between its runs.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        if not large:
+            options.intra_op_num_threads = 1
+        elif not _COMPUTE_BOUND.search(model.graph.node[0].op_type):
+            options.intra_op_num_threads = min(4, os.cpu_count() or 1)
+        self._session = onnxruntime.InferenceSession(
+            model.SerializeToString(), options, ["CPUExecutionProvider"]
+        )
+        kinds = [output.type for output in self._session.get_outputs()]
+        self._raw = any(x.startswith("tensor(") and x[7:-1] not in _NUMPY_HAS for x in kinds)
+
+    def run(self, feeds: dict[str, Any]) -> list[Any]:
+        if not self._raw:
+            return list(map(_from_runtime, self._session.run(None, feeds)))
+        wrapped = {
+            name: onnxruntime.OrtValue.ortvalue_from_numpy(x) if isinstance(x, np.ndarray) else x
+            for name, x in feeds.items()
+        }
+        return list(map(_from_memory, self._session.run_with_ort_values(None, wrapped)))
+
+
+def _spells_a_shape(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == np.int64 and value.size <= 8
+
+
+def _is_tensor(value: Any, declared: Any) -> bool:
+    """An optional that holds a tensor looks like one, and only its declaration tells."""
+    optional = declared is not None and declared.HasField("optional_type")
+    return isinstance(value, np.ndarray | np.generic) and not optional
+
+
+def _type_key(value: Any, declared: Any) -> object:
+    if _is_tensor(value, declared):
+        return value.dtype
+    return _type_of(value, declared).SerializeToString()
+
+
+def _type_of(value: Any, declared: Any, shaped: bool = False) -> Any:
+    if _is_tensor(value, declared):
+        element = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
+        return onnx.helper.make_tensor_type_proto(element, value.shape if shaped else None)
+    if declared is not None and declared.WhichOneof("value"):
+        return _without_shapes(declared)
+    if isinstance(value, list) and value:
+        return onnx.helper.make_sequence_type_proto(_type_of(value[0], None))
+    raise InvalidArgument(f"the model does not say what type the input {value!r:.40} has")
+
+
+def _without_shapes(declared: Any) -> Any:
+    """Inferred shapes of elements can be too narrow, and ONNX Runtime would enforce them."""
+    kind = inner = onnx.TypeProto.FromString(declared.SerializeToString())
+    while (which := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        inner = getattr(inner, which).elem_type
+    if which == "tensor_type":
+        inner.tensor_type.ClearField("shape")
+    return kind
+
+
+def _to_runtime(value: Any) -> Any:
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    array = np.asarray(value)
+    if array.dtype == object:
+        texts = [item.decode() if isinstance(item, bytes) else item for item in array.flat]
+        return np.array(texts, object).reshape(array.shape)
+    if array.dtype.isbuiltin == 1:
+        return array
+    # The dtypes of ml_dtypes go in and out as ONNX stores them: those under 8 bits are packed.
+    tensor = onnx.numpy_helper.from_array(array)
+    held = onnxruntime.OrtValue.ortvalue_from_shape_and_type(list(array.shape), tensor.data_type)
+    if held.tensor_size_in_bytes() != len(tensor.raw_data):
+        raise InvalidArgument(f"ONNX Runtime lays out {array.dtype} in a way that is not known")
+    ctypes.memmove(held.data_ptr(), tensor.raw_data, len(tensor.raw_data))
+    return held
+
+
+def _from_runtime(value: Any) -> Any:
+    is_text = isinstance(value, np.ndarray) and value.dtype == object
+    return arrays.normalize(value)[1] if is_text else value
+
+
+def _from_memory(held: Any) -> Any:
+    data = ctypes.string_at(held.data_ptr(), held.tensor_size_in_bytes())
+    tensor = onnx.TensorProto(data_type=held.element_type(), dims=held.shape(), raw_data=data)
+    return onnx.numpy_helper.to_array(tensor)
