@@ -1,0 +1,214 @@
+"""`dbgstream run`: the program is a child process, and this one is its listener if need be."""
+
+import asyncio
+import json
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import anyio
+import typer
+from typer import Argument, Option
+
+from .._core.errors import Error, InvalidArgument, RecordingError, Unavailable
+from .._core.rules import Rule
+from .options import Url, user_path
+from .sources import open_source
+from .terminal import warn
+from .why import RUNS, story
+
+if TYPE_CHECKING:
+    from .._listen import Client, Listener
+
+_STARTUP = Path(__file__).parents[1] / "torch" / "_startup"
+_FORWARDED = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_RIVAL_SECONDS = 3
+_STRAGGLER_SECONDS = 30
+
+
+async def run(
+    command: Annotated[
+        list[str],
+        Argument(
+            metavar="SCRIPT [ARGS]...",
+            help="A Python script, -m MODULE, or a launcher such as torchrun, with its arguments.",
+        ),
+    ],
+    trap: Annotated[
+        bool, Option("--trap", help="Report the first NaN, and save the inputs that led to it.")
+    ] = False,
+    watch: Annotated[
+        list[str] | None,
+        Option("--watch", metavar="PATTERN", help="Record these values from the first step."),
+    ] = None,
+    record: Annotated[
+        Path | None,
+        Option(
+            "--record",
+            metavar="DIR",
+            parser=user_path,
+            help=f"Record here. Default: a running listener, else ./{RUNS}.",
+        ),
+    ] = None,
+    url: Url = None,
+    name: Annotated[
+        str | None, Option("--run", metavar="RUN", help="The run's name. Default: the script's.")
+    ] = None,
+    uncompile: Annotated[
+        bool, Option("--uncompile", help="Suspend torch.compile while a module is watched.")
+    ] = False,
+) -> None:
+    """Run a program with its PyTorch models attached, and exit with its code."""
+    from .._wire.addresses import default_url, parse_url
+
+    arguments = _resolve(command)
+    name = name or _run_name(command)
+    rules = [Rule(pattern, "values", run=name) for pattern in watch or ()]
+    url = parse_url(url or default_url()).url
+    async with AsyncExitStack() as stack:
+        listener, client = await _listen(stack, url, record, rules)
+        urls = [url] if listener is None or url in listener.urls else [url, listener.url]
+        if listener:
+            record = record or RUNS
+            warn(f"dbgstream: recording the run {name} to {record}")
+        elif client:
+            for rule in rules:
+                active = await client.watch(rule.pattern, mode="values", run=name)
+                stack.push_async_callback(_unwatch, client, active.id)
+        settings = {"urls": urls, "trap": trap, "uncompile": uncompile}
+        paths = filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])
+        environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join(paths),
+            "DBGSTREAM_ATTACH": json.dumps(settings),
+            "DBGSTREAM_RUN": name,
+            "DBGSTREAM_URL": url,
+        }
+        code = await _wait_for(arguments, environment)
+        if listener:
+            await _outlast_other_ranks(listener, name)
+    if trap and (listener or client):
+        with suppress(Error):
+            await asyncio.to_thread(_conclude, record if listener else None, url, name)
+    raise typer.Exit(code)
+
+
+def _resolve(command: list[str]) -> list[str]:
+    first = command[0]
+    if first.startswith("--"):
+        raise InvalidArgument(f"`dbgstream run` has no option {first}; a script's go after it")
+    if not first.startswith("-") and not first.endswith(".py"):
+        beside_python = shutil.which(first, path=os.path.dirname(sys.executable))
+        if program := shutil.which(first) or beside_python:
+            return [program, *command[1:]]
+    if not first.startswith("-") and not os.path.exists(first):
+        raise InvalidArgument(f"there is no script or program {first!r}")
+    return [sys.executable, *command]
+
+
+def _run_name(command: list[str]) -> str:
+    """A publisher's default, which the ranks of one launch share, but after the script."""
+    from .._publish.identity import default_run
+
+    if os.environ.get("DBGSTREAM_RUN", "").strip():
+        return default_run()
+    script = next((word for word in command if word.endswith(".py")), command[0])
+    stem = Path(script).stem.encode(errors="replace").decode()
+    return f"{stem if stem[:1].isalnum() else 'python'}-{default_run().partition('-')[2]}"
+
+
+async def _listen(
+    stack: AsyncExitStack, url: str, record: Path | None, rules: list[Rule]
+) -> tuple["Listener | None", "Client | None"]:
+    """A listener of our own, or else a client of the one that is running."""
+    from .._listen import Client, Listener
+    from .._wire.addresses import parse_url, stored_token
+
+    address = parse_url(url)
+    if address.scheme == "file" and not record:
+        return None, None
+    # Every rank of a launch may get here at once; those that lose the race use the winner's.
+    deadline = anyio.current_time() + _RIVAL_SECONDS
+    while True:
+        client = None
+        if address.scheme != "file":
+            with suppress(Unavailable):
+                client = await stack.enter_async_context(Client(url))
+        if client and (not record or _same((await client.status()).record, record)):
+            return None, client
+        directory = record or RUNS
+        if not client and address.scheme == "unix":
+            listener = Listener(None, socket=address.path, record=directory, rules=rules)
+        elif not client and address.scheme == "grpc" and address.is_local:
+            token = os.environ.get("DBGSTREAM_TOKEN") or stored_token(create=True)
+            listener = Listener(
+                address.port, address.host, record=directory, rules=rules, token=token
+            )
+        else:
+            private = stack.enter_context(tempfile.TemporaryDirectory(prefix="dbgstream-"))
+            listener = Listener(None, socket=f"{private}/run.sock", record=directory, rules=rules)
+        try:
+            return await stack.enter_async_context(listener), None
+        except (Unavailable, RecordingError):
+            if anyio.current_time() > deadline:
+                raise
+            await anyio.sleep(0.1)
+
+
+def _same(theirs: str | None, ours: Path) -> bool:
+    return theirs is not None and Path(theirs).resolve() == ours.resolve()
+
+
+async def _unwatch(client: "Client", rule: int) -> None:
+    with suppress(Error):  # the listener may have gone, and the program's code matters more
+        await client.unwatch(rule)
+
+
+async def _wait_for(arguments: list[str], environment: dict[str, str]) -> int:
+    child = await asyncio.create_subprocess_exec(*arguments, env=environment, close_fds=False)
+    loop = asyncio.get_running_loop()
+
+    def forward(number: int) -> None:
+        if number != signal.SIGINT or not _in_foreground():
+            with suppress(ProcessLookupError):
+                child.send_signal(number)
+
+    for number in (signal.SIGINT, *_FORWARDED):
+        loop.add_signal_handler(number, forward, number)
+    try:
+        code = await child.wait()
+    finally:
+        for number in (signal.SIGINT, *_FORWARDED):
+            loop.remove_signal_handler(number)
+    return code if code >= 0 else 128 - code
+
+
+def _in_foreground() -> bool:
+    """If so, the terminal has sent Ctrl-C to the child too, and twice means "stop now"."""
+    for descriptor in range(3):
+        with suppress(OSError):
+            return os.tcgetpgrp(descriptor) == os.getpgrp()
+    return False
+
+
+async def _outlast_other_ranks(listener: "Listener", name: str) -> None:
+    with anyio.move_on_after(_STRAGGLER_SECONDS):
+        while any(job.connected and job.run == name for job in (await listener.status()).jobs):
+            await anyio.sleep(0.05)
+    if others := sorted({job.run for job in (await listener.status()).jobs if job.connected}):
+        warn(f"dbgstream: this listener ends now, though {', '.join(others)} still used it.")
+        warn("Start `dbgstream serve` for one that stays.")
+
+
+def _conclude(record: Path | None, url: str, name: str) -> None:
+    """Repeats the finding at the end, where it is seen, and with all ranks heard."""
+    from .._analysis.why import why
+
+    with open_source([record] if record else None, None if record else url, None) as source:
+        finding = why(source, run=name)
+    for line in story(finding) if finding else ():
+        warn(line)

@@ -1,0 +1,57 @@
+"""`dbgstream why`."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import typer
+
+from .._core.errors import Unavailable
+from .describe import BAD
+from .exits import Code
+from .options import Json, Records, Run, Token, Url
+from .sources import open_source
+from .terminal import Part, print_json, say, warn
+
+if TYPE_CHECKING:
+    from .._analysis.why import Finding
+
+# Where `dbgstream run` records unless it is told otherwise.
+RUNS = Path("dbgstream-runs")
+
+
+def why(
+    record: Records = None,
+    url: Url = None,
+    token: Token = None,
+    run: Run = None,
+    as_json: Json = False,
+) -> None:
+    """Say where the first NaN came from. Exits with 1 if there was none.
+
+    With no listener to ask, it reads what `dbgstream run` recorded in this directory.
+    """
+    from .._analysis.why import why as find
+
+    with ExitStack() as stack:
+        try:
+            source = stack.enter_context(open_source(record, url, token))
+        except Unavailable:
+            if url or not RUNS.is_dir():
+                raise
+            source = stack.enter_context(open_source([RUNS], None, None))
+        finding = find(source, run=run)
+    if as_json:
+        print_json(finding and finding.to_json())
+    elif finding:
+        for line in story(finding):
+            say(line)
+    if finding is None:
+        warn("No trap has fired, and no recorded tensor holds a NaN.")
+        warn("Run the job with `dbgstream run --trap`, or record more of it with `watch`.")
+        raise typer.Exit(Code.NO)
+
+
+def story(finding: "Finding") -> list[Part]:
+    headline, *rest = finding.lines()
+    return [(headline, BAD), *rest]

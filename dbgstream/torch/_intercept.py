@@ -1,0 +1,189 @@
+"""The few places where PyTorch calls us, for as long as any model is attached.
+
+Module calls are seen by wrapping `Module.__call__`. Hooks on the modules would be copied,
+pickled and scripted with them, and would switch off the fused transformer kernels. Global hooks
+see no keyword inputs, and make torch.compile warn.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from ._harmless import harmless, not_compiled
+from ._session import SESSIONS, SITES, Session
+from ._sites import Call
+
+_is_compiling = torch.compiler.is_compiling
+_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+_undo: list[Callable[[], None]] = []
+
+
+class Finder:
+    """Told of modules and optimizers that nothing has attached. `dbgstream run` sets its own."""
+
+    def module_called(self, module: Any) -> None:
+        pass
+
+    def optimizer_stepping(self, optimizer: Any) -> None:
+        pass
+
+
+finder = Finder()
+
+
+class _Thread(threading.local):
+    call: Call | None = None
+
+
+_thread = _Thread()
+
+
+def install() -> None:
+    if _undo:
+        return
+    _wrap(torch.nn.Module, "__call__", _around_module)
+    _wrap(torch.autograd, "_engine_run_backward", _around_backward)
+    _wrap(torch.amp.GradScaler, "scale", _around_scale)
+    _wrap(torch.amp.GradScaler, "update", _around_update)
+    _undo.append(register_optimizer_step_pre_hook(_before_update).remove)
+    _undo.append(register_optimizer_step_post_hook(_after_update).remove)
+
+
+def uninstall_if_idle() -> None:
+    while _undo and not SESSIONS and type(finder) is Finder:
+        _undo.pop()()
+
+
+def _wrap(owner: Any, name: str, around: Callable[[Any], Any]) -> None:
+    original = getattr(owner, name)
+    wrapper = functools.wraps(original)(not_compiled(around(original)))
+    setattr(owner, name, wrapper)
+
+    def undo() -> None:
+        if getattr(owner, name) is wrapper:  # else another library has wrapped ours, now idle
+            setattr(owner, name, original)
+
+    _undo.append(undo)
+
+
+def _around_module(original: Any) -> Any:
+    def __call__(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if _is_compiling():
+            if _is_dynamo_compiling():
+                _being_compiled()
+            return original(module, *args, **kwargs)
+        call = _enter(module, args, kwargs)
+        if call is None:
+            return original(module, *args, **kwargs)
+        output = None
+        try:
+            output = original(module, *args, **kwargs)
+        finally:
+            edited = _leave(call, output)
+        return output if edited is None else edited
+
+    return __call__
+
+
+@harmless
+def _enter(module: Any, args: Any, kwargs: Any) -> Call | None:
+    parent = _thread.call
+    site = SITES.get(id(module))
+    wrapped = None
+    if site is None:
+        wrapped = module._modules["_orig_mod"] if "_orig_mod" in module._modules else None
+        known = module if wrapped is None else wrapped
+        if id(known) not in SITES:
+            if parent is None:
+                finder.module_called(known)
+            else:
+                parent.site.session.stranger_called(known)
+        site = SITES.get(id(known))
+        if site is None:
+            return None
+    if parent is not None and parent.stand_in and parent.site is site:
+        return None
+    call = site.session.enter(site, parent, args, kwargs)
+    if call is not None:
+        call.stand_in = wrapped is not None
+        _thread.call = call
+    return call
+
+
+@harmless
+def _leave(call: Call, output: Any) -> Any:
+    _thread.call = call.parent
+    return call.site.session.leave(call, output)
+
+
+def _being_compiled() -> None:
+    _tell(Session.warn_of_compilation)
+
+
+# What torch.compiler.assume_constant_result sets, without its import of the whole compiler:
+# the function runs once while a graph is traced, and leaves nothing in it.
+_being_compiled._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _around_backward(original: Any) -> Any:
+    def _engine_run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        _tell(Session.before_backward, outputs)
+        try:
+            return original(outputs, *args, **kwargs)
+        finally:
+            _tell(Session.after_backward)
+
+    return _engine_run_backward
+
+
+def _around_scale(original: Any) -> Any:
+    def scale(scaler: Any, outputs: Any) -> Any:
+        if scaler._enabled and not _is_compiling():
+            _tell(Session.loss_scaled, scaler, outputs)
+        return original(scaler, outputs)
+
+    return scale
+
+
+def _around_update(original: Any) -> Any:
+    def update(scaler: Any, *args: Any, **kwargs: Any) -> Any:
+        if scaler._enabled and not _is_compiling():
+            _tell(Session.scaler_updating, scaler)
+        return original(scaler, *args, **kwargs)
+
+    return update
+
+
+@not_compiled
+def _before_update(optimizer: Any, args: Any, kwargs: Any) -> None:
+    _outside_graph(_tell_of_optimizer)(Session.before_update, optimizer)
+
+
+@not_compiled
+def _after_update(optimizer: Any, args: Any, kwargs: Any) -> None:
+    _outside_graph(_tell)(Session.after_update, optimizer)
+
+
+@not_compiled
+def _outside_graph(function: Any) -> Any:
+    """A compiled training step must still count. Its graph breaks at an optimizer anyway."""
+    return torch.compiler.disable(function) if _is_dynamo_compiling() else function
+
+
+@harmless
+def _tell_of_optimizer(method: Any, optimizer: Any) -> None:
+    finder.optimizer_stepping(optimizer)
+    _tell(method, optimizer)
+
+
+@harmless
+def _tell(method: Any, *arguments: Any) -> None:
+    for session in list(SESSIONS.values()):
+        method(session, *arguments)

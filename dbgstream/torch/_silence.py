@@ -1,0 +1,90 @@
+"""Tells the user of watches that are open and have nothing to show."""
+
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from ._harmless import log
+from ._sites import GRAD, Site
+
+if TYPE_CHECKING:
+    from .._publish import SyncPublisher
+
+_NOTICES = 100
+_NAMED = 4
+_REMEDY = (
+    "To see inside, attach with uncompile=True (dbgstream run --uncompile), which runs the job "
+    "eagerly while such a watch is open, or start the job with TORCHDYNAMO_DISABLE=1."
+)
+
+
+def compiler_has_run() -> bool:
+    utilities = sys.modules.get("torch._dynamo.utils")
+    return bool(utilities and utilities.counters.get("stats", {}).get("unique_graphs"))
+
+
+class Silence:
+    def __init__(self, publisher: "SyncPublisher") -> None:
+        self._publisher = publisher
+        self.uncompile = False
+        self.waiting: set[str] = set()  # open, and neither heard from nor reported since
+        self._due_in_call: set[str] = set()
+        self._due_in_step: set[str] = set()
+        self._settled: set[str] = set()
+        self._told: set[str] = set()
+
+    def expect(self, names: Iterable[str]) -> None:
+        self.waiting = set(names) - self._settled
+
+    def heard(self, name: str) -> None:
+        if name in self.waiting:
+            self.waiting.discard(name)
+            self._settled.add(name)
+
+    def begin_call(self) -> None:
+        self._due_in_call = set(self.waiting)
+
+    def end_call(self, site: Site) -> None:
+        due = (name for name in self._due_in_call if not name.endswith(GRAD))
+        under = {name for name in due if name == site.name or name.startswith(site.scope)}
+        self._report(under, self._publisher.current_step)
+
+    def end_step(self, step: int) -> None:
+        self._report(self._due_in_step, step)
+        self._due_in_step = set(self.waiting)
+
+    def warn_of_compilation(self) -> None:
+        if not self.uncompile:
+            self.tell(
+                "This job uses torch.compile. Watches on modules inside compiled code cannot "
+                f"fire; parameters, their gradients and a compiled model's output can. {_REMEDY}",
+                logged=False,
+            )
+
+    def tell(self, text: str, logged: bool = True) -> None:
+        if text not in self._told and len(self._told) < _NOTICES:
+            self._told.add(text)
+            self._publisher.note("notice", {"text": text})
+            if logged:
+                log.info("%s", text)
+
+    def _report(self, due: set[str], step: int) -> None:
+        silent = sorted(due & self.waiting)
+        if not silent:
+            return
+        for name in silent:
+            self.heard(name)
+        names = ", ".join(silent[:_NAMED])
+        if len(silent) > _NAMED:
+            names += f" and {len(silent) - _NAMED} more"
+        if all(name.endswith(GRAD) for name in silent):
+            reason = "The backward pass computed no such gradient."
+        else:
+            reason = (
+                "A watch cannot fire unless Python calls the module as module(...), which "
+                "containers, TorchScript and fused kernels do not; and where a module returns "
+                "several tensors, their names are NAME/*."
+            )
+        if compiler_has_run() and not self.uncompile:
+            reason += f" A watch also cannot fire inside torch.compile. {_REMEDY}"
+        self.tell(f"Nothing came from {names} in step {step}. {reason}")

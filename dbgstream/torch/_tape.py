@@ -1,0 +1,218 @@
+"""What the trap remembers of a step: its calls, one norm per tensor, and the tensors themselves.
+
+Norms stay on their devices until `read`. Tensors are held detached, not copied, and are let go
+oldest first once they pass the budget.
+"""
+
+import math
+import sys
+from collections import deque
+from typing import Any
+
+import torch
+
+from ._leaves import numbers_of, parts, version_of
+from ._sites import Call
+
+OUTPUT, LOSS, GRADIENT, PARAMETER_GRADIENT, PARAMETER, INPUT = range(6)
+
+_DEPTH = 8
+_ITEMS = 1000
+_CALLS = 100_000
+_RECENT_GRADIENTS = 4
+_PLAIN = (type(None), bool, int, float, str)
+_NORMED = {torch.float32, torch.float64, torch.bfloat16, torch.complex64, torch.complex128}
+_norm = torch.linalg.vector_norm
+_next_node = torch.autograd._get_sequence_nr
+
+
+class Probe:
+    """A tensor of the step. `norm` is a device scalar until the tape is read, then a float."""
+
+    __slots__ = (
+        *("name", "role", "call", "tensor", "version", "dtype", "shape", "size"),
+        *("norm", "position", "node", "hooked", "live"),
+    )
+    position: int
+
+    def __init__(self, name: str, role: int, call: Call | None, tensor: Any) -> None:
+        self.name = name
+        self.role = role
+        self.call = call
+        self.tensor = tensor
+        self.version = version_of(tensor)
+        self.dtype = tensor.dtype
+        self.shape = tensor.shape
+        self.size = 0  # bytes counted against the budget
+        self.norm: Any = None
+        self.node: Any = None  # of autograd, that received this gradient
+        self.hooked = False  # the job's own hook saw this gradient before we did
+        self.live = False  # an input that requires a gradient
+
+    @property
+    def intact(self) -> bool:
+        return self.tensor is not None and version_of(self.tensor) == self.version
+
+
+def norm_of(tensor: Any) -> Any:
+    """NaN exactly when an element is; infinite if one is, or if the sum of squares overflows."""
+    if tensor.dtype in _NORMED:
+        return _norm(tensor)
+    if tensor.dtype is torch.float16:
+        return _norm(tensor, dtype=torch.float32)
+    packed = tensor.dtype is torch.float4_e2m1fn_x2  # has neither NaN nor infinity
+    return _norm(tensor.float()) if tensor.is_floating_point() and not packed else None
+
+
+def read_norms(norms: list[Any]) -> list[float]:
+    """One transfer, and so one wait, for each device."""
+    if all(norm.is_cpu for norm in norms):
+        return torch.stack(norms).tolist() if norms else []
+    values: dict[int, float] = {}
+    for device in {norm.device for norm in norms}:
+        indices = [index for index, norm in enumerate(norms) if norm.device == device]
+        values.update(zip(indices, torch.stack([norms[i] for i in indices]).tolist(), strict=True))
+    return [values[index] for index in range(len(norms))]
+
+
+class Tape:
+    def __init__(self, keep_bytes: int) -> None:
+        self.keep_bytes = keep_bytes
+        self.position = 0
+        self.roots: list[Call] = []
+        self.probes: list[Probe] = []
+        self.graphs: list[Any] = []  # the autograd nodes where backward passes began
+        self._unread: list[Probe] = []
+        self._activations: deque[Probe] = deque()
+        self._gradients: deque[Probe] = deque()
+        self._root_inputs: list[Probe] = []
+        self._bytes = 0
+        self._calls = 0
+        self._last: tuple[Any, Probe] | None = None
+
+    @property
+    def over_budget(self) -> bool:
+        return self._bytes > self.keep_bytes
+
+    @property
+    def too_long(self) -> bool:
+        return self._calls > _CALLS
+
+    @property
+    def on_cpu(self) -> bool:
+        return all(probe.norm.is_cpu for probe in self._unread[-1:])
+
+    def enter(self, call: Call, args: Any, kwargs: Any) -> None:
+        call.children, call.inputs, call.outputs, call.last_node = [], [], [], math.inf
+        parent, call.taped = call.parent, True
+        shared = parent is not None and parent.taped and parent.site.session is call.site.session
+        call.outer = parent if shared else None
+        siblings = call.outer.children if call.outer else self.roots
+        siblings.append(call)
+        self._calls += 1
+        # Past Trap.enter, Session.enter, _enter, its guard and our Module.__call__.
+        frame = sys._getframe(6)
+        call.caller = frame.f_code.co_filename, frame.f_lineno
+        call.arguments = (
+            [self._hold(item, str(index), call, _DEPTH) for index, item in enumerate(args)],
+            {key: self._hold(item, key, call, _DEPTH) for key, item in kwargs.items()},
+        )
+        if siblings is self.roots and not call.recomputed:
+            self._root_inputs += call.inputs
+        else:
+            self._activations += call.inputs
+
+    def leave(self, call: Call) -> None:
+        call.last_node = _next_node()
+        if call.outer is None:
+            self._last = None  # the one tensor here that keeps its graph alive
+
+    def add_output(self, name: str, tensor: Any, call: Call) -> bool:
+        """Returns False if the tensor needs no gradient hook: it has one, or holds no numbers."""
+        last = self._last
+        if last and last[0] is tensor and last[1].intact:
+            call.outputs.append(last[1])  # a module that returns what its last child did
+            return False
+        probe = self.add(name, OUTPUT, call, tensor)
+        if probe is None:
+            return False
+        call.outputs.append(probe)
+        self._last = tensor, probe
+        return True
+
+    def add(self, name: str, role: int, call: Call | None, tensor: Any) -> Probe | None:
+        numbers = numbers_of(tensor)
+        norm = None if numbers is None else norm_of(numbers)
+        if norm is None:
+            return None
+        probe = Probe(name, role, call, numbers)
+        probe.norm = norm
+        probe.position = self.position = self.position + 1
+        self.probes.append(probe)
+        self._unread.append(probe)
+        if role == PARAMETER_GRADIENT:
+            probe.tensor = None  # holding it would make autograd copy it
+        else:
+            probe.size = numbers.nbytes
+            self._bytes += probe.size
+            (self._gradients if role == GRADIENT else self._activations).append(probe)
+        return probe
+
+    def read(self) -> list[Probe]:
+        """The probes that are new since the last call, with their norms as floats."""
+        probes, self._unread = self._unread, []
+        for probe, norm in zip(probes, read_norms([p.norm for p in probes]), strict=True):
+            probe.norm = norm
+        return probes
+
+    def shrink(self, open_call: Call | None) -> None:
+        """Lets go of tensors that have been read, down to half the budget."""
+        needed: set[Probe] = set()
+        while open_call is not None:
+            needed.update(open_call.inputs)
+            open_call = open_call.outer
+        kept = []
+        for held, spared in ((self._gradients, _RECENT_GRADIENTS), (self._activations, 0)):
+            while len(held) > spared and self._bytes > self.keep_bytes // 2:
+                probe = held.popleft()
+                self._bytes -= probe.size
+                probe.size = 0
+                if probe in needed:
+                    kept.append(probe)
+                else:
+                    probe.tensor = None
+        self._activations.extendleft(kept)
+
+    def clear(self) -> None:
+        """Calls live on in the hooks of any graph that the job keeps; their tensors must not."""
+        for held in (self._activations, self._gradients, self._root_inputs):
+            for probe in held:
+                probe.tensor = None
+            held.clear()
+        for probe in self.probes:
+            probe.node = None
+        self.roots, self.probes, self.graphs = [], [], []
+        self._bytes = self._calls = 0
+
+    def _hold(self, value: Any, path: str, call: Call, depth: int) -> Any:
+        """An argument with probes in place of tensors, and types in place of other objects."""
+        if isinstance(value, torch.Tensor):
+            numbers = numbers_of(value)
+            if numbers is None or value.layout is not torch.strided or value.is_nested:
+                return type(value)
+            probe = Probe(path, INPUT, call, numbers)
+            probe.live = value.requires_grad
+            if self._last is None or self._last[0] is not value:
+                probe.size = numbers.nbytes if call.outer else 0
+                self._bytes += probe.size
+            call.inputs.append(probe)
+            return probe
+        if isinstance(value, _PLAIN):
+            return value
+        items = parts(value) if depth else None
+        if items is None or (isinstance(value, tuple | list | dict) and len(value) > _ITEMS):
+            return type(value)
+        held = {key: self._hold(item, f"{path}/{key}", call, depth - 1) for key, item in items}
+        if isinstance(value, tuple | list):
+            return (tuple if isinstance(value, tuple) else list)(held.values())
+        return held

@@ -1,0 +1,311 @@
+"""When the trap looks at its tape, and which of the things that it sees there are an alarm."""
+
+import math
+import threading
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from . import _blame
+from ._blame_backward import blame_gradient
+from ._clock import Clock
+from ._evidence import Case, History, build_case, send_case
+from ._harmless import harmless, log
+from ._leaves import numbers_of
+from ._sites import GRAD, Call, Hook, Slot
+from ._tape import (
+    GRADIENT,
+    LOSS,
+    OUTPUT,
+    PARAMETER,
+    PARAMETER_GRADIENT,
+    Probe,
+    Tape,
+    norm_of,
+    read_norms,
+)
+from ._watch import takes_hooks
+
+if TYPE_CHECKING:
+    from .._publish import SyncPublisher
+
+REPORTS = 10
+# A scaler that starts at 2**30 and halves is below 1 by then.
+SKIPS_IN_A_ROW = 32
+_RUN_UP_STEPS = 20
+_graph_task = torch._C._current_graph_task_id
+_current_node = torch._C._current_autograd_node
+
+
+class Trap:
+    def __init__(self, publisher: "SyncPublisher", clock: Clock, keep_bytes: int) -> None:
+        self._publisher = publisher
+        self._clock = clock
+        self._tape = Tape(keep_bytes)
+        self._lock = threading.RLock()
+        self._history: History = deque(maxlen=_RUN_UP_STEPS + 1)
+        self._step = publisher.current_step
+        self._hooks: dict[Slot, dict[int, tuple[Any, Any]]] = {}
+        self._habitual: set[str] = set()  # tensors that have held infinities and done no harm
+        self._updated: set[str] = set()
+        self._reported: set[tuple[str, str, str]] = set()
+        self._last_bad_step: int | None = None  # no reports until a whole step has been healthy
+        self._suspended: Case | None = None  # an overflow that a scaler may be expecting
+        self._skips = 0
+        self._scaler: Any = None
+        self._loss_is_scaled = False
+        self._spent = False  # no gradient is still to come for what is on the tape
+        self._losses: list[Any] = []
+
+    def enter(self, call: Call, args: Any, kwargs: Any, slots: list[Slot]) -> None:
+        if call.parent is None and not call.recomputed:
+            if self._spent or self._tape.too_long or call.step != self._step:
+                self._start_over()
+            self._hook_parameters(slots)
+        self._tape.enter(call, args, kwargs)
+        if call.parent is None and call.recomputed:
+            # Reentrant checkpointing starts a graph of its own from detached inputs.
+            for index, item in enumerate(args):
+                if type(item) is torch.Tensor and item.requires_grad and item.grad_fn is None:
+                    self._hook(item, f"{call.site.name}/input/{index}", call)
+
+    def leave(self, call: Call, tensors: list[tuple[str, Any]]) -> None:
+        if not call.taped:  # it began before the trap was set
+            return
+        tape, differentiable = self._tape, False
+        for name, tensor in tensors:
+            is_new = call.recomputed or tape.add_output(name, tensor, call)
+            if tensor.grad_fn is not None:
+                differentiable = True
+                if is_new:
+                    self._hook(tensor, name, call)
+        tape.leave(call)
+        # Lazy parameters exist only now, and sharded ones are whole only during the call.
+        self._hook_parameters(call.site.slots)
+        if call.outer is None and not call.recomputed:
+            self._spent = not differentiable and len(tape.roots) == 1
+            self._check_unless_update_follows(differentiable)
+            if self._spent:
+                self._start_over()
+        if tape.over_budget:
+            self.check()
+            tape.shrink(call.outer)
+
+    def gradient(self, name: str, role: int, call: Call | None, tensor: Any, hooked: bool) -> None:
+        tape = self._tape
+        if self._losses:
+            self._add_losses()
+        probe = tape.add(name, role, call, tensor)
+        if probe is not None:
+            probe.node, probe.hooked = _current_node(), hooked
+            if tape.over_budget:
+                self.check()
+                tape.shrink(None)
+
+    def loss_scaled(self, scaler: Any, loss: Any) -> None:
+        self._scaler, self._loss_is_scaled = scaler, True
+        self._losses = [loss] if isinstance(loss, torch.Tensor) else []
+
+    def before_backward(self, outputs: Any) -> None:
+        tensors = [output for output in outputs if isinstance(output, torch.Tensor)]
+        self._tape.graphs += [tensor.grad_fn for tensor in tensors if tensor.grad_fn]
+        if _graph_task() == -1 and not self._loss_is_scaled:
+            # Kept until a gradient shows that this backward pass is about our model.
+            self._losses = tensors
+
+    def after_backward(self) -> None:
+        if _graph_task() == -1:
+            self._losses, self._loss_is_scaled = [], False
+            self._spent = True
+            self._check_unless_update_follows(True)
+            if not self._tape.probes:
+                self._tape.clear()
+
+    def before_update(self, optimizer: Any, slots: list[Slot]) -> None:
+        self.check()
+        self._hook_parameters(slots)
+        new = [slot for slot in _slots_of(optimizer, slots) if slot.name not in self._updated]
+        for probe in self._weigh(new):
+            self._updated.add(probe.name)
+            if math.isinf(probe.norm):
+                self._habitual.add(probe.name)
+
+    def after_update(self, optimizer: Any, slots: list[Slot]) -> None:
+        self.check()  # an optimizer with a closure has run the model since
+        slots = _slots_of(optimizer, slots)
+        probes = self._weigh(slots)
+        self._remember(probes)
+        unusual = (probe for probe in probes if not math.isfinite(probe.norm))
+        bad = [probe for probe in unusual if _blame.spoils_weights(probe, self._habitual)]
+        if bad and self._suspended:
+            self._alarm(self._suspended.with_detail("The update let it reach the weights."))
+        elif bad and self._is_armed():
+            verdict = _blame.blame_update(bad, {slot.name: slot for slot in slots}, optimizer)
+            self._alarm(self._case(verdict))
+        elif self._suspended:
+            self.update_skipped()
+        else:
+            self._skips = 0
+        if bad:
+            self._last_bad_step = self._step
+        self._start_over()
+
+    def update_skipped(self) -> None:
+        self.check()
+        self._skips += 1
+        scale = self._scaler.get_scale() if self._scaler else None
+        self._publisher.note("skipped", {"scale": scale, "in_a_row": self._skips})
+        log.info("step %d overflowed and did not reach the weights (scale %s)", self._step, scale)
+        exhausted = self._skips > 1 and scale is not None and scale < 1
+        if self._suspended and (exhausted or self._skips >= SKIPS_IN_A_ROW):
+            down = "" if scale is None else f", and the loss scale is down to {scale:g}"
+            detail = f"{self._skips} steps in a row have been skipped{down}."
+            self._alarm(self._suspended.with_detail(detail))
+        self._suspended = None
+        self._start_over()
+
+    def finish(self) -> None:
+        self._start_over()
+        for hooked in self._hooks.values():
+            for _, handles in hooked.values():
+                _remove(handles)
+        self._hooks.clear()
+
+    def check(self) -> None:
+        with self._lock:
+            probes = self._tape.read()
+            self._remember(probes)
+            unusual = [probe for probe in probes if not math.isfinite(probe.norm)]
+            if unusual:
+                self._judge(unusual)
+
+    def _judge(self, unusual: list[Probe]) -> None:
+        tape = self._tape
+        forward = [probe for probe in unusual if probe.role in (OUTPUT, LOSS)]
+        first = _blame.first_forward_fault(forward, tape, self._habitual)
+        if first is not None:
+            if self._is_armed():
+                verdict = _blame.blame_forward(first, tape, self._habitual)
+                earlier = self._suspended if verdict.cause == "parameter" else None
+                self._alarm(earlier or self._case(verdict))
+            self._last_bad_step = self._step
+            return
+        self._habitual.update(probe.name for probe in forward)
+        backward = [probe for probe in unusual if probe.role not in (OUTPUT, LOSS)]
+        first = _blame.first_backward_fault(backward)
+        if first is None or self._suspended:
+            return
+        if self._is_armed():
+            case = self._case(blame_gradient(first, tape))
+            if self._may_be_skipped(backward):
+                self._suspended = case
+                return
+            self._alarm(case)
+        self._last_bad_step = self._step
+
+    def _may_be_skipped(self, gradients: list[Probe]) -> bool:
+        if self._scaler is not None:
+            return True
+        if any(probe.dtype is torch.float16 for probe in gradients):
+            # Some libraries scale the loss themselves. Their overflows begin as infinities.
+            return _blame.has_infinity(gradients[0])
+        return bool(self._updated) and not any(math.isnan(probe.norm) for probe in gradients)
+
+    def _check_unless_update_follows(self, training: bool) -> None:
+        # Reading makes the host wait for an accelerator, but costs nothing on the CPU.
+        if not (training and self._clock.running) or self._tape.on_cpu:
+            self.check()
+
+    def _start_over(self) -> None:
+        with self._lock:
+            self.check()
+            self._tape.clear()
+            self._spent = False
+            step = self._publisher.current_step
+            if step != self._step:
+                self._step, self._tape.position = step, 0
+
+    def _is_armed(self) -> bool:
+        recovered = self._last_bad_step is None or abs(self._step - self._last_bad_step) > 1
+        return recovered and len(self._reported) < REPORTS
+
+    def _case(self, verdict: _blame.Verdict) -> Case:
+        return build_case(verdict, self._step, self._tape, self._history)
+
+    def _alarm(self, case: Case) -> None:
+        self._suspended, self._last_bad_step = None, self._step
+        signature = case.finding.module, case.finding.pass_, case.finding.cause
+        if signature not in self._reported:
+            self._reported.add(signature)
+            send_case(case, self._publisher)
+
+    def _remember(self, probes: list[Probe]) -> None:
+        if probes and (not self._history or self._history[-1][0] != self._step):
+            self._history.append((self._step, {}))
+        if probes:
+            self._history[-1][1].update((probe.name, probe.norm) for probe in probes)
+
+    def _add_losses(self) -> None:
+        losses, self._losses = self._losses, []
+        for loss in losses:
+            if loss.numel() == 1:
+                self._tape.add("loss", LOSS, None, loss)
+
+    def _weigh(self, slots: list[Slot]) -> list[Probe]:
+        probes = []
+        for slot in slots:
+            numbers = numbers_of(slot.get())
+            if numbers is not None and (norm := norm_of(numbers)) is not None:
+                probes.append(probe := Probe(slot.name, PARAMETER, None, numbers))
+                probe.norm, probe.position = norm, self._tape.position + len(probes)
+        for probe, norm in zip(probes, read_norms([p.norm for p in probes]), strict=True):
+            probe.norm = norm
+        return probes
+
+    def _hook_parameters(self, slots: list[Slot]) -> None:
+        """These hooks see a gradient before it is accumulated, clipped or all-reduced."""
+        for slot in slots:
+            parameter = slot.get()
+            hooked = self._hooks.get(slot)
+            if (hooked is None or id(parameter) not in hooked) and takes_hooks(parameter):
+                hooked = self._hooks.setdefault(slot, {})
+                if len(hooked) == 2:  # a sharded parameter and its whole are the most in use
+                    _remove(hooked.pop(next(iter(hooked)))[1])
+                hooked[id(parameter)] = parameter, self._hook(parameter, slot.name, None)
+
+    def _hook(self, tensor: Any, name: str, call: Call | None) -> list[Any]:
+        """Looks at a gradient first, and again after the job's own hooks if it has any."""
+        handles = [tensor.register_hook(_Seen(self, name, call, hooked=False))]
+        hooks = tensor._backward_hooks
+        if len(hooks) > 1:
+            # Autograd goes by the order of insertion, not by that of the OrderedDict.
+            theirs = [key for key, hook in hooks.items() if not isinstance(hook, Hook)]
+            for key in theirs:
+                hooks[key] = hooks.pop(key)
+            if theirs:
+                handles.append(tensor.register_hook(_Seen(self, name, call, hooked=True)))
+        return handles
+
+
+class _Seen(Hook):
+    __slots__ = ("call", "hooked", "name", "trap")
+
+    def __init__(self, trap: Trap, name: str, call: Call | None, hooked: bool) -> None:
+        self.trap, self.name, self.call, self.hooked = trap, name + GRAD, call, hooked
+
+    @harmless
+    def __call__(self, gradient: Any) -> None:
+        if gradient is not None:
+            role = GRADIENT if self.call else PARAMETER_GRADIENT
+            self.trap.gradient(self.name, role, self.call, gradient, self.hooked)
+
+
+def _remove(handles: list[Any]) -> None:
+    for handle in handles:
+        handle.remove()
+
+
+def _slots_of(optimizer: Any, slots: list[Slot]) -> list[Slot]:
+    owned = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    return [slot for slot in slots if id(slot.get()) in owned]

@@ -1,0 +1,263 @@
+"""Sends the tensors whose gates are open, and puts edited values in their place."""
+
+import bisect
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .._core.frameworks import local_shard, restore, to_array
+from ._harmless import harmless
+from ._silence import Silence
+from ._sites import GRAD, Call, Hook, Site, Slot
+
+if TYPE_CHECKING:
+    from .._publish import SyncPublisher
+
+_REPLAYED_EDITS = 64
+_LEAF_HOOKS = 10_000
+
+
+class Watches:
+    def __init__(
+        self, publisher: "SyncPublisher", silence: Silence, poll: Callable[[], None]
+    ) -> None:
+        self._publisher = publisher
+        self._silence = silence
+        self.poll = poll
+        self.open: set[str] = set()
+        self._gradients_open = False
+        self._outputs_open = False
+        self._sent_parameters: set[str] = set()
+        self._parameter_hooks: dict[Slot, tuple[Any, Any]] = {}
+        self._leaf_hooks: deque[Any] = deque()
+        self._edits: deque[tuple[str, bytes, Any]] = deque(maxlen=_REPLAYED_EDITS)
+        self._stance: Any = None
+
+    def follow_gates(self, sites: list[Site], slots: list[Slot]) -> None:
+        outputs = self._open_among(name for site in sites for name in site.outputs)
+        self.open = outputs | self._open_among(slot.name for slot in slots)
+        self._outputs_open = bool(outputs)
+        self._gradients_open = any(name.endswith(GRAD) for name in outputs)
+        self._expect()
+        self.hook_parameters(slots)
+
+    def follow_new_outputs(self, names: list[str]) -> None:
+        if opened := self._open_among(names):
+            self.open |= opened
+            self._outputs_open = True
+            self._gradients_open |= any(name.endswith(GRAD) for name in opened)
+            self._expect()
+
+    def begin_step(self, slots: list[Slot]) -> None:
+        self._sent_parameters.clear()
+        self._edits.clear()
+        while self._leaf_hooks:
+            self._leaf_hooks.pop().remove()
+        for slot in self._parameter_hooks:
+            slot.backwards = 0
+        self._choose_stance()
+
+    def begin_pass(self, slots: list[Slot], step: int) -> None:
+        """Sends each open parameter once a step, before the step uses it if it can."""
+        self._choose_stance()
+        if not self.open:
+            return
+        self.hook_parameters(slots)
+        for slot in slots:
+            if slot.name in self.open and slot.name not in self._sent_parameters:
+                parameter = slot.get()
+                if parameter is not None and not torch.nn.parameter.is_lazy(parameter):
+                    self._sent_parameters.add(slot.name)
+                    self.tap_in_place(slot.name, parameter, None)
+
+    def hook_parameters(self, slots: list[Slot]) -> None:
+        for slot, (parameter, handle) in list(self._parameter_hooks.items()):
+            if slot.name + GRAD not in self.open or slot.get() is not parameter:
+                handle.remove()
+                del self._parameter_hooks[slot]
+        for slot in slots if self.open else ():
+            if slot.name + GRAD in self.open and slot not in self._parameter_hooks:
+                parameter = slot.get()
+                if takes_hooks(parameter):
+                    handle = parameter.register_post_accumulate_grad_hook(_Accumulated(self, slot))
+                    self._parameter_hooks[slot] = parameter, handle
+
+    def offer_outputs(self, call: Call, tensors: list[tuple[str, Any]]) -> dict[str, Any]:
+        edits = {}
+        for name, tensor in tensors:
+            result = tensor
+            if call.recomputed:
+                result = self._replay_edit(name, tensor)
+            elif name in self.open:
+                result = self.tap(name, tensor, call.number)
+                if result is not tensor:
+                    self._edits.append((name, _bits(tensor), to_array(result)[1].copy()))
+            if result is not tensor:
+                edits[name] = result
+            # All gradients, not only open ones: a pause may open the next or step to it.
+            if self._gradients_open and result.requires_grad:
+                self._hook_gradient(name + GRAD, result, call)
+        self.hook_parameters_of(call.site)
+        return edits
+
+    def hook_parameters_of(self, site: Site) -> None:
+        """For lazy parameters, which the call has only now created."""
+        if site.calls == 1 and any(slot not in self._parameter_hooks for slot in site.slots):
+            self.hook_parameters(site.slots)
+
+    def tap(self, name: str, tensor: Any, number: int | None) -> Any:
+        self._silence.heard(name)
+        local = local_shard(tensor)
+        device = str(local.device)
+        if local is not tensor:
+            device += f" {'x'.join(map(repr, tensor.placements))} of {list(tensor.shape)}"
+        result = self._publisher.tap(name, tensor, device=device, iteration=number)
+        for slot, part in enumerate(_stored_parts(local), 1):
+            self._publisher.tap(name, part, slot=slot, device=device, iteration=number)
+        return result
+
+    def tap_in_place(self, name: str, tensor: Any, number: int | None) -> None:
+        with torch.no_grad():
+            result = self.tap(name, tensor, number)
+            if result is not tensor:
+                local_shard(tensor).data.copy_(local_shard(result))
+
+    def unhook(self) -> None:
+        self.open = set()
+        self.hook_parameters([])
+
+    def close(self) -> None:
+        self._outputs_open = False
+        self.begin_step([])
+
+    def _open_among(self, names: Iterable[str]) -> set[str]:
+        is_open = self._publisher.is_open
+        return {text for name in names for text in (name, name + GRAD) if is_open(text)}
+
+    def _expect(self) -> None:
+        """A container or a tuple is not silent while something under its name is open."""
+        names = sorted({name.removesuffix(GRAD) for name in self.open})
+
+        def covered(name: str) -> bool:
+            after = ((bisect.bisect(names, name + mark), name + mark) for mark in "./")
+            return any(i < len(names) and names[i].startswith(start) for i, start in after)
+
+        self._silence.expect(name for name in self.open if not covered(name.removesuffix(GRAD)))
+
+    def _hook_gradient(self, name: str, tensor: Any, call: Call) -> None:
+        hook = _Gradient(self, name, call.number)
+        handle = tensor.register_hook(hook)
+        if tensor.grad_fn is None:  # it may outlive the step, and would collect hooks
+            self._leaf_hooks.append(handle)
+            if len(self._leaf_hooks) > _LEAF_HOOKS:
+                self._leaf_hooks.popleft().remove()
+            return
+        # Changing a view in place, as ReLU(inplace=True) does to a Linear's output, cuts the
+        # view out of the graph. Its gradient then shows only at the tensor that it is a view of.
+        base = tensor._base if type(tensor) is torch.Tensor else None
+        if base is None or base.grad_fn is None or base.grad_fn._sequence_nr() < call.first_node:
+            return
+        if base.numel() == tensor.numel() and base.is_contiguous() and tensor.is_contiguous():
+            base.register_hook(_BaseGradient(hook, tensor.shape))
+
+    def _replay_edit(self, name: str, tensor: Any) -> Any:
+        """Checkpointing must recompute what the forward pass went on with."""
+        for edited_name, original, edited in self._edits:
+            if edited_name == name and _bits(tensor) == original:
+                return restore(tensor, edited)
+        return tensor
+
+    def _choose_stance(self) -> None:
+        eager = self._silence.uncompile and self._outputs_open
+        # The stance cannot change inside compiled code; the next chance will do.
+        with suppress(RuntimeError):
+            if eager and self._stance is None:
+                self._stance = torch.compiler.set_stance("force_eager")
+            elif not eager and self._stance is not None and not _in_full_graph():
+                self._stance.__exit__(None, None, None)
+                self._stance = None
+
+
+class _Gradient(Hook):
+    __slots__ = ("fired", "name", "number", "watches")
+
+    def __init__(self, watches: Watches, name: str, number: int) -> None:
+        self.watches, self.name, self.number = watches, name, number
+        self.fired = False
+
+    @harmless
+    def __call__(self, gradient: Any) -> Any:
+        self.fired = True
+        self.watches.poll()
+        if gradient is None or self.name not in self.watches.open:
+            return None
+        result = self.watches.tap(self.name, gradient, self.number)
+        return None if result is gradient else result
+
+
+class _BaseGradient(Hook):
+    __slots__ = ("shape", "view")
+
+    def __init__(self, view: _Gradient, shape: Any) -> None:
+        self.view, self.shape = view, shape
+
+    @harmless
+    def __call__(self, gradient: Any) -> Any:
+        edited = None
+        if not self.view.fired and gradient is not None:
+            edited = self.view(gradient.reshape(self.shape))
+        self.view.fired = False
+        return None if edited is None else edited.reshape(gradient.shape)
+
+
+class _Accumulated(Hook):
+    __slots__ = ("slot", "watches")
+
+    def __init__(self, watches: Watches, slot: Slot) -> None:
+        self.watches, self.slot = watches, slot
+
+    @harmless
+    def __call__(self, parameter: Any) -> None:
+        if parameter.grad is not None:
+            self.watches.tap_in_place(self.slot.name + GRAD, parameter.grad, self.slot.backwards)
+            self.slot.backwards += 1
+
+
+def takes_hooks(parameter: Any) -> bool:
+    """False too for what `functional_call` has put in a parameter's place."""
+    if not isinstance(parameter, torch.nn.Parameter) or torch.nn.parameter.is_lazy(parameter):
+        return False
+    return bool(parameter.requires_grad)
+
+
+def _in_full_graph() -> bool:
+    """A `fullgraph=True` call raises if it ends under the default stance having run eagerly."""
+    return any(
+        frame.f_code.co_name == "compile_wrapper" and frame.f_locals["self"].fullgraph
+        for frame, _ in traceback.walk_stack(None)
+    )
+
+
+def _bits(tensor: Any) -> bytes:
+    return to_array(tensor)[1].tobytes()
+
+
+def _stored_parts(tensor: Any) -> tuple[Any, ...]:
+    """The dense tensors that a sparse or nested one is made of, its values first."""
+    if tensor.layout is torch.strided and not tensor.is_nested:
+        return ()
+    tensor = tensor.detach()
+    if tensor.is_sparse:
+        tensor = tensor.coalesce()
+        return tensor.values(), tensor.indices()
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.values(), tensor.crow_indices(), tensor.col_indices()
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return tensor.values(), tensor.ccol_indices(), tensor.row_indices()
+    if tensor.layout is torch.jagged:
+        return tensor.values(), tensor.offsets()
+    return tuple(tensor.unbind()) if tensor.is_nested else ()

@@ -1,0 +1,19 @@
+from contextlib import ExitStack
+
+import pytest
+
+from tests.torch.support import Rig, Station, no_swallowed_errors, torch
+
+
+@pytest.fixture
+def rig(tmp_path):
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    with no_swallowed_errors(), ExitStack() as stack:
+        yield Rig(stack, tmp_path / "recording")
+
+
+@pytest.fixture
+def station(tmp_path):
+    with ExitStack() as stack:
+        yield Station(stack, tmp_path / "recording")

@@ -1,0 +1,221 @@
+"""Small models, and faults to plant in them."""
+
+import collections
+import dataclasses
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+WIDTH = 8
+
+
+class Apply(nn.Module):
+    """Passes its input on, until it is given a function."""
+
+    def __init__(self, function=None):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return x * 1 if self.function is None else self.function(x)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(WIDTH)
+        self.up = nn.Linear(WIDTH, 2 * WIDTH)
+        self.act = nn.ReLU(inplace=True)
+        self.spot = Apply()
+        self.drop = nn.Dropout(0.1)
+        self.down = nn.Linear(2 * WIDTH, WIDTH)
+        self.inline = None
+
+    def forward(self, x):
+        hidden = self.spot(self.act(self.up(self.norm(x))))
+        if self.inline is not None:
+            hidden = self.inline(hidden)
+        return x + self.down(self.drop(hidden))
+
+
+class Net(nn.Module):
+    def __init__(self, reentrant=None):
+        super().__init__()
+        self.first = nn.Linear(4, WIDTH)
+        self.blocks = nn.ModuleList([Block(), Block()])
+        self.head = nn.Linear(WIDTH, 2)
+        self.reentrant = reentrant
+
+    def forward(self, x):
+        x = self.first(x)
+        for block in self.blocks:
+            plain = self.reentrant is None
+            x = block(x) if plain else checkpoint(block, x, use_reentrant=self.reentrant)
+        return self.head(x)
+
+
+def mlp():
+    layers = {"a": nn.Linear(4, 6), "act": nn.Tanh(), "b": nn.Linear(6, 2)}
+    return nn.Sequential(collections.OrderedDict(layers))
+
+
+def batch():
+    return torch.randn(3, 5, 4)
+
+
+def train(model, optimizer, steps, plant=None, loss_of=None):
+    """`plant(step, batch)` runs before each forward pass."""
+    losses = []
+    for step in range(steps):
+        x = batch()
+        if plant:
+            plant(step, x)
+        output = model(x)
+        loss = loss_of(step, output) if loss_of else output.square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.detach())
+    return losses
+
+
+def at(when, target, attribute, value):
+    def plant(step, x):
+        if step == when:
+            setattr(target, attribute, value)
+
+    return plant
+
+
+def log_of_negative(x):
+    return (x - 1000).log()
+
+
+def overflow(x):
+    return (x + 100).exp()
+
+
+def root_of_zero(x):
+    """Finite going forward; its derivative is infinity times zero."""
+    return x + (x * 0).sqrt()
+
+
+class _Poison(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * torch.nan
+
+
+poison_gradient = _Poison.apply
+
+
+class Fork(nn.Module):
+    """One tensor goes to two modules, and through the parent's own code."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.left, self.right = nn.Linear(4, 4), Apply(), Apply()
+        self.inline = None
+
+    def forward(self, x):
+        x = self.first(x)
+        return self.left(x) + self.right(x) + (self.inline(x) if self.inline else x)
+
+
+Pair = collections.namedtuple("Pair", "low high")
+
+
+@dataclasses.dataclass(frozen=True)
+class Box:
+    item: torch.Tensor
+
+
+class Keywords(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(4))
+
+    def forward(self, *, x, scale=2.0, module=None):
+        y = (x * self.weight * scale).log()
+        return {"y": y, "pair": Pair(y - 1, y * 3), "box": [Box(y * 5)], "nothing": None}
+
+
+class UsesKeywords(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = Keywords()
+
+    def forward(self, x):
+        out = self.inner(x=x, scale=3.0, module=("text", None))
+        return out["y"] + 2 * out["pair"].low + 3 * out["pair"].high + 4 * out["box"][0].item
+
+
+class Mask(nn.Module):
+    def forward(self, scores, allowed):
+        return scores.masked_fill(~allowed, -torch.inf)
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.query, self.mask, self.weigh = nn.Linear(4, 4), Mask(), nn.Softmax(-1)
+
+    def forward(self, x, allowed):
+        return self.weigh(self.mask(self.query(x) @ x.mT, allowed)) @ x
+
+
+class Loop(nn.Module):
+    def __init__(self, times):
+        super().__init__()
+        self.cell, self.times = nn.Linear(4, 4), times
+
+    def forward(self, x):
+        for _ in range(self.times):
+            x = self.cell(x).tanh()
+        return x
+
+
+class Breaks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = Apply(_with_graph_break)
+        self.rest = nn.ModuleList([nn.Linear(4, 4) for _ in range(3)])
+
+    def forward(self, x):
+        x = self.inner(x)
+        for layer in self.rest:
+            x = layer(x)
+        return x
+
+
+def _with_graph_break(x):
+    x = x.sin()
+    torch._dynamo.graph_break()
+    return x.cos()
+
+
+def step_function(model, optimizer):
+    def step(x):
+        model(x).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def forward_function(model):
+    return lambda x: model(x) * 2
+
+
+class CountingBackend:
+    def __init__(self):
+        self.graphs = []
+
+    def __call__(self, graph, inputs):
+        self.graphs.append(graph.code)
+        return graph.forward

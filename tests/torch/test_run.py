@@ -1,0 +1,142 @@
+"""`dbgstream run` and `dbgstream why`, as processes."""
+
+import json
+import os
+import signal
+import sys
+from subprocess import PIPE
+
+import pytest
+
+import dbgstream
+from tests.torch.support import (
+    DEADLINE,
+    JOBS,
+    adapter,
+    cli,
+    dbgstream_command,
+    models,
+    nn,
+    started,
+    torch,
+)
+
+
+@pytest.fixture(autouse=True)
+def in_empty_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.peer("torch", "transformers")
+def test_a_fault_in_an_unmodified_fine_tuning_script_is_found_and_can_be_replayed(tmp_path):
+    command = dbgstream_command("run", "--trap", JOBS / "finetune.py")
+    with started(command, stdin=PIPE, stdout=PIPE, stderr=PIPE) as job:
+        assert job.stdout.readline() == "watch me\n", job.stderr.read()
+        assert "transformer.h.2.attn/0/grad" in cli("ls", "*h.2.attn*").stdout
+        assert cli("watch", "transformer.h.2.attn/0*", "--mode", "values").returncode == 0
+        _, errors = job.communicate("\n", DEADLINE)
+    assert job.returncode == 0
+    assert "Traceback" not in errors
+
+    answer = cli("why")
+    assert answer.returncode == 0
+    assert answer.stdout.startswith("Step 3, in the forward pass: transformer.h.4.ln_2 (LayerNorm)")
+    assert errors.endswith(answer.stdout)
+    with dbgstream.Recording("dbgstream-runs") as recording:
+        watched = [(e.step, e.name, e.value.shape) for e in recording.events("*h.2.attn*", step=1)]
+        args, _, state = adapter.load_evidence(recording, dbgstream.why(recording))
+    names = ["transformer.h.2.attn/0", "transformer.h.2.attn/0/grad"]
+    assert watched == [(1, name, (1, 11, 768)) for name in names]
+    for eps, faulty in ((1e-5, False), (-1e6, True)):
+        norm = nn.LayerNorm(768, eps)
+        norm.load_state_dict(state)
+        assert norm(*args).isnan().any() == faulty
+
+
+@pytest.mark.peer("torch", "transformers")
+def test_generation_is_unchanged_and_each_token_is_a_numbered_call(rig):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes = {"n_layer": 2, "n_embd": 16, "n_head": 2, "vocab_size": 50}
+    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=None)).eval()
+
+    def generate():
+        torch.manual_seed(1)
+        return model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=5, do_sample=True)
+
+    plain = generate()
+    rig.attach(model, trap=True)
+    rig.watch("*")
+    assert torch.equal(generate(), plain)
+    assert [event.iteration for event in rig.events("output/logits")] == [0, 1, 2, 3, 4]
+    assert rig.why() is None
+
+
+@pytest.mark.peer("torch")
+def test_models_and_optimizers_are_found_and_a_running_listener_is_used(station):
+    patterns = ["--watch", "encode", "--watch", "Critic"]
+    environment = os.environ | {"DBGSTREAM_TOKEN": station.listener.token}
+    result = cli("run", "--url", station.url, *patterns, JOBS / "two_models.py", env=environment)
+    assert (result.returncode, result.stderr) == (0, "")
+    seen = [(event.step, event.iteration, event.name) for event in station.events()]
+    assert seen == [(s, i, name) for s in range(3) for i in (0, 1) for name in ("encode", "Critic")]
+    assert station.call(station.listener.status).rules == ()
+    assert not os.path.exists("dbgstream-runs")
+
+
+def test_the_script_runs_as_it_would_under_python(tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text("print('their own')")
+    script = tmp_path / "my script.py"
+    script.write_text("import sys; print(__name__, sys.argv[1:], sys.path[0], input()); exit(7)")
+    arguments = ["--trap", "--help", "-x", "", "a b", "--"]
+    environment = os.environ | {"PYTHONPATH": "site"}
+    result = cli("run", script.name, *arguments, input="typed\n", env=environment)
+    assert result.returncode == 7
+    assert result.stdout == "their own\n" * 2 + f"__main__ {arguments} {tmp_path} typed\n"
+
+
+def test_a_module_and_a_program_can_be_run():
+    assert cli("run", "-m", "json.tool", input="[1]").stdout.split() == ["[", "1", "]"]
+    crash = cli("run", sys.executable, "-c", "import os; os.kill(os.getpid(), 9)")
+    assert crash.returncode == 128 + 9
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_signals_reach_the_script_which_chooses_the_exit_code(number):
+    code = (
+        f"import signal as s; s.signal({number:d}, lambda *_: exit(3)); print(flush=True); input()"
+    )
+    with started(dbgstream_command("run", "-c", code), stdin=PIPE, stdout=PIPE) as job:
+        job.stdout.readline()
+        job.send_signal(number)
+        assert job.wait(DEADLINE) == 3
+
+
+def test_a_recording_is_made_even_when_another_listener_runs(station):
+    code = "import dbgstream, json, os; print(json.loads(os.environ['DBGSTREAM_ATTACH'])['urls'])"
+    environment = os.environ | {"DBGSTREAM_TOKEN": station.listener.token}
+    result = cli("run", "--url", station.url, "--record", "mine", "-c", code, env=environment)
+    assert result.stdout.startswith(f"['{station.url}', 'unix://")
+    dbgstream.Recording("mine").close()
+
+
+@pytest.mark.parametrize("word", ["missing.py", "missing", "--trp"])
+def test_a_wrong_command_is_named(word):
+    result = cli("run", word, "more")
+    assert (result.returncode, word in result.stderr) == (2, True)
+    assert not os.path.exists("dbgstream-runs")
+
+
+@pytest.mark.peer("torch")
+def test_why_asks_a_live_listener_and_escapes_what_it_prints(rig, monkeypatch):
+    monkeypatch.setenv("DBGSTREAM_URL", rig.url)
+    monkeypatch.setenv("DBGSTREAM_TOKEN", rig.listener.token)
+    healthy = cli("why", "--json")
+    assert (healthy.returncode, json.loads(healthy.stdout)) == (1, None)
+    model = nn.Sequential()
+    model.add_module("\x1b[2Jbad\nname", models.Apply(models.log_of_negative))
+    rig.attach(model, trap=True)
+    model(torch.ones(2))
+    assert r"\x1b[2Jbad\nname (Apply) made NaN" in cli("why").stdout.splitlines()[0]
+    assert json.loads(cli("why", "--json").stdout) == rig.why().to_json()

@@ -1,0 +1,64 @@
+"""`tap` with the tensors of PyTorch and JAX."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests.torch.support import assert_same, torch
+
+pytestmark = pytest.mark.peer("torch")
+
+
+def test_a_tap_returns_the_same_tensor_and_sends_its_value(rig):
+    rig.watch("x")
+    tensor = torch.randn(3, 2, requires_grad=True).T
+    assert rig.dbg.tap("x", tensor) is tensor
+    assert_same(rig.value("x"), tensor)
+
+
+def test_an_edit_keeps_the_type_and_autograd(rig):
+    x = torch.ones(3, dtype=torch.bfloat16, requires_grad=True)
+    edited = rig.edit("y", lambda: rig.dbg.tap("y", x * 2), lambda value: value + value)
+    assert (edited.dtype, edited.tolist()) == (torch.bfloat16, [4, 4, 4])
+    edited.square().sum().backward()
+    assert x.grad.tolist() == [16, 16, 16]
+
+
+def test_lazy_conjugates_and_expanded_tensors_arrive_as_their_values(rig):
+    rig.watch("*")
+    rig.dbg.tap("conjugate", torch.tensor([1 + 2j]).conj())
+    rig.dbg.tap("expanded", torch.tensor(1.5, dtype=torch.bfloat16).expand(2, 2))
+    assert rig.value("conjugate").tolist() == [1 - 2j]
+    assert rig.value("expanded").tolist() == [[1.5, 1.5], [1.5, 1.5]]
+
+
+def test_a_tensor_inside_vmap_says_why_it_has_no_value(rig):
+    rig.watch("x")
+    torch.vmap(lambda row: rig.dbg.tap("x", row))(torch.ones(2, 3))
+    (event,) = rig.events()
+    assert (event.shape, event.value) == ((3,), None)
+    assert "torch.func" in event.missing
+
+
+@pytest.mark.peer("jax")
+def test_jax_arrays_are_sent_and_edited(rig):
+    import jax
+
+    array = jax.numpy.arange(4, dtype="bfloat16")
+    edited = rig.edit("x", lambda: rig.dbg.tap("x", array), lambda value: value[::-1])
+    assert isinstance(edited, jax.Array)
+    assert (edited.dtype, edited.devices()) == (array.dtype, array.devices())
+    assert edited.tolist() == [3, 2, 1, 0]
+    rig.watch("traced")
+    np.testing.assert_array_equal(jax.jit(lambda x: rig.dbg.tap("traced", x))(array), array)
+    assert "dbgstream.jax.tap" in rig.events("traced")[0].missing
+
+
+def test_taps_import_no_framework():
+    code = (
+        "import sys, dbgstream; dbg = dbgstream.connect_sync([]); dbg.tap('x', [1], gated=False);"
+        "dbgstream.why; assert not {'torch', 'jax'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
