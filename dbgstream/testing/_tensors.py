@@ -1,0 +1,179 @@
+"""What a test's listener has received, and assertions about it."""
+
+import asyncio
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from .._analysis.diff_keys import key_of
+from .._analysis.source import Source
+from .._core.dtypes import Array
+from .._core.errors import Closed
+from .._core.events import EVIDENCE, TensorEvent
+from .._core.patterns import check_pattern, close_names, matcher
+from .._publish import SyncPublisher
+from ._publisher import DELIVERY_TIMEOUT
+from ._snapshots import Snapshots
+
+__tracebackhide__ = True
+
+_POLL = 0.005
+_LISTED = 20
+
+
+class Tensors:
+    """The `dbg_tensors` fixture. Every failure is an AssertionError that lists what did arrive.
+
+    `filters` are those of `Recording.events`: run, rank, step, slot and op.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        publishers: Sequence[SyncPublisher],
+        snapshots: Snapshots,
+        timeout: float,
+    ) -> None:
+        self._source, self._publishers = source, publishers
+        self._snapshots, self._timeout = snapshots, timeout
+
+    def __getitem__(self, name: str) -> Array:
+        """The latest value of exactly this name."""
+        self._flush()
+        event = next(self._source.events(name=name, reverse=True, limit=1), None)
+        if event is None:
+            raise self._absent(f"no tensor named {name!r} has arrived", name)
+        if event.value is None:
+            raise AssertionError(f"{name!r} arrived without its value: {event.missing}")
+        return event.value
+
+    def __contains__(self, name: str) -> bool:
+        self._flush()
+        return any(self._source.events(name=name, values=False, limit=1))
+
+    def __iter__(self) -> Iterator[str]:
+        """The names that have arrived, in order."""
+        self._flush()
+        return iter(dict.fromkeys(event.name for event in self._source.events(values=False)))
+
+    def events(self, pattern: str = "*", **filters: Any) -> list[TensorEvent]:
+        """What has arrived so far, in order."""
+        self._flush()
+        return list(self._source.events(pattern, **filters))
+
+    async def wait(
+        self, pattern: str, *, timeout: float | None = None, **filters: Any
+    ) -> TensorEvent:
+        """The first match, whether it has already arrived or does so within `timeout`."""
+        looks = self._looks(pattern, timeout, filters)
+        while (event := next(looks)) is None:
+            await asyncio.sleep(_POLL)
+        return event
+
+    def wait_sync(
+        self, pattern: str, *, timeout: float | None = None, **filters: Any
+    ) -> TensorEvent:
+        """`wait` for plain tests."""
+        looks = self._looks(pattern, timeout, filters)
+        while (event := next(looks)) is None:
+            time.sleep(_POLL)
+        return event
+
+    def assert_no_nan(self, pattern: str = "*", **filters: Any) -> None:
+        """Infinities pass, since masks hold them."""
+        self._assert_none("NaN", ("nan",), pattern, filters)
+
+    def assert_finite(self, pattern: str = "*", **filters: Any) -> None:
+        self._assert_none("NaN or infinity", ("nan", "pos_inf", "neg_inf"), pattern, filters)
+
+    def assert_snapshot(
+        self,
+        pattern: str = "*",
+        *,
+        rtol: float | None = None,
+        atol: float | None = None,
+        **filters: Any,
+    ) -> None:
+        """Compares with the values that `pytest --dbgstream-update` stored for this test."""
+        self._require_all(pattern, filters)
+        self._snapshots.check(lambda: self._source.events(pattern, **filters), rtol, atol)
+
+    def _flush(self) -> None:
+        for publisher in self._publishers:
+            with suppress(Closed):  # closing has flushed it
+                publisher.flush(DELIVERY_TIMEOUT)
+
+    def _looks(
+        self, pattern: str, timeout: float | None, filters: dict[str, Any]
+    ) -> Iterator[TensorEvent | None]:
+        check_pattern(pattern)
+        seconds = self._timeout if timeout is None else timeout
+        deadline = time.monotonic() + seconds
+        while True:
+            late = time.monotonic() >= deadline
+            if late:
+                self._flush()
+            yield next(self._source.events(pattern, limit=1, **filters), None)
+            if late:
+                what = _selection(pattern, filters)
+                raise self._absent(f"no tensor {what} arrived within {seconds:g} s", pattern)
+
+    def _require_all(self, pattern: str, filters: dict[str, Any]) -> None:
+        """An assertion about all tensors means nothing if there are none, or some were lost."""
+        self._flush()
+        if not any(self._source.events(pattern, values=False, limit=1, **filters)):
+            raise self._absent(f"no tensor {_selection(pattern, filters)} has arrived", pattern)
+        if lost := sum(info.dropped + info.evicted_events for info in self._source.runs()):
+            raise AssertionError(
+                f"{lost} tensors were dropped or evicted, and cannot be checked: "
+                "watch fewer, or give the publisher on_full='wait'"
+            )
+
+    def _assert_none(
+        self, what: str, counts: tuple[str, ...], pattern: str, filters: dict[str, Any]
+    ) -> None:
+        self._require_all(pattern, filters)
+        bad = (
+            event
+            for event in self._source.events(pattern, values=False, nonfinite=True, **filters)
+            if event.op != EVIDENCE and any(getattr(event.stats, count) for count in counts)
+        )
+        lines = [
+            f"  {key_of(event).label!r} at step {event.step}: {stats.nan} NaN, {stats.pos_inf} "
+            f"+inf, {stats.neg_inf} -inf in {event.dtype}{list(event.shape)}"
+            for event in islice(bad, _LISTED)
+            if (stats := event.stats)
+        ]
+        if lines:
+            more = sum(1 for _ in bad)
+            lines += [f"  and {more} more"] * bool(more)
+            raise AssertionError("\n".join([f"{what} found, in order of arrival:", *lines]))
+
+    def _absent(self, problem: str, pattern: str) -> AssertionError:
+        arrived: dict[str, tuple[TensorEvent, int]] = {}
+        for event in self._source.events(values=False):
+            arrived[event.name] = event, arrived.get(event.name, (event, 0))[1] + 1
+        offered = [name.name for name in self._source.names()]
+        lines = [problem]
+        matches = matcher(pattern)
+        if silent := [name for name in offered if matches(name) and name not in arrived]:
+            lines.append(f"{silent[0]!r} is offered, but its gate was closed or it never ran")
+        elif not any(map(matches, arrived)) and (similar := close_names(pattern, offered)):
+            lines.append(f"did you mean {', '.join(map(repr, similar))}?")
+        lines.append("these did arrive:" if arrived else "nothing has arrived")
+        for name in sorted(arrived, key=lambda name: not matches(name))[:_LISTED]:
+            last, number = arrived[name]
+            lines.append(
+                f"  {name!r}: {last.dtype}{list(last.shape)}, {number} in all, "
+                f"the last at step {last.step}"
+            )
+        if len(arrived) > _LISTED:
+            lines.append(f"  and {len(arrived) - _LISTED} more names")
+        return AssertionError("\n".join(lines))
+
+
+def _selection(pattern: str, filters: dict[str, Any]) -> str:
+    narrowed = "".join(f", {name}={value!r}" for name, value in filters.items())
+    return f"matching {pattern!r}{narrowed}"

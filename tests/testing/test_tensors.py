@@ -1,0 +1,110 @@
+"""Waits and assertions, through the fixtures themselves."""
+
+import asyncio
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import dbgstream
+from dbgstream.testing import BackgroundListener
+
+
+async def test_what_has_arrived(dbg_publisher, dbg_tensors):
+    for step in range(3):
+        await dbg_publisher.tap("loss", float(step))
+        await dbg_publisher.publish("a*", [step])
+        dbg_publisher.step()
+    assert (dbg_tensors["loss"], list(dbg_tensors)) == (2, ["loss", "a*"])
+    assert "a*" in dbg_tensors and "l*" not in dbg_tensors
+    assert [event.value.tolist() for event in dbg_tensors.events(step=1)] == [1, [1]]
+
+
+async def test_waiting_for_a_task(dbg_publisher, dbg_tensors):
+    waiting = asyncio.create_task(dbg_tensors.wait("lo*", step=1))
+    await dbg_publisher.tap("loss", 5)
+    assert not waiting.done()
+    await dbg_publisher.tap("loss", 6, step=1)
+    assert (await waiting).value == 6
+    assert (await dbg_tensors.wait("loss", timeout=0)).value == 5
+
+
+def test_an_unchanged_program_finds_the_listener(dbg_tensors):
+    program = "import dbgstream; d = dbgstream.connect_sync(); d.ready(); d.tap('x', 7); input()"
+    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE) as child:
+        assert dbg_tensors.wait_sync("x", timeout=60).value == 7
+        child.communicate(b"\n")
+
+
+@pytest.mark.dbgstream(watch=["dense/*", dbgstream.Rule("loss")], timeout=0.05)
+async def test_failures_list_what_did_arrive(dbg_publisher, dbg_tensors):
+    with pytest.raises(AssertionError, match=r"within 0\.05 s\nnothing has arrived"):
+        await dbg_tensors.wait("loss")
+    for name in ("shut", "dense/out", "dense/out", "loss"):
+        await dbg_publisher.tap(name, np.ones((2, 3), np.float32))
+    with pytest.raises(AssertionError) as failure:
+        await dbg_tensors.wait("dense/otu")
+    assert str(failure.value).splitlines() == [
+        "no tensor matching 'dense/otu' arrived within 0.05 s",
+        "did you mean 'dense/out'?",
+        "these did arrive:",
+        "  'dense/out': float32[2, 3], 2 in all, the last at step 0",
+        "  'loss': float32[2, 3], 1 in all, the last at step 0",
+    ]
+    with pytest.raises(AssertionError, match=r"'loss', step=4 arrived within 0\.01 s"):
+        dbg_tensors.wait_sync("loss", step=4, timeout=0.01)
+    with pytest.raises(AssertionError, match="'shut' is offered, but its gate was closed"):
+        dbg_tensors["shut"]
+    with pytest.raises(AssertionError, match="without its value: stats only"):
+        dbg_tensors["loss"]
+
+
+@pytest.mark.dbgstream(watch=dbgstream.Rule("*", "stats"))
+def test_no_nan_anywhere(dbg_sync_publisher, dbg_tensors):
+    dbg_sync_publisher.tap("mask", [0, -np.inf])
+    dbg_tensors.assert_no_nan()
+    with pytest.raises(AssertionError, match=r"'mask' at step 0: 0 NaN, 0 \+inf, 1 -inf"):
+        dbg_tensors.assert_finite()
+    for number in range(25):
+        dbg_sync_publisher.tap(f"layer{number}", [np.nan, 1], step=3)
+    dbg_tensors.assert_no_nan(step=0)
+    with pytest.raises(AssertionError) as failure:
+        dbg_tensors.assert_no_nan()
+    lines = str(failure.value).splitlines()
+    assert lines[1].startswith("  'layer0' at step 3: 1 NaN")
+    assert lines[-1] == "  and 5 more"
+
+
+@pytest.mark.parametrize("assertion", ["assert_no_nan", "assert_finite", "assert_snapshot"])
+def test_an_assertion_never_passes_for_want_of_tensors(dbg_sync_publisher, dbg_tensors, assertion):
+    dbg_sync_publisher.tap("x", 1.0)
+    with pytest.raises(AssertionError, match="no tensor matching 'y' has arrived"):
+        getattr(dbg_tensors, assertion)("y")
+    dbg_sync_publisher.note("gap", {"dropped": 2})
+    with pytest.raises(AssertionError, match="2 tensors were dropped"):
+        getattr(dbg_tensors, assertion)()
+
+
+def test_assertions_go_on_after_the_program_closes_its_publisher(dbg_sync_publisher, dbg_tensors):
+    dbg_sync_publisher.tap("x", 1.0)
+    dbg_sync_publisher.close()
+    assert dbg_tensors["x"] == 1
+
+
+async def test_a_test_edits_a_tensor(dbg_publisher, dbg_tensors):
+    async with dbgstream.Client() as client, client.breakpoints("x") as pauses:
+        job = asyncio.create_task(dbg_publisher.tap("x", 1.0))
+        await (await anext(pauses)).resume(value=2.0)
+        assert await job == 2
+
+
+def test_a_listener_leaves_no_thread_behind():
+    before = set(threading.enumerate())
+    with BackgroundListener([]) as listener:
+        listener.unwatch(listener.watch("x"))
+        assert listener.status().rules == ()
+    for thread in set(threading.enumerate()) - before:
+        thread.join(30)
+        assert not thread.is_alive()
