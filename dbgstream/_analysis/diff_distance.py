@@ -15,7 +15,7 @@ from .._core.stats import Stats
 
 _BLOCK = 1 << 16
 # The share of a difference that one cause must explain to be named.
-_MOSTLY = 0.8
+_MOSTLY = 0.6
 # In a tensor that a few elements dominate, any error looks like a change of scale.
 _SPREAD = 32
 # Means and deviations are themselves rounded, even those of integers.

@@ -20,6 +20,8 @@ _RESCALED_JUMP = 2
 _ACCUMULATION = 32
 _FLIPS = 0.05
 _DRIFT = 0.25
+# The gradients of T5, which has ReLUs, reach 0.18 in bfloat16.
+_GRADIENT_DRIFT = 0.5
 _GRADIENT = "/grad"
 _CANCELLING = re.compile("sub|add|sum|mean", re.IGNORECASE)
 
@@ -39,17 +41,11 @@ def rounding_limit(dtype: str) -> float:
     return _JUMP * _roundoff(dtype)
 
 
-def _family(name: str) -> tuple[str, bool]:
-    """The module of a parameter or of its gradient, and which of the two it is."""
-    return name.removesuffix(_GRADIENT).rpartition(".")[0], name.endswith(_GRADIENT)
-
-
 class Judge:
     """Must see the pairs in A's order of execution."""
 
     def __init__(self, names: Iterable[Name], tolerance: float | None) -> None:
         self._tolerance = tolerance
-        self._ceiling = _DRIFT if tolerance is None else math.inf
         self._terms = {
             name.name: [text.removesuffix(":0") for text in name.inputs if not text.startswith("^")]
             for name in names
@@ -59,52 +55,55 @@ class Judge:
         self._parted = self._trained = False
         self._sizes: Mapping[str, float] = {}
         self._earlier_sizes: Mapping[str, float] = {}
-        self._weight_sizes: dict[tuple[str, bool], float] = {}
+        self._gradient_size = self._last_size = 0.0
 
     def begin_step(self, sizes: Mapping[Key, float]) -> None:
         """`sizes` is the root mean square of each of A's tensors at this step."""
         self._trained = self._inherited > 0
         self._earlier_sizes = self._sizes
         self._sizes = {key.label: size for key, size in sizes.items()}
-        self._weight_sizes = {
-            _family(name): size
-            for name, size in self._sizes.items()
-            if name.removesuffix(_GRADIENT).endswith("weight")
-        }
+        endings = f"bias{_GRADIENT}", f"weight{_GRADIENT}"
+        self._gradient_size = max(
+            (size for name, size in self._sizes.items() if name.endswith(endings)), default=0.0
+        )
 
     def layer(self, a: TensorEvent, b: TensorEvent, distance: Distance) -> Layer:
         error, name = distance.error, key_of(a).label
         # A tensor that both sides rounded alike adds nothing to the difference.
         if error or a.dtype != b.dtype:
             self._unit = max(self._unit, _roundoff(a.dtype), _roundoff(b.dtype))
-        limit = self._limit(name, distance)
+        jump = limit = self._tolerance or 0.0
+        if self._tolerance is None:
+            ceiling = _GRADIENT_DRIFT if name.endswith(_GRADIENT) else _DRIFT
+            jump = min(self._jump(name, distance), self._inherited + 2 * _DRIFT)
+            limit = min(jump, ceiling)
         detail = distance.detail
         verdict: LayerVerdict
         if distance.mismatch:
             verdict = "diverged"
         elif not error:
             verdict = "identical"
-        elif error <= min(limit, self._ceiling):
-            verdict = "rounding"
-        elif self._tolerance is None and self._is_noise(name, distance):
-            verdict, detail = "noise", "too small beside what it is computed from to compare"
         elif error <= limit:
+            verdict = "rounding"
+        elif self._tolerance is None and self._is_noise(name, distance, math.prod(a.shape)):
+            verdict, detail = "noise", "too small beside what it is computed from to compare"
+        elif error <= jump:
             verdict = "drift"
         else:
             verdict = "diverged"
             detail = self._accusation(distance, limit)
+        self._last_size = distance.size or self._last_size
         self._parted |= verdict in ("drift", "diverged")
         if verdict == "rounding" and not self._parted:
             self._inherited = max(self._inherited, error)
         return Layer(
             *(name, key_of(b).label, a.step, a.iteration, verdict, distance.basis, error),
-            *(min(limit, self._ceiling), distance.max_abs, a.dtype, b.dtype, a.shape, b.shape),
+            *(limit, distance.max_abs, a.dtype, b.dtype, a.shape, b.shape),
             detail,
         )
 
-    def _limit(self, name: str, distance: Distance) -> float:
-        if self._tolerance is not None:
-            return self._tolerance
+    def _jump(self, name: str, distance: Distance) -> float:
+        """The error that the rounding so far could grow to in one layer."""
         gradient = name.endswith(_GRADIENT)
         base = max(self._unit, self._inherited)
         if distance.rescaled:
@@ -116,21 +115,22 @@ class Judge:
             return max(_JUMP * base, _FLIPS, 2 * math.sqrt(base))
         return 0.0 if distance.discrete else _JUMP * base
 
-    def _is_noise(self, name: str, distance: Distance) -> bool:
+    def _is_noise(self, name: str, distance: Distance, elements: int) -> bool:
         """Whether this is what is left when larger numbers cancel, so that only error remains."""
         if distance.discrete:
             return False
         apart = distance.error * distance.size
+        # A loss is a small difference of logits.
+        if elements == 1 and self._inherited and apart <= self._unit * self._last_size:
+            return True
+        # A bias ahead of a softmax or a norm has a true gradient of zero, and Adam turns the
+        # noise in its place into steps of full size.
+        if name.endswith("bias") and self._trained:
+            return apart <= _FLIPS * self._sizes.get(f"{name.removesuffix('bias')}weight", 0.0)
         terms = [self._sizes.get(term, 0.0) for term in self._terms.get(name, ())]
         related = max(min(terms, default=0.0), self._earlier_sizes.get(name, 0.0))
-        if name.removesuffix(_GRADIENT).endswith("bias"):
-            # A bias ahead of a softmax or a norm has a true gradient of zero, and Adam
-            # turns the noise in its place into steps of full size.
-            weight = self._weight_sizes.get(_family(name), 0.0)
-            if self._trained and name.endswith("bias") and apart <= _FLIPS * weight:
-                return True
-            if name.endswith(_GRADIENT):
-                related = max(related, weight)
+        if name.endswith(f"bias{_GRADIENT}"):
+            related = max(related, self._gradient_size)
         allowed = max(_JUMP * self._unit, self._inherited)
         return related > 4 * distance.size and apart <= allowed * related
 

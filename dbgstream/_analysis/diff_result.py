@@ -53,7 +53,7 @@ class Layer:
     @property
     def place(self) -> str:
         other = f" ({self.name_b!r} in B)" if self.name_b != self.name else ""
-        loop = "" if self.iteration is None else f", iteration {self.iteration}"
+        loop = f", iteration {self.iteration}" if self.iteration else ""
         return f"{self.name!r}{other} at step {self.step}{loop}"
 
     def to_json(self) -> dict[str, Any]:

@@ -177,3 +177,15 @@ def test_a_tolerance_replaces_the_judgement(compare):
     assert "the tolerance is 0.1" in compare(step, tolerance=0.1).first.detail
     assert compare(step, tolerance=0.6).verdict == "rounding"
     assert compare({"x": (X, X[:2])}, tolerance=5).verdict == "diverged"
+
+
+def test_a_small_loss_carries_the_error_of_its_logits(compare):
+    logits = {"logits": (30 * X, 30 * noisy(1e-6))}
+    assert compare(logits | {"loss": (0.01, 0.01002)}).layers[1].verdict == "noise"
+    assert compare(logits | {"loss": (0.01, 0.011)}).first.name == "loss"
+
+
+def test_a_fault_after_much_rounding_is_still_no_drift(compare):
+    step = {f"{n}/grad": (X, noisy(0.01 * 4**n).astype(BF16)) for n in range(3)}
+    assert compare(step).verdict == "rounding"
+    assert compare(step | {"wrong/grad": (X, NOISE)}).verdict == "diverged"
