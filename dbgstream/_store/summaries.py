@@ -173,8 +173,8 @@ class _Cells:
         self._shape = rows, cuts.count
         size = rows * cuts.count
         self._first_id = np.full(rows, _NEVER)
-        self._events, self._nan, self._inf = np.zeros((3, size), np.int64)
-        self._first_nan, self._first_inf = np.full((2, size), _NEVER)
+        self._events, self._nan, self._inf = (np.zeros(size, np.int64) for _ in range(3))
+        self._first_nan, self._first_inf = np.full(size, _NEVER), np.full(size, _NEVER)
         self._absmax = np.full(size, np.nan)
 
     def add(self, rows: Array, records: Array) -> None:
@@ -196,7 +196,7 @@ class _Cells:
         return np.argsort(self._first_id, kind="stable")[: np.sum(self._first_id < _NEVER)]
 
     def map(self, names: list[str], rows: Array) -> HealthMap:
-        first_bad: Array = np.where(self._nan, self._first_nan, self._first_inf)
+        first_bad = np.where(self._nan > 0, self._first_nan, self._first_inf)
         planes = (self._events, self._nan, self._inf, self._absmax, first_bad)
         chosen = (plane.reshape(self._shape)[rows] for plane in planes)
         return HealthMap(names, self._cuts.first, self._cuts.width, *chosen)

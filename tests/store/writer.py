@@ -3,6 +3,7 @@
 import os
 import resource
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -76,6 +77,9 @@ def on_a_full_disk(directory, what, how):
 
 def in_a_read_only_directory(directory, acknowledged):
     if os.geteuid() == 0:  # root may write anywhere
+        # A rehearsal, because the other user may be unable to read modules that load late.
+        with tempfile.TemporaryDirectory() as scratch, Recorder(scratch) as recorder:
+            check(scratch, write_next(recorder))
         for path in (directory, *Path(directory).iterdir()):
             os.chown(path, 65534, -1)
         os.setuid(65534)
