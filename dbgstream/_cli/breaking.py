@@ -58,7 +58,10 @@ def break_(
         except KeyboardInterrupt:
             say()
             code = Code.INTERRUPTED
-    say("Left. Nothing is held any more", "; your edit was not sent." if session.unsent else ".")
+    say(
+        "Removed the breakpoint and released what it held",
+        "; your edit was not sent." if session.unsent else ".",
+    )
     raise typer.Exit(code)
 
 
@@ -111,7 +114,7 @@ class _Session:
             async for pause in self._pauses:
                 if not pause.ended:
                     return pause
-            raise Unavailable("the listener has closed")
+            raise Unavailable("the listener has closed, or this breakpoint's rule was removed")
 
         waiting = self._portal.start_task_soon(wait)
         try:

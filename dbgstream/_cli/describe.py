@@ -1,5 +1,6 @@
 """Tensors, statistics and rules in a few words."""
 
+import math
 from collections.abc import Iterable
 from itertools import groupby
 from typing import Protocol
@@ -71,7 +72,7 @@ def bad_counts(nan: int, neg_inf: int, pos_inf: int) -> str:
 
 def moments(stats: Stats) -> str:
     """Empty if no element is a finite number."""
-    if stats.min != stats.min:
+    if math.isnan(stats.min):
         return ""
     return "  ".join(f"{s} {number(getattr(stats, s))}" for s in ("min", "max", "mean", "std"))
 
@@ -112,30 +113,31 @@ def _content(event: TensorEvent) -> str:
 
 
 class EventLines:
-    """One line a tensor, in columns that widen as longer names pass, under a line a job."""
+    """One line a tensor, in columns that widen as longer names pass, under a line a run."""
 
-    _WIDEST_NAME = 48
+    _WIDEST = 40
 
     def __init__(self) -> None:
-        self._job = ""
+        self._run = ""
         self._name_width = 16
         self._type_width = 14
 
     def __call__(self, event: TensorEvent) -> list[Line]:
         lines: list[Line] = []
-        if event.run != self._job:
-            self._job = event.run
+        if event.run != self._run:
+            self._run = event.run
             lines.append([(f"run {event.run}", "bold")])
         name = label(event.name, event.slot, event.op)
         kind = tensor_type(event.dtype, event.shape)
-        self._name_width = max(self._name_width, min(len(name), self._WIDEST_NAME))
-        self._type_width = max(self._type_width, min(len(kind), self._WIDEST_NAME))
+        self._name_width = max(self._name_width, min(len(name), self._WIDEST))
+        self._type_width = max(self._type_width, min(len(kind), self._WIDEST))
         step = str(event.step) + (f".{event.iteration}" if event.iteration is not None else "")
         line: list[Part] = [
             (f"step {step:<5} " + f"rank {event.rank} " * bool(event.rank), "dim"),
             (name, NAME),
             " " * (self._name_width - len(name)) + f"  {kind:<{self._type_width}}  ",
         ]
-        if bad := nonfinite(event.stats):
-            line += [(bad, BAD), "  "]
-        return [*lines, [*line, _content(event)]]
+        bad = nonfinite(event.stats)
+        if bad and event.value is not None and not event.shape:
+            return [*lines, [*line, (_content(event), BAD)]]
+        return [*lines, [*line, (bad, BAD), "  " * bool(bad), _content(event)]]

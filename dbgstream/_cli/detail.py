@@ -60,7 +60,8 @@ def print_nonfinite(array: Array, stats: Stats) -> None:
         say("Every element is finite.")
         return
     positions = values.nonfinite_positions(array, _POSITIONS)
-    say((nonfinite(stats), BAD), f", all within {_box_text(box, array.shape)}:")
+    within = f", all within {_box_text(box, array.shape)}" if stats.nonfinite > 1 else ""
+    say((nonfinite(stats), BAD), f"{within}:")
     for position in positions:
         say(f"  {list(position)} = {element(array.item(position))}")
     if stats.nonfinite > len(positions):

@@ -60,6 +60,7 @@ class History:
         self._most_rows = most_rows
         self._rows: list[_Row] = []
         self._row_events = 1
+        self._loops = False
         self.events = 0
         self.first_bad: TensorEvent | None = None
         self.last: TensorEvent | None = None
@@ -67,6 +68,7 @@ class History:
     def add(self, event: TensorEvent) -> None:
         self.events += 1
         self.last = event
+        self._loops |= bool(event.iteration)
         row, rows = _Row.of(event), self._rows
         if self.first_bad is None and any(row.bad):
             self.first_bad = event
@@ -79,13 +81,18 @@ class History:
             rows.append(row)
 
     def print(self) -> None:
-        headers = ["STEP", ">ITERATION", ">MIN", ">MAX", ">MEAN", ">STD", "NOT FINITE"]
-        print_table(headers, map(self._cells, self._rows))
+        single = all(row.finite + sum(row.bad) == 1 for row in self._rows)
+        numbers = [">VALUE"] if single else [">MIN", ">MAX", ">MEAN", ">STD"]
+        print_table(
+            ["STEP", ">ITERATION", *numbers, "NOT FINITE"],
+            [self._cells(row, len(numbers)) for row in self._rows],
+        )
 
-    def _cells(self, row: _Row) -> Line:
+    def _cells(self, row: _Row, columns: int) -> Line:
+        numbers = (row.low, row.high, row.mean, row.std)[:columns]
         return [
             span(row.first, row.last),
-            str(row.iteration) if row.iteration and self._row_events == 1 else "",
-            *(number(x) if row.finite else "-" for x in (row.low, row.high, row.mean, row.std)),
+            str(row.iteration) if self._loops and self._row_events == 1 else "",
+            *(number(x) if row.finite else "-" for x in numbers),
             (bad_counts(*row.bad), BAD),
         ]

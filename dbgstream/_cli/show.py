@@ -170,8 +170,8 @@ def _print_event(event: TensorEvent, where: values.Index | None) -> None:
         f": {tensor_type(event.dtype, event.shape)}",
         f" on {event.device}" * bool(event.device),
     )
-    if event.value is not None and where is not None:
-        detail.print_slice(event.value, where)
+    if event.value is not None and (where is not None or not event.shape):
+        detail.print_slice(event.value, where or ())
         return
     if event.stats:
         detail.print_stats(event.stats)
@@ -180,7 +180,7 @@ def _print_event(event: TensorEvent, where: values.Index | None) -> None:
         if event.missing == STATS_ONLY:
             say(_how_to_open(event.name))
         return
-    if event.stats.nonfinite and event.value.ndim:
+    if event.stats.nonfinite:
         say()
         detail.print_nonfinite(event.value, event.stats)
     if event.stats.min < event.stats.max and event.stats.count > 16:

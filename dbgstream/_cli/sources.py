@@ -26,6 +26,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+# Where `dbgstream run` records unless it is told otherwise.
+RUNS = Path("dbgstream-runs")
+
 
 @asynccontextmanager
 async def connect(url: str | None, token: str | None) -> AsyncIterator["Client"]:
@@ -61,7 +64,8 @@ def open_source(
         with start_blocking_portal() as portal, entered(portal, connect(url, token)) as client:
             yield LiveSource(portal, client)
     except Unavailable as error:
-        error.add_note("To read a recording instead, pass --record DIR.")
+        directory = RUNS if RUNS.is_dir() else "DIR"
+        error.add_note(f"To read a recording instead, pass --record {directory}")
         raise
 
 

@@ -1,5 +1,6 @@
 """`export` and `import`."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from .._core.errors import InvalidArgument
 from .describe import counted
 from .matching import caution, no_match
 from .options import (
@@ -63,6 +65,10 @@ def export(
     """Write recorded values or statistics to a file."""
     from .._store.export import export as write
 
+    if "*" in output.name:
+        raise InvalidArgument(f"the file comes before the pattern: export out.npz {str(output)!r}")
+    if os.path.lexists(output) and not overwrite:
+        raise InvalidArgument(f"{output} exists: choose another path, or pass --overwrite")
     with open_source(record, url, token) as source:
         if not source.names(pattern, run=run, rank=rank):
             raise no_match(pattern, source.names(), run, rank)

@@ -1,5 +1,6 @@
 """Ways to run the command: in this process, as a child, and on a pseudo-terminal."""
 
+import codecs
 import json
 import os
 import pty
@@ -61,18 +62,17 @@ class Child:
             stdin=theirs if terminal else subprocess.PIPE,
             stdout=theirs,
             stderr=theirs,
-            env=os.environ | {"TERM": "xterm", "NO_COLOR": "1"} | (env or {}),
+            env=os.environ
+            | {"TERM": "xterm", "NO_COLOR": "1", "PYTHONUNBUFFERED": ""}
+            | (env or {}),
             cwd=cwd,
         )
         os.close(theirs)
         self._output = ours
         self._input = ours if terminal else self.process.stdin.fileno()
-        self._received = b""
+        self._decoder = codecs.getincrementaldecoder("utf-8")()
+        self.text = ""
         self._position = 0
-
-    @property
-    def text(self):
-        return self._received.decode(errors="replace").replace("\r\n", "\n")
 
     def _read(self, deadline):
         ready = select.select([self._output], [], [], max(deadline - time.monotonic(), 0))[0]
@@ -81,7 +81,7 @@ class Child:
             data = os.read(self._output, 1 << 16)
         except OSError:  # how Linux ends a pty
             data = b""
-        self._received += data
+        self.text += self._decoder.decode(data).replace("\r", "")
         return bool(data)
 
     def expect(self, pattern):

@@ -135,14 +135,33 @@ def test_ending_the_client_releases_the_rank_that_it_held(job, spawn, in_thread,
     assert held.result(DEADLINE) is BAD
 
 
-def test_the_prompt_says_when_a_pause_has_timed_out(serve, spawn):
-    serve("--break-timeout", 2)
+def test_the_prompt_says_when_someone_else_ends_the_pause(job, spawn, in_thread):
+    terminal = spawn("break", "x", terminal=True)
+    terminal.expect("Waiting for x")
+    held = in_thread(job.tap, "x", BAD)
+    terminal.expect(PROMPT)
+    cli("unwatch", cli_json("status")["rules"][0]["id"])
+    assert held.result(DEADLINE) is BAD
+    terminal.expect("this pause has ended")
+    terminal.send("fix")
+    terminal.expect("rule was removed")
+    assert terminal.wait() == 3
+    assert "Replaced" not in terminal.text
+
+
+@pytest.mark.parametrize("paused", [False, True])
+def test_the_listener_going_away_ends_the_session(serve, spawn, in_thread, paused):
+    server = serve()
     terminal = spawn("break", "x", terminal=True)
     terminal.expect("Waiting for x")
     with dbgstream.connect_sync() as job:
         job.ready()
-        assert job.tap("x", BAD) is BAD
-    terminal.expect("this pause has ended")
-    terminal.send("fix")
-    terminal.expect("Waiting for x")
-    assert "Replaced" not in terminal.text
+        tapped = in_thread(job.tap, "x" if paused else "y", BAD)
+        if paused:
+            terminal.expect(PROMPT)
+        server.stop(signal.SIGKILL)
+        assert tapped.result(DEADLINE) is BAD
+    if paused:
+        terminal.expect("this pause has ended")
+        terminal.send("c")
+    assert terminal.wait() == 3

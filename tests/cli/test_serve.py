@@ -1,3 +1,4 @@
+import asyncio
 import re
 import signal
 import stat
@@ -70,10 +71,13 @@ def test_a_second_server_names_what_is_taken_and_leaves_the_first_alone(serve, s
 def test_a_terminal_that_nobody_reads_holds_up_nothing(serve):
     server = serve("--watch", "*", "--json")
     publish("x", np.ones(1 << 12, np.float32), times=6000)
-    server.expect(r'\{"skipped": \d+\}\n')
+    printed = skipped = 0
+    while printed + skipped < 6000:
+        line = strict_json(server.expect(r'\{"(name|skipped)".*\n')[0])
+        printed, skipped = printed + ("name" in line), skipped + line.get("skipped", 0)
+    assert printed + skipped == 6000
+    assert skipped
     assert server.stop() == 0
-    lines = [strict_json(line) for line in server.text.splitlines() if line.startswith("{")]
-    assert sum(line.get("skipped", "name" in line) for line in lines) == 6000
 
 
 @pytest.mark.parametrize("closed", [False, True])
@@ -99,6 +103,14 @@ def test_tls(serve, tmp_path, monkeypatch):
     assert "certificate" in cli("status", *flags, code=3).stderr
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
     assert server.url in cli_json("status", *flags)["urls"]
+
+
+async def test_the_break_timeout(serve):
+    serve("--break-timeout", 0.1)
+    async with dbgstream.Client() as client, client.breakpoints("x"), dbgstream.Publisher() as job:
+        await job.ready()
+        assert job.is_open("x")
+        assert await asyncio.wait_for(job.tap("x", 1.0), 60) == 1.0
 
 
 def test_the_size_cap(serve, tmp_path):

@@ -114,7 +114,7 @@ def test_choosing_among_runs_ranks_slots_and_iterations(record):
         (np.array([1j, complex(np.inf, 0)]), "[1] = inf+0j"),
         (np.array([b"a\nb", b"\xff"], object), r'["a\nb" "\xff"]'),
         (np.zeros((0, 3)), "0 elements"),
-        (np.float32("nan"), "1 NaN"),
+        (np.float32("nan"), "STEP  VALUE  NOT FINITE\n0         -  1 NaN"),
         (np.array([-1.7e308, 1.7e308] * 10), "1.7e+308"),
         (np.array([1, 1 + 2**-52] * 10), "1.0000000000000002"),
         (np.zeros((2,) * 16), "Too many elements to print"),

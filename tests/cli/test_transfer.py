@@ -71,6 +71,7 @@ def test_mistakes_lose_nothing(training, tmp_path):
     assert "Did you mean 'loss'" in cli("export", path, "los", *training, code=1).stderr
     assert "safetensors" in cli("export", tmp_path / "out.xlsx", *training, code=2).stderr
     assert "nowhere" in cli("export", path, "--record", tmp_path / "nowhere", code=5).stderr
+    assert "before the pattern" in cli("export", "*", "--format", "npz", *training, code=2).stderr
     assert not path.exists()
     path.write_text("precious")
     assert "--overwrite" in cli("export", path, *training, code=2).stderr

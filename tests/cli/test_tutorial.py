@@ -29,7 +29,8 @@ def test_from_a_running_job_to_the_next_days_export(serve, spawn, tmp_path):
     run("Added rule")
     run(r"features +float32\[16,4\] +1 NaN")
     eventually(lambda: cli_json("status")["runs"][0]["events"] >= 50 * 5)
-    run("First not finite at step")
+    run("features made the first NaN")
+    run(r"^\d+-\d+ .* \d+ NaN$")
 
     prompt = spawn(*next(typed), terminal=True, cwd=tmp_path)
     step = int(prompt.expect(r"Paused run regression, rank 0, step (\d+), at features")[1])
@@ -45,7 +46,7 @@ def test_from_a_running_job_to_the_next_days_export(serve, spawn, tmp_path):
 
     assert server.stop() == 0
     for command in commands:
-        command[:] = [str(step) if word == "190" else word for word in command]
+        command[:] = [str(step) if word == "340" else word for word in command]
     run(r"^regression +0 +\d+-\d+")
     run(r"^-1\.$")
     run("Wrote")
