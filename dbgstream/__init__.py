@@ -1,0 +1,60 @@
+"""An asyncio debugger for tensors in running programs.
+
+Names load on first use: the pytest plugin and the command line import this package too.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import graph as graph
+    from . import jax as jax
+    from . import testing as testing
+    from . import torch as torch
+    from ._analysis.diff import diff as diff
+    from ._analysis.why import why as why
+    from ._core.errors import *  # noqa: F403
+    from ._core.events import Name as Name
+    from ._core.events import Note as Note
+    from ._core.events import RunInfo as RunInfo
+    from ._core.events import TensorEvent as TensorEvent
+    from ._core.rules import ActiveRule as ActiveRule
+    from ._core.rules import Rule as Rule
+    from ._core.stats import Stats as Stats
+    from ._core.status import *  # noqa: F403
+    from ._listen import *  # noqa: F403
+    from ._publish import *  # noqa: F403
+    from ._store import Recording as Recording
+
+_EXPORTS = {
+    "_analysis.diff": ["diff"],
+    "_analysis.why": ["why"],
+    "_core.errors": [
+        *("Closed", "ConnectTimeout", "Error", "FlushTimeout", "InvalidArgument", "Lagged"),
+        *("LimitExceeded", "NotFound", "OutOfRange", "PauseEnded", "ProtocolError"),
+        *("RecordingError", "Unauthorized", "Unavailable", "Undelivered", "Unsupported"),
+    ],
+    "_core.events": ["Name", "Note", "RunInfo", "TensorEvent"],
+    "_core.rules": ["ActiveRule", "Rule"],
+    "_core.stats": ["Stats"],
+    "_core.status": ["JobStatus", "PauseStatus", "Status"],
+    "_listen": ["Breakpoints", "Client", "Listener", "Pause", "Subscription"],
+    "_publish": ["Counters", "Publisher", "SyncPublisher", "connect_sync"],
+    "_store": ["Recording"],
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+_SUBPACKAGES = ("graph", "jax", "testing", "torch")
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> Any:
+        if name in _SUBPACKAGES:
+            return import_module(f".{name}", __name__)
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(import_module(f".{_HOMES[name]}", __name__), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 from . import limits
@@ -164,6 +165,16 @@ def check_index(what: str, number: Any, lowest: int = 0, bits: int = 31) -> int:
             f"{what} must be a whole number from {lowest} to {(1 << bits) - 1}, not {number!r}"
         )
     return int(number)
+
+
+def check_seconds(what: str, seconds: object) -> None:
+    if not isinstance(seconds, Real) or not float(seconds) >= 0:
+        raise InvalidArgument(f"{what} must be a number of seconds, 0 or more, not {seconds!r}")
+
+
+def check_choice(what: str, choice: object, choices: tuple[str, ...]) -> None:
+    if choice not in choices:
+        raise InvalidArgument(f"unknown {what} {choice!r}: use {' or '.join(choices)}")
 
 
 def split_key(key: str) -> tuple[str, int, str] | None:

@@ -1,0 +1,7 @@
+"""The job's side: gates, queues, and a sender for each URL."""
+
+from .blocking import SyncPublisher, connect_sync
+from .outbox import Counters
+from .publisher import Publisher
+
+__all__ = ["Counters", "Publisher", "SyncPublisher", "connect_sync"]

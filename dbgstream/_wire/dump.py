@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import quote, unquote
@@ -22,7 +22,7 @@ _TIME = re.compile(r"_([0-9]+)(?:-([0-9]+))?$")
 _BLOCK_BYTES = 4096
 
 
-def _escape(part: str) -> str:
+def escape(part: str) -> str:
     """One safe part of a path. The event inside the file keeps the true name."""
     safe = quote(part, safe=" !$&'()+,:;=@[]^{}")
     if not safe.strip(".") or safe.startswith("_tfdbg_"):
@@ -33,14 +33,14 @@ def _escape(part: str) -> str:
 
 
 def _device_directory(device: str) -> str:
-    return _DEVICE + (_escape(device.replace(":", "_").replace("/", ",")) if device else "")
+    return _DEVICE + (escape(device.replace(":", "_").replace("/", ",")) if device else "")
 
 
 def _tensor_path(event: TensorEvent) -> Path:
-    parts = [_escape(part) for part in event.name.split("/")]
+    parts = [escape(part) for part in event.name.split("/")]
     if len("/".join(parts)) > 600:  # with the root, within every system's limit on paths
-        parts = [_escape(event.name)]
-    parts[-1] += f"_{event.slot}_{_escape(event.op).replace('_', '%5F')[:60]}"
+        parts = [escape(event.name)]
+    parts[-1] += f"_{event.slot}_{escape(event.op).replace('_', '%5F')[:60]}"
     return Path(_device_directory(event.device), *parts)
 
 
@@ -93,8 +93,10 @@ class DumpWriter:
             return
 
 
-def read_dump(root: str | os.PathLike[str]) -> Iterator[Item]:
-    """Everything in the directory, by time. An error names the file."""
+def read_dump(
+    root: str | os.PathLike[str], on_error: Callable[[Error], None] | None = None
+) -> Iterator[Item]:
+    """Everything in the directory, by time. A bad file is raised, or passed to `on_error`."""
     root = Path(root)
     files = [*root.glob(f"{_METADATA}*"), *root.glob(f"{_DEVICE}*/**/*")]
     timed = [
@@ -120,7 +122,9 @@ def read_dump(root: str | os.PathLike[str]) -> Iterator[Item]:
                     yield replace(item, data={"device": device}, step=step)
                     yield from (name for name, _ in debug_nodes.watched(item.blob, device))
         except Error as error:
-            raise type(error)(f"{path}: {error}") from None
+            if on_error is None:
+                raise type(error)(f"{path}: {error}") from None
+            on_error(type(error)(f"{path}: {error}"))
 
 
 def _device_of(directory: str) -> str:

@@ -15,6 +15,7 @@ from .ring import Slot
 
 VALUE, STATS, NOTHING, NOTE = range(4)
 _STATS = struct.Struct("<5Q5d")
+STATS_BYTES = _STATS.size
 _LENGTH = struct.Struct("<I")
 
 

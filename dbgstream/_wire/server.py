@@ -6,7 +6,7 @@ import fcntl
 import logging
 import os
 import socket
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from ssl import SSLContext
@@ -127,6 +127,13 @@ class Server:
     def stop_accepting(self) -> None:
         self._accepting = False
         self._listening.close()
+
+    async def wind_down(self, methods: Collection[str], grace: float) -> None:
+        """Lets calls of these methods read what has arrived, and waits for them to end."""
+        chosen = {task for task, call in self._calls.items() if call.headers[":path"] in methods}
+        for task in chosen:
+            self._calls[task].interrupt(Unavailable("the listener is closing"))
+        await self._changed.until(lambda: self._calls.keys().isdisjoint(chosen), grace)
 
     async def close(self, grace: float) -> None:
         """Gives calls `grace` seconds to end by themselves, and their last words a moment more."""

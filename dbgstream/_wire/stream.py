@@ -143,13 +143,13 @@ class Stream:
     async def receive(self) -> Bytes | None:
         """The next message, or None after the last. Raises the server's error, if it sent one."""
         while True:
-            if self._interruption:
-                raise self._interruption
             if (message := self.poll()) is not None:
                 return message
             if self._ended or self._lost:
                 self._check_end()
                 return None
+            if self._interruption:
+                raise self._interruption
             # Only a reader with nothing to read opens the window, which bounds the buffer.
             if not self._connection.is_closing():
                 self._connection.ack(self._id, self.unacked_size())
@@ -162,7 +162,7 @@ class Stream:
         return message
 
     def interrupt(self, error: errors.Error) -> None:
-        """Makes `receive` raise from now on."""
+        """Makes `receive` raise where it would have waited."""
         self._interruption = error
         self.changed.notify()
 

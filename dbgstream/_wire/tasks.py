@@ -1,6 +1,7 @@
 """Waiting for state to change, and tasks whose owner is an object."""
 
 import asyncio
+import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -17,36 +18,35 @@ class Signal:
 
     def notify(self) -> None:
         for waiter in self._waiters:
-            if not waiter.done():
-                waiter.set_result(None)
+            _wake(waiter)
 
-    async def wait(self) -> None:
-        waiter = asyncio.get_running_loop().create_future()
+    async def wait(self, timeout: float | None = None) -> None:
+        """Until the next `notify`, or at most `timeout`."""
+        loop = asyncio.get_running_loop()
+        waiter = loop.create_future()
         self._waiters[waiter] = None
+        timer = None if timeout is None else loop.call_later(timeout, _wake, waiter)
         try:
             await waiter
         finally:
             del self._waiters[waiter]
+            if timer:
+                timer.cancel()
 
     async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
         """False if the time ran out first."""
-        if timeout is None:
-            while not condition():
-                await self.wait()
-            return True
-        expired = []
-        timer = asyncio.get_running_loop().call_later(
-            timeout,
-            lambda: (expired.append(True), self.notify()),  # type: ignore[func-returns-value]
-        )
-        try:
-            while not condition():
-                if expired:
-                    return False
-                await self.wait()
-            return True
-        finally:
-            timer.cancel()
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while not condition():
+            left = None if deadline is None else deadline - time.monotonic()
+            if left is not None and left <= 0:
+                return False
+            await self.wait(left)
+        return True
+
+
+def _wake(waiter: "asyncio.Future[None]") -> None:
+    if not waiter.done():
+        waiter.set_result(None)
 
 
 async def stop(*tasks: "asyncio.Task[Any]") -> None:

@@ -1,0 +1,237 @@
+"""A listener's methods, from another process."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from contextlib import asynccontextmanager
+from functools import partial
+from ssl import SSLContext
+from typing import Any, Self
+
+import anyio
+
+from .._core.arrays import Bytes
+from .._core.errors import Closed, Error, InvalidArgument, ProtocolError, Unavailable
+from .._core.events import Name, Note, RunInfo, TensorEvent, check_seconds
+from .._core.rules import ActiveRule, Rule
+from .._core.status import Status
+from .._wire import native, proto, tasks
+from .._wire.addresses import default_url, parse_url, token_for
+from .._wire.batch import Decoder, Message
+from .._wire.connection import Connection, connect
+from .._wire.entries import Entry
+from .._wire.messages import parse, v1
+from .._wire.stream import Stream
+from .control import Control, Query
+from .control_messages import RULE_HEADER, query_message, read_status
+from .pauses import Breakpoints, Pause
+from .subscriptions import OnFull, Subscription, weigh
+
+_ANSWER_SECONDS = 60.0
+_FAREWELL_SECONDS = 3.0
+
+
+class Client(Control):
+    """Controls the listener at `url`. Use it in `async with`.
+
+    After a lost connection, subscriptions and breakpoints raise `Unavailable`, and the next
+    call connects again.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        token: str | None = None,
+        ssl: SSLContext | None = None,
+        connect_timeout: float = 5,
+    ) -> None:
+        check_seconds("connect_timeout", connect_timeout)
+        self._address = parse_url(default_url().split(",")[0] if url is None else url)
+        if self._address.scheme == "file":
+            raise InvalidArgument(f"{self.url} is a directory of dumps, not a listener")
+        self._token, self._ssl = token_for(self._address, token), ssl
+        self._connect_timeout = connect_timeout
+        self._shared: Connection | None = None
+        self._connections: set[Connection] = set()
+        self._is_open = False
+
+    @property
+    def url(self) -> str:
+        return self._address.url
+
+    async def __aenter__(self) -> Self:
+        self._is_open = True
+        try:
+            await self.status()
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._is_open = False
+        connections = list(self._connections)
+        for connection in connections:
+            connection.abort()
+        with anyio.CancelScope(shield=True):
+            for connection in connections:
+                await connection.wait_closed()
+
+    async def _dial(self) -> Connection:
+        if not self._is_open:
+            raise Closed("the client is not open: use it in `async with`")
+        with anyio.move_on_after(self._connect_timeout):
+            connection = await connect(self._address, self._ssl, self._token)
+            connection.on_change = self._connections.discard
+            self._connections.add(connection)
+            return connection
+        raise Unavailable(f"{self._address.target} did not answer in {self._connect_timeout:g} s")
+
+    async def _open(self, method: str, headers: dict[str, str] | None = None) -> Stream:
+        if self._shared is None or self._shared.closed:
+            self._shared = await self._dial()
+        return self._shared.open(native.CONTROL + method, headers)
+
+    async def _answer(self, stream: Stream) -> Bytes | None:
+        with anyio.move_on_after(_ANSWER_SECONDS):
+            return await stream.receive()
+        raise self._silent()
+
+    def _silent(self) -> Unavailable:
+        return Unavailable(f"{self._address.target} did not answer in {_ANSWER_SECONDS:g} s")
+
+    async def _call(
+        self, method: str, requests: Iterable[Message], headers: dict[str, str] | None = None
+    ) -> Bytes:
+        with await self._open(method, headers) as stream:
+            for request in requests:
+                with anyio.move_on_after(_ANSWER_SECONDS) as scope:
+                    await stream.send(*request)
+                if scope.cancelled_caught:
+                    raise self._silent()
+            stream.end()
+            return await self._first_answer(stream)
+
+    async def _first_answer(self, stream: Stream) -> Bytes:
+        answer = await self._answer(stream)
+        if answer is None:
+            raise ProtocolError("the listener ended the call without an answer")
+        return answer
+
+    async def status(self) -> Status:
+        return read_status(parse(v1.Status, await self._call("GetStatus", [[]])))
+
+    async def runs(self) -> list[RunInfo]:
+        answer = parse(v1.RunList, await self._call("Runs", [[]]))
+        return [native.convert(run, RunInfo) for run in answer.runs]
+
+    async def _watch(self, rule: Rule) -> ActiveRule:
+        answer = await self._call("Watch", [[bytes(native.rule_message(rule))]])
+        return native.convert(parse(v1.Rule, answer), ActiveRule)
+
+    async def _unwatch(self, number: int) -> None:
+        await self._call("Unwatch", [[bytes(v1.RuleId(number))]])
+
+    async def _items(self, method: str, query: Query) -> AsyncIterator[Any]:
+        # A connection of its own: an abandoned iterator must not use up the shared window.
+        with await self._dial() as connection, connection.open(native.CONTROL + method) as stream:
+            await stream.send(bytes(query_message(query)))
+            stream.end()
+            decoder = Decoder()
+            while (message := await self._answer(stream)) is not None:
+                names, items = decoder.decode(message)
+                for item in names or items:
+                    yield item
+
+    async def _names(self, query: Query) -> list[Name]:
+        return [name async for name in self._items("Names", query)]
+
+    def _events(self, query: Query) -> AsyncIterator[TensorEvent]:
+        return self._items("Events", query)
+
+    async def _notes(self, query: Query) -> list[Note]:
+        return [note async for note in self._items("Notes", query)]
+
+    @asynccontextmanager
+    async def _lasting(self, method: str, request: bytes) -> AsyncIterator[tuple[Stream, Bytes]]:
+        """A call on a connection of its own, so that control never waits behind its data."""
+        with await self._dial() as connection, connection.open(native.CONTROL + method) as stream:
+            await stream.send(request)
+            yield stream, await self._first_answer(stream)
+
+    @asynccontextmanager
+    async def _following(
+        self,
+        stream: Stream,
+        feed: Subscription | Breakpoints,
+        read: Callable[[], Coroutine[Any, Any, None]],
+    ) -> AsyncIterator[None]:
+        async def follow() -> None:
+            try:
+                await read()
+            except Error as error:
+                feed._end(error if self._is_open else None)
+            finally:
+                feed._end()
+
+        reader = asyncio.create_task(follow())
+        try:
+            yield
+            feed._end()
+            stream.end()
+            await asyncio.wait([reader], timeout=_FAREWELL_SECONDS)  # until its rule is gone
+        finally:
+            feed._end()
+            await tasks.stop(reader)
+
+    @asynccontextmanager
+    async def _subscribe(
+        self, wanted: Rule, opens_gates: bool, max_bytes: int, on_full: OnFull
+    ) -> AsyncIterator[Subscription]:
+        request = v1.Subscription(native.rule_message(wanted), opens_gates, max_bytes, on_full)
+        async with self._lasting("Subscribe", bytes(request)) as (stream, first):
+            subscription = Subscription(Rule("*"), max_bytes, on_full, tasks.Signal())
+            if rule := parse(v1.Batch, first).rule:
+                subscription.rule = native.convert(rule, ActiveRule)
+            read = partial(self._read_events, stream, subscription)
+            async with self._following(stream, subscription, read):
+                yield subscription
+
+    async def _read_events(self, stream: Stream, subscription: Subscription) -> None:
+        decoder = Decoder()
+        while (message := await stream.receive()) is not None:
+            dropped = decoder.dropped
+            events = [item for item in decoder.decode(message)[1] if isinstance(item, TensorEvent)]
+            subscription.dropped += decoder.dropped - dropped
+            subscription._push(events, weigh(events))
+            await asyncio.sleep(0)
+            await subscription._room.until(lambda: not subscription._holds_back)
+
+    @asynccontextmanager
+    async def _breakpoints(self, rule: Rule) -> AsyncIterator[Breakpoints]:
+        request = bytes(native.rule_message(rule))
+        async with self._lasting("Breakpoints", request) as (stream, first):
+            feed = Breakpoints(native.convert(parse(v1.PauseUpdate, first).rule, ActiveRule))
+            async with self._following(stream, feed, partial(self._read_pauses, stream, feed)):
+                yield feed
+
+    async def _read_pauses(self, stream: Stream, feed: Breakpoints) -> None:
+        reader = native.TensorReader()
+        while (message := await stream.receive()) is not None:
+            update = parse(v1.PauseUpdate, message)
+            if update.ended:
+                feed._withdraw(update.id)
+            elif event := reader.add(update.batch):
+                reader, release = native.TensorReader(), partial(self._release, feed, update.id)
+                if not feed._ended:
+                    feed._offer(Pause(update.id, event, update.editable, release))
+
+    async def _release(
+        self, feed: Breakpoints, number: int, edit: Entry | None, step: bool
+    ) -> None:
+        pause = proto.integer(1, number)
+        parts = native.wrap_tensor(edit, 1) if edit else ()
+        requests: list[Message] = [[pause, proto.head(2, sum(map(len, p))), *p] for p in parts]
+        requests.append([bytes(v1.ResumeRequest(number, v1.Release(done=True, step=step)))])
+        await self._call("Resume", requests, {RULE_HEADER: str(feed.rule.id)})
+        feed._withdraw(number)

@@ -1,0 +1,166 @@
+"""The methods that `Listener` and `Client` have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+
+from .._core import limits
+from .._core.errors import InvalidArgument
+from .._core.events import Name, Note, RunInfo, TensorEvent, check_choice, check_index, check_text
+from .._core.patterns import check_pattern
+from .._core.rules import ActiveRule, Mode, Rule
+from .._core.status import Status
+from .pauses import Breakpoints
+from .subscriptions import OnFull, Subscription
+
+
+@dataclass(frozen=True)
+class Query:
+    pattern: str = "*"
+    name: str | None = None
+    kind: str | None = None
+    run: str | None = None
+    rank: int | None = None
+    step: int | range | None = None
+    slot: int | None = None
+    op: str | None = None
+    values: bool = True
+    nonfinite: bool = False
+    reverse: bool = False
+    limit: int | None = None
+
+    def __post_init__(self) -> None:
+        check_pattern(self.pattern)
+        for field in ("name", "kind", "run", "op"):
+            if getattr(self, field) is not None:
+                check_text(field, getattr(self, field))
+        for field, bits in (("rank", 31), ("slot", 31), ("limit", 63), ("step", 62)):
+            value = getattr(self, field)
+            if value is not None and not (field == "step" and isinstance(value, range)):
+                object.__setattr__(self, field, check_index(field, value, 0, bits))
+
+
+class Control(ABC):
+    async def watch(
+        self,
+        pattern: str,
+        *,
+        mode: Mode = "stats",
+        when: str | None = None,
+        every: int | None = None,
+        slot: int | None = None,
+        op: str | None = None,
+        run: str | None = None,
+        rank: int | None = None,
+    ) -> ActiveRule:
+        """Opens gates until `unwatch`. Returns once connected jobs have confirmed, or after 2 s."""
+        return await self._watch(Rule(pattern, mode, when, every, slot, op, run, rank))
+
+    async def unwatch(self, rule: ActiveRule | int) -> None:
+        """Removes a rule, and ends the pauses that only it holds."""
+        if isinstance(rule, Rule) and not isinstance(rule, ActiveRule):
+            raise InvalidArgument("unwatch takes what watch returned, or a rule of status().rules")
+        number = rule.id if isinstance(rule, ActiveRule) else check_index("a rule id", rule, 0, 63)
+        await self._unwatch(number)
+
+    def subscribe(
+        self,
+        pattern: str = "*",
+        *,
+        mode: Mode | None = None,
+        when: str | None = None,
+        every: int | None = None,
+        slot: int | None = None,
+        op: str | None = None,
+        run: str | None = None,
+        rank: int | None = None,
+        max_bytes: int = 256 * limits.MIB,
+        on_full: OnFull = "raise",
+    ) -> AbstractAsyncContextManager[Subscription]:
+        """The events that arrive from now on. With `mode`, also opens gates while it lasts."""
+        wanted = Rule(pattern, "stats" if mode is None else mode, when, every, slot, op, run, rank)
+        check_choice("on_full", on_full, ("raise", "drop", "wait"))
+        size = check_index("max_bytes", max_bytes, 1, 63)
+        return self._subscribe(wanted, mode is not None, size, on_full)
+
+    def breakpoints(
+        self,
+        pattern: str,
+        *,
+        when: str | None = None,
+        every: int | None = None,
+        slot: int | None = None,
+        op: str | None = None,
+        run: str | None = None,
+        rank: int | None = None,
+    ) -> AbstractAsyncContextManager[Breakpoints]:
+        """Pauses jobs at matching tensors while it lasts. Leaving it releases them."""
+        return self._breakpoints(Rule(pattern, "break", when, every, slot, op, run, rank))
+
+    async def names(
+        self, pattern: str = "*", *, run: str | None = None, rank: int | None = None
+    ) -> list[Name]:
+        """What jobs have offered, open or not, with the dtype and shape first seen."""
+        return await self._names(Query(pattern, run=run, rank=rank))
+
+    def events(
+        self,
+        pattern: str = "*",
+        *,
+        name: str | None = None,
+        run: str | None = None,
+        rank: int | None = None,
+        step: int | range | None = None,
+        slot: int | None = None,
+        op: str | None = None,
+        values: bool = True,
+        nonfinite: bool = False,
+        reverse: bool = False,
+        limit: int | None = None,
+    ) -> AsyncIterator[TensorEvent]:
+        """As `Recording.events`, on the listener's recording or history."""
+        flags = bool(values), bool(nonfinite), bool(reverse)
+        return self._events(Query(pattern, name, None, run, rank, step, slot, op, *flags, limit))
+
+    async def notes(
+        self,
+        kind: str | None = None,
+        *,
+        run: str | None = None,
+        rank: int | None = None,
+        step: int | range | None = None,
+    ) -> list[Note]:
+        """As `Recording.notes`."""
+        return await self._notes(Query(kind=kind, run=run, rank=rank, step=step))
+
+    @abstractmethod
+    async def runs(self) -> list[RunInfo]:
+        """As `Recording.runs`."""
+
+    @abstractmethod
+    async def status(self) -> Status:
+        """Jobs, rules and pauses, now."""
+
+    @abstractmethod
+    async def _watch(self, rule: Rule) -> ActiveRule: ...
+
+    @abstractmethod
+    async def _unwatch(self, number: int) -> None: ...
+
+    @abstractmethod
+    def _subscribe(
+        self, wanted: Rule, opens_gates: bool, max_bytes: int, on_full: OnFull
+    ) -> AbstractAsyncContextManager[Subscription]: ...
+
+    @abstractmethod
+    def _breakpoints(self, rule: Rule) -> AbstractAsyncContextManager[Breakpoints]: ...
+
+    @abstractmethod
+    async def _names(self, query: Query) -> list[Name]: ...
+
+    @abstractmethod
+    def _events(self, query: Query) -> AsyncIterator[TensorEvent]: ...
+
+    @abstractmethod
+    async def _notes(self, query: Query) -> list[Note]: ...

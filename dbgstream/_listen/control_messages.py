@@ -1,0 +1,49 @@
+"""Queries and statuses to and from their messages."""
+
+from .._core.rules import ActiveRule
+from .._core.status import JobStatus, PauseStatus, Status
+from .._wire.messages import v1
+from .._wire.native import convert
+from .control import Query
+
+RULE_HEADER = "dbgstream-rule"
+_LAST_STEP = (1 << 63) - 1
+
+
+def query_message(query: Query) -> v1.Query:
+    steps = range(query.step, query.step + 1) if isinstance(query.step, int) else query.step
+    if steps is None:
+        return convert(query, v1.Query, step_start=None, step_stop=None, step_stride=None)
+    steps = steps if steps.step > 0 else steps[::-1]
+    start, stop, stride = (
+        max(min(number, _LAST_STEP), -_LAST_STEP)
+        for number in (steps.start, steps.stop, steps.step)
+    )
+    return convert(query, v1.Query, step_start=start, step_stop=stop, step_stride=stride)
+
+
+def read_query(message: v1.Query) -> Query:
+    steps = None
+    if message.step_start is not None and message.step_stop is not None:
+        steps = range(message.step_start, message.step_stop, message.step_stride or 1)
+    return convert(message, Query, step=steps)
+
+
+def status_message(status: Status) -> v1.Status:
+    return convert(
+        status,
+        v1.Status,
+        jobs=[convert(job, v1.JobStatus) for job in status.jobs],
+        rules=[convert(rule, v1.Rule) for rule in status.rules],
+        pauses=[convert(pause, v1.PauseStatus) for pause in status.pauses],
+    )
+
+
+def read_status(message: v1.Status) -> Status:
+    return convert(
+        message,
+        Status,
+        jobs=tuple(convert(job, JobStatus) for job in message.jobs),
+        rules=tuple(convert(rule, ActiveRule) for rule in message.rules),
+        pauses=tuple(convert(pause, PauseStatus) for pause in message.pauses),
+    )

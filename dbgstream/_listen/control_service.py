@@ -1,0 +1,149 @@
+"""The service that `Client` calls: each method hands on to the listener's own."""
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import aclosing
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from .._core import limits
+from .._core.errors import PauseEnded, ProtocolError
+from .._core.events import TensorEvent
+from .._core.rules import Rule, rule_fields
+from .._wire import native, proto
+from .._wire.batch import Encoder, Message, encode_dropped, encode_names
+from .._wire.entries import to_entry
+from .._wire.messages import v1
+from .._wire.server import Handler
+from .._wire.stream import Stream
+from .._wire.tasks import race
+from .control import Query
+from .control_messages import RULE_HEADER, read_query, status_message
+from .hub import Hub
+from .pauses import Breakpoints
+from .subscriptions import Subscription
+
+if TYPE_CHECKING:
+    from .listener import Listener
+
+T = TypeVar("T")
+
+
+async def _request(stream: Stream, kind: type[T]) -> T:
+    stream.limit = limits.CONTROL_MESSAGE_BYTES
+    return await native.receive(stream, kind)
+
+
+async def _query(stream: Stream) -> Query:
+    return read_query(await _request(stream, v1.Query))
+
+
+async def _send_all(stream: Stream, messages: Iterable[Message]) -> None:
+    for message in messages:
+        await stream.send(*message)
+        await asyncio.sleep(0)
+
+
+class ControlService:
+    def __init__(self, listener: "Listener", hub: Hub) -> None:
+        self._listener, self._hub = listener, hub
+
+    def handlers(self) -> dict[str, Handler]:
+        methods = {
+            "Watch": self._watch,
+            "Unwatch": self._unwatch,
+            "GetStatus": self._status,
+            "Subscribe": self._subscribe,
+            "Breakpoints": self._breakpoints,
+            "Resume": self._resume,
+            "Names": self._names,
+            "Events": self._events,
+            "Notes": self._notes,
+            "Runs": self._runs,
+        }
+        return {native.CONTROL + name: method for name, method in methods.items()}
+
+    async def _watch(self, stream: Stream) -> None:
+        rule = Rule(**rule_fields(await _request(stream, v1.Rule)))
+        await stream.send(bytes(native.rule_message(await self._listener._watch(rule))))
+
+    async def _unwatch(self, stream: Stream) -> None:
+        await self._listener.unwatch((await _request(stream, v1.RuleId)).id)
+        await stream.send()
+
+    async def _status(self, stream: Stream) -> None:
+        await stream.send(bytes(status_message(await self._listener.status())))
+
+    async def _subscribe(self, stream: Stream) -> None:
+        request = await _request(stream, v1.Subscription)
+        options: dict[str, Any] = rule_fields(request.rule or v1.Rule())
+        options.update(max_bytes=request.max_bytes, on_full=request.on_full)
+        options["mode"] = options["mode"] if request.opens_gates else None
+        async with self._listener.subscribe(**options) as subscription:
+            rule = subscription.rule
+            await stream.send(proto.blob(13, bytes(native.rule_message(rule))) if rule else b"")
+            await race(partial(self._send_events, stream, subscription), stream.receive)
+
+    async def _send_events(self, stream: Stream, subscription: Subscription) -> None:
+        encoder, dropped = Encoder(), 0
+        while events := await subscription._take(limits.MIB):
+            await _send_all(stream, encoder.encode_items(events))
+            if dropped != subscription.dropped:
+                await stream.send(*encode_dropped(dropped := subscription.dropped))
+
+    async def _breakpoints(self, stream: Stream) -> None:
+        rule = Rule(**{**rule_fields(await _request(stream, v1.Rule)), "mode": "break"})
+        async with self._listener._breakpoints(rule) as feed:
+            await stream.send(bytes(v1.PauseUpdate(rule=native.rule_message(feed.rule))))
+            await race(partial(self._send_pauses, stream, feed), stream.receive)
+
+    async def _send_pauses(self, stream: Stream, feed: Breakpoints) -> None:
+        told: set[int] = set()
+        while not feed._ended:
+            if over := told - feed._live.keys():
+                told -= over
+                for number in over:
+                    await stream.send(bytes(v1.PauseUpdate(number, ended=True)))
+            elif feed._unread:
+                pause = await anext(feed)
+                told.add(pause.id)
+                fields = bytes(v1.PauseUpdate(pause.id, editable=pause.editable))
+                for message in native.wrap_tensor(to_entry(pause.event), 2):
+                    await stream.send(fields, *message)
+            else:
+                await feed._changed.wait()
+
+    async def _resume(self, stream: Stream) -> None:
+        reader = native.TensorReader()
+        edit: TensorEvent | None = None
+        while True:
+            request = await _request(stream, v1.ResumeRequest)
+            if request.release is None:
+                raise ProtocolError("a resume request has no release")
+            if request.release.done:
+                break
+            edit = reader.add(request.release.batch)
+        owner = stream.headers.get(RULE_HEADER)
+        feeds = (feed for number, feed in self._hub.holds.feeds.items() if str(number) == owner)
+        pause = next((feed._live.get(request.id) for feed in feeds), None)
+        if pause is None:
+            raise PauseEnded("the pause has ended")
+        await (pause.step if request.release.step else pause.resume)(edit and edit.value)
+        await stream.send()
+
+    async def _names(self, stream: Stream) -> None:
+        await _send_all(stream, encode_names(await self._listener._names(await _query(stream))))
+
+    async def _events(self, stream: Stream) -> None:
+        encoder = Encoder()
+        async with aclosing(self._listener._event_pages(await _query(stream))) as pages:
+            async for page in pages:
+                await _send_all(stream, encoder.encode_items(page))
+
+    async def _notes(self, stream: Stream) -> None:
+        notes = await self._listener._notes(await _query(stream))
+        await _send_all(stream, Encoder().encode_items(notes))
+
+    async def _runs(self, stream: Stream) -> None:
+        runs = [native.convert(run, v1.RunInfo) for run in await self._listener.runs()]
+        await stream.send(bytes(v1.RunList(runs)))

@@ -1,0 +1,66 @@
+"""A listener's live state, which its services share."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+from .._core.rules import ActiveRule, Rule
+from .intake import Intake
+from .jobs import Jobs
+from .pauses import Breakpoints, Holds
+from .rulebook import Rulebook
+from .subscriptions import OnFull, Subscription
+
+
+class Hub:
+    def __init__(self, break_timeout: float) -> None:
+        self.break_timeout = break_timeout
+        self.jobs = Jobs()
+        self.rulebook = Rulebook(self.jobs)
+        self.holds = Holds(self.rulebook)
+        self.intake = Intake(self.jobs)
+
+    async def watch(self, rule: Rule) -> ActiveRule:
+        active = self.rulebook.add(rule)
+        return replace(active, unconfirmed=await self.rulebook.confirm(active))
+
+    async def unwatch(self, number: int) -> None:
+        await self.rulebook.confirm(self._remove(number))
+
+    def _remove(self, number: int) -> ActiveRule:
+        rule = self.rulebook.remove(number)
+        self.holds.drop_rule(number)
+        return rule
+
+    @asynccontextmanager
+    async def _in_force(self, rule: ActiveRule) -> AsyncIterator[ActiveRule]:
+        try:
+            yield replace(rule, unconfirmed=await self.rulebook.confirm(rule))
+        finally:
+            if rule.id in self.rulebook.rules:
+                self._remove(rule.id)
+        await self.rulebook.confirm(rule)
+
+    @asynccontextmanager
+    async def subscribe(
+        self, wanted: Rule, opens_gates: bool, max_bytes: int, on_full: OnFull
+    ) -> AsyncIterator[Subscription]:
+        subscription = Subscription(wanted, max_bytes, on_full, self.intake.room)
+        self.intake.subscriptions.add(subscription)
+        try:
+            if opens_gates:
+                async with self._in_force(self.rulebook.add(wanted, True)) as subscription.rule:
+                    yield subscription
+                    subscription._end()
+            else:
+                yield subscription
+        finally:
+            self.intake.subscriptions.discard(subscription)
+            subscription._end()
+
+    @asynccontextmanager
+    async def breakpoints(self, rule: Rule) -> AsyncIterator[Breakpoints]:
+        feed = Breakpoints(self.rulebook.add(rule, attached=True))
+        self.holds.attach(feed)
+        async with self._in_force(feed.rule) as feed.rule:
+            yield feed

@@ -1,0 +1,166 @@
+"""From decoded items to the recording and the subscribers: in order, and each only once."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from .._core import limits
+from .._core.errors import Error, RecordingError
+from .._core.events import Item, Name, Note, TensorEvent
+from .._wire.tasks import Signal
+from .jobs import Job, Jobs
+from .subscriptions import OVERHEAD, Subscription, weigh
+from .workers import Workers
+
+if TYPE_CHECKING:
+    from .._store import Recorder
+
+log = logging.getLogger("dbgstream")
+_UNWRITTEN_BYTES = 64 * limits.MIB
+
+
+class Lane:
+    """One stream's submissions. With `resends`, its job sends again whatever is not accepted."""
+
+    def __init__(self, job: Job, resends: bool) -> None:
+        self.job, self.resends = job, resends
+        self.submitted = self.accepted = 0
+        self.error: Error | None = None
+        self.changed = Signal()
+
+    @property
+    def is_broken(self) -> bool:
+        return self.resends and self.error is not None
+
+    async def settle(self) -> None:
+        await self.changed.until(lambda: self.accepted == self.submitted or self.is_broken)
+
+
+class _Submission(NamedTuple):
+    lane: Lane
+    names: Sequence[Name]
+    items: Sequence[TensorEvent | Note]
+    size: int
+
+
+def _unseen(items: Sequence[TensorEvent | Note], seen: int) -> Sequence[TensorEvent | Note]:
+    return items if not items or items[0].seq > seen else [i for i in items if i.seq > seen]
+
+
+class Intake:
+    def __init__(self, jobs: Jobs) -> None:
+        self.subscriptions: set[Subscription] = set()
+        self.room = Signal()
+        self.record_error: str | None = None
+        self._jobs = jobs
+        self._recorder: Recorder | None = None
+        self._is_promised = self._closing = False
+        self._unwritten: list[_Submission] = []
+        self._unwritten_bytes = 0
+        self._arrived = Signal()
+
+    def record_with(self, recorder: "Recorder", is_promised: bool) -> None:
+        """Unless the recording `is_promised`, events are accepted even when it cannot take them."""
+        self._recorder, self._is_promised = recorder, is_promised
+
+    def submit(
+        self, lane: Lane, names: Sequence[Name], items: Sequence[TensorEvent | Note]
+    ) -> None:
+        lane.submitted += 1
+        if self._recorder is None:
+            self._accept(_Submission(lane, names, items, 0))
+            return
+        size = OVERHEAD * (len(names) + len(items))
+        for item in items:
+            if isinstance(item, Note):
+                size += len(item.blob)
+            elif item.value is not None:
+                size += weigh([item])[0] if item.dtype == "string" else item.value.nbytes
+        self._unwritten.append(_Submission(lane, names, items, size))
+        self._unwritten_bytes += size
+        self._arrived.notify()
+
+    async def take_turn(self, lane: Lane) -> None:
+        """Waits until the lane may read on. A lane with nothing unwritten is never starved."""
+
+        def has_room() -> bool:
+            if self._unwritten_bytes > _UNWRITTEN_BYTES and lane.accepted < lane.submitted:
+                return lane.is_broken
+            return self._closing or not any(s._holds_back for s in self.subscriptions)
+
+        await asyncio.sleep(0)
+        await self.room.until(has_room)
+
+    def _accept(self, submission: _Submission) -> None:
+        lane, job = submission.lane, submission.lane.job
+        items = _unseen(submission.items, job.seq or 0)
+        self._jobs.add_names(job, submission.names)
+        if items:
+            job.seq = items[-1].seq
+            events = [item for item in items if type(item) is TensorEvent]
+            has_notes = len(events) < len(items)
+            job.account(events, [i for i in items if isinstance(i, Note)] if has_notes else ())
+            if self.subscriptions and events:
+                sizes = weigh(events)
+                for subscription in self.subscriptions:
+                    subscription._push(events, sizes)
+        lane.accepted += 1
+        lane.changed.notify()
+
+    async def keep_writing(self, writer: Workers) -> None:
+        """Each commit takes all that arrived during the one before."""
+        while True:
+            await self._arrived.until(lambda: self._unwritten)
+            await self._commit(writer)
+
+    async def _commit(self, writer: Workers) -> None:
+        taken, self._unwritten = self._unwritten, []
+        group = [submission for submission in taken if not submission.lane.is_broken]
+        error = None
+        try:
+            await writer.run(self._write, group)
+        except Exception as failure:
+            error = RecordingError(str(failure))
+            if str(error) != self.record_error:
+                log.error("dbgstream: %s", error, exc_info=not isinstance(failure, Error))
+        self.record_error = str(error) if error else None
+        for submission in group:
+            if error and self._is_promised:
+                submission.lane.error = error
+                submission.lane.changed.notify()
+                if not submission.lane.resends:
+                    submission.lane.job.dropped += len(submission.items)
+            if not submission.lane.is_broken:
+                self._accept(submission)
+                if self.subscriptions:
+                    await asyncio.sleep(0)  # a whole group at once could overflow a keen reader
+        self._unwritten_bytes -= sum(submission.size for submission in taken)
+        self.room.notify()
+
+    def _write(self, group: list[_Submission]) -> None:
+        assert self._recorder
+        items: list[Item] = []
+        seen: dict[Job, int] = {}
+        for lane, names, entries, _ in group:
+            job = lane.job
+            if job.seq is None:
+                job.seq = self._recorder.last_seq(job.publisher)
+            fresh = _unseen(entries, seen.get(job, job.seq))
+            items += [name for name in names if job.names.get(_key(name)) != name]
+            items += fresh
+            if fresh:
+                seen[job] = fresh[-1].seq
+        if items:
+            self._recorder.write(items)
+
+    def stop_waiting_for_subscribers(self) -> None:
+        self._closing = True
+        self.room.notify()
+
+    async def settle(self) -> None:
+        await self.room.until(lambda: not self._unwritten_bytes)
+
+
+def _key(name: Name) -> tuple[str, int, str]:
+    return name.name, name.slot, name.op

@@ -1,0 +1,105 @@
+"""The publishers that a listener has met, and the names that they offer."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from .._core import limits
+from .._core.events import Name, Note, TensorEvent
+from .._core.status import JobStatus
+from .._wire.tfdbg import whole_number
+
+_MOST_JOBS = 2000
+_MOST_NOTICES = 50
+
+
+@dataclass(eq=False)
+class Job:
+    publisher: str
+    run: str
+    rank: int
+    host: str
+    pid: int
+    protocol: str
+    connections: int = 0
+    step: int = 0
+    received: int = 0
+    # The highest seq accepted; None until it is known whether a recording has some.
+    seq: int | None = None
+    # Drops as the gap notes add up, and as the job last said, which is sooner.
+    dropped: int = 0
+    dropped_reported: int = 0
+    rules_version: int = -1
+    # The rule of the breakpoint that asked for the next tensor.
+    stepping_rule: int = 0
+    names: dict[tuple[str, int, str], Name] = field(default_factory=dict)
+    notices: dict[str, None] = field(default_factory=dict)
+    _marks: list[tuple[float, int]] = field(default_factory=lambda: [(time.monotonic(), 0)] * 2)
+
+    @property
+    def label(self) -> str:
+        return f"{self.run} rank {self.rank}"
+
+    def notice(self, text: str) -> None:
+        if len(self.notices) < _MOST_NOTICES:
+            self.notices[text] = None
+
+    def account(self, events: Sequence[TensorEvent], notes: Iterable[Note]) -> None:
+        self._roll()
+        self.received += len(events)
+        if events:
+            self.step = events[-1].step
+        for note in notes:
+            if note.kind == "gap":
+                self.dropped += whole_number(note.data, "dropped", 0, 48)
+            elif note.kind == "notice":
+                self.notice(str(note.data.get("text"))[: limits.KIB])
+
+    def _roll(self) -> float:
+        now = time.monotonic()
+        if now - self._marks[1][0] >= 1:
+            self._marks = [self._marks[1], (now, self.received)]
+        return now
+
+    def status(self) -> JobStatus:
+        now = self._roll()
+        since, count = self._marks[0]
+        return JobStatus(
+            *(self.publisher, self.run, self.rank, self.host, self.pid, self.protocol),
+            *(self.connections > 0, self.step, self.received),
+            max(self.dropped, self.dropped_reported),
+            (self.received - count) / max(now - since, 1e-3),
+            tuple(self.notices),
+        )
+
+
+class Jobs:
+    def __init__(self) -> None:
+        self._jobs: dict[object, Job] = {}
+        self._name_count = 0
+
+    def __iter__(self) -> Iterator[Job]:
+        return iter(self._jobs.values())
+
+    def meet(self, key: object, job: Job) -> Job:
+        """The job already known by `key`, or else `job`."""
+        if key not in self._jobs and len(self._jobs) > _MOST_JOBS:
+            self._forget_one()
+        return self._jobs.setdefault(key, job)
+
+    def _forget_one(self) -> bool:
+        for key, job in self._jobs.items():
+            if not job.connections:
+                self._name_count -= len(self._jobs.pop(key).names)
+                return True
+        return False
+
+    def add_names(self, job: Job, names: Iterable[Name]) -> None:
+        for name in names:
+            key = name.name, name.slot, name.op
+            if key not in job.names:
+                if self._name_count >= limits.NAMES and not self._forget_one():
+                    job.notice(f"names past the limit of {limits.NAMES} work, but are not listed")
+                    return
+                self._name_count += 1
+            job.names[key] = name

@@ -1,0 +1,270 @@
+"""The server: both protocols on one port and one socket."""
+
+import asyncio
+import os
+import tempfile
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
+from functools import partial
+from pathlib import Path
+from ssl import SSLContext
+from typing import TYPE_CHECKING, Any, Self
+
+import anyio
+
+from .._core import limits
+from .._core.errors import Closed, InvalidArgument, Unsupported
+from .._core.events import Name, Note, RunInfo, TensorEvent, check_index, check_seconds, check_text
+from .._core.patterns import matcher
+from .._core.rules import ActiveRule, Rule
+from .._core.status import Status
+from .._wire import native, tasks, tfdbg
+from .._wire.addresses import DEFAULT_PORT, Address, check_token, is_loopback, new_token
+from .._wire.server import Handler, Server
+from .access import require_token
+from .control import Control, Query
+from .control_service import ControlService
+from .health import WATCH, health_handlers
+from .hub import Hub
+from .native import NativeService
+from .pauses import Breakpoints
+from .subscriptions import OnFull, Subscription, weigh
+from .tfdbg import TfdbgService
+from .workers import Workers
+
+if TYPE_CHECKING:
+    from .._store import Recording
+
+_GRACE_SECONDS = 2.0
+
+
+class Listener(Control):
+    """Receives tensors. Use it in `async with`; docs/reference.md has the arguments.
+
+    Leaving it releases paused jobs, acknowledges what has arrived, and ends subscriptions.
+    """
+
+    def __init__(
+        self,
+        port: int | None = DEFAULT_PORT,
+        host: str = "127.0.0.1",
+        *,
+        socket: str | os.PathLike[str] | None = None,
+        record: str | os.PathLike[str] | None = None,
+        record_max_bytes: int | None = None,
+        history: int = 0,
+        rules: Iterable[Rule] = (),
+        token: str | None = None,
+        ssl: SSLContext | None = None,
+        allow_tensorflow: bool = False,
+        break_timeout: float = 300,
+        shared_memory: bool = True,
+    ) -> None:
+        check_text("host", host)
+        check_seconds("break_timeout", break_timeout)
+        host = host.strip().removeprefix("[").removesuffix("]") or "0.0.0.0"
+        # With port 0, the two addresses of `localhost` would get two ports.
+        self._host = "127.0.0.1" if host.lower() == "localhost" else host
+        self._port = None if port is None else check_index("port", port, 0, 16)
+        self._socket = None if socket is None else _user_path(socket)
+        if port is None and socket is None:
+            raise InvalidArgument("a listener needs a port or a socket")
+        self._is_exposed = port is not None and not is_loopback(self._host)
+        token = os.environ.get("DBGSTREAM_TOKEN", "").strip() or None if token is None else token
+        if self._is_exposed and token is None:
+            raise InvalidArgument(f"refusing to listen on {host}, beyond loopback, without a token")
+        self._token = new_token() if token is None else check_token(token)
+        self._record = None if record is None else _user_path(record)
+        self._record_max_bytes, self._history = (
+            record_max_bytes,
+            check_index("history", history, 0, 63),
+        )
+        self._ssl, self._allow_tensorflow = ssl, allow_tensorflow
+        self._shared_memory = shared_memory
+        self._hub = Hub(break_timeout)
+        for rule in rules:
+            if not isinstance(rule, Rule):
+                raise InvalidArgument(f"rules must be Rule objects, not {type(rule).__name__}")
+            self._hub.rulebook.add(rule)
+        self._recording: Recording | None = None
+        self._readers = Workers(4)
+        self._resources: AsyncExitStack | None = None
+        self._is_open = False
+
+    @property
+    def port(self) -> int | None:
+        return self._port
+
+    @property
+    def urls(self) -> tuple[str, ...]:
+        """The TCP one first."""
+        scheme = "grpcs" if self._ssl else "grpc"
+        tcp = [] if self._port is None else [Address(scheme, self._host, self._port)]
+        unix = [] if self._socket is None else [Address("unix", path=str(self._socket))]
+        return tuple(address.url for address in tcp + unix)
+
+    @property
+    def url(self) -> str:
+        return self.urls[0]
+
+    @property
+    def token(self) -> str:
+        """What reading and control need over TCP."""
+        return self._token
+
+    @property
+    def recording(self) -> "Recording | None":
+        """A reader of `record` or of `history`, while the listener is open."""
+        return self._recording
+
+    async def __aenter__(self) -> Self:
+        if self._resources:
+            raise Closed("a listener can be opened only once")
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(self._readers.close)
+            if self._record or self._history:
+                await self._start_recording(stack)
+            server = Server(self._handlers())
+            stack.push_async_callback(self._stop_serving, server)
+            if self._port is not None:
+                self._port = await server.listen_tcp(self._host, self._port, self._ssl)
+            if self._socket:
+                await server.listen_unix(self._socket)
+            self._resources, self._is_open = stack.pop_all(), True
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        assert self._resources
+        self._is_open = False
+        with anyio.CancelScope(shield=True):
+            await self._resources.aclose()
+
+    def _handlers(self) -> dict[str, Handler]:
+        hub = self._hub
+        ours = NativeService(hub, self._shared_memory).handlers()
+        theirs = TfdbgService(hub, self._readers).handlers()
+        if self._is_exposed:
+            ours = require_token(ours, self._token)
+            theirs = theirs if self._allow_tensorflow else require_token(theirs, self._token)
+        control = require_token(ControlService(self, hub).handlers(), self._token)
+        health = health_handlers(lambda: self._is_open, lambda: not hub.intake.record_error)
+        return ours | theirs | control | health
+
+    async def _start_recording(self, stack: AsyncExitStack) -> None:
+        from .._store import Recorder, Recording
+
+        directory, size = self._record, self._record_max_bytes
+        if directory is None:
+            temporary = tempfile.TemporaryDirectory(prefix="dbgstream-history-")
+            directory, size = Path(stack.enter_context(temporary)), self._history
+        # Entered in the worker, so that a cancelled start still closes what it opened.
+        files, writer = stack.enter_context(ExitStack()), Workers(1)
+        stack.push_async_callback(writer.close)
+        stack.push_async_callback(self._readers.close)
+        durable = self._record is not None
+        recorder = await writer.run(lambda: files.enter_context(Recorder(directory, size, durable)))
+        self._recording = await writer.run(lambda: files.enter_context(Recording(directory)))
+        self._hub.intake.record_with(recorder, is_promised=durable)
+        writing = asyncio.create_task(self._hub.intake.keep_writing(writer))
+        stack.push_async_callback(tasks.stop, writing)
+
+    async def _stop_serving(self, server: Server) -> None:
+        hub = self._hub
+        try:
+            server.stop_accepting()
+            hub.holds.close()
+            hub.intake.stop_waiting_for_subscribers()
+            # In this order: a job drops both its connections when one ends, and would miss the
+            # release or the last acknowledgement.
+            await server.wind_down([native.INGEST + "Pause"], _GRACE_SECONDS)
+            data = native.INGEST + "Publish", tfdbg.SERVICE + "SendEvents"
+            await server.wind_down(data, _GRACE_SECONDS)
+            await server.wind_down([native.INGEST + "Attach", WATCH], _GRACE_SECONDS)
+            await hub.intake.settle()
+        finally:
+            for subscription in hub.intake.subscriptions:
+                subscription._end()
+            await server.close(_GRACE_SECONDS)
+
+    def _live(self) -> Hub:
+        if not self._is_open:
+            raise Closed("the listener is not open: use it in `async with`")
+        return self._hub
+
+    async def status(self) -> Status:
+        hub = self._hub
+        return Status(
+            self.urls,
+            tuple(job.status() for job in hub.jobs),
+            tuple(hub.rulebook.rules.values()),
+            tuple(hold.status() for hold in hub.holds.active.values()),
+            str(self._record) if self._record else None,
+            hub.intake.record_error,
+        )
+
+    async def _watch(self, rule: Rule) -> ActiveRule:
+        return await self._live().watch(rule)
+
+    async def _unwatch(self, number: int) -> None:
+        await self._live().unwatch(number)
+
+    def _subscribe(
+        self, wanted: Rule, opens_gates: bool, max_bytes: int, on_full: OnFull
+    ) -> AbstractAsyncContextManager[Subscription]:
+        return self._live().subscribe(wanted, opens_gates, max_bytes, on_full)
+
+    def _breakpoints(self, rule: Rule) -> AbstractAsyncContextManager[Breakpoints]:
+        return self._live().breakpoints(rule)
+
+    def _past(self) -> "Recording":
+        self._live()
+        if self._recording is None:
+            raise Unsupported("this listener keeps nothing: give it record= or history=")
+        return self._recording
+
+    async def _names(self, query: Query) -> list[Name]:
+        jobs = [
+            list(job.names.values())
+            for job in self._live().jobs
+            if query.run in (None, job.run) and query.rank in (None, job.rank)
+        ]
+        return await self._readers.run(self._merge_names, query, jobs)
+
+    def _merge_names(self, query: Query, jobs: list[list[Name]]) -> list[Name]:
+        matches = matcher(query.pattern)
+        found = [name for names in jobs for name in names if matches(name.name)]
+        if self._recording:
+            found = self._recording.names(query.pattern, run=query.run, rank=query.rank) + found
+        return list({(n.run, n.rank, n.name, n.slot, n.op): n for n in found}.values())
+
+    async def _event_pages(self, query: Query) -> AsyncGenerator[list[TensorEvent], None]:
+        arguments: dict[str, Any] = {k: v for k, v in vars(query).items() if k != "kind"}
+        events = await self._readers.run(partial(self._past().events, **arguments))
+        while page := await self._readers.run(_next_page, events):
+            yield page
+
+    async def _events(self, query: Query) -> AsyncIterator[TensorEvent]:
+        async for page in self._event_pages(query):
+            for event in page:
+                yield event
+
+    async def _notes(self, query: Query) -> list[Note]:
+        where: dict[str, Any] = {"run": query.run, "rank": query.rank, "step": query.step}
+        return await self._readers.run(partial(self._past().notes, query.kind, **where))
+
+    async def runs(self) -> list[RunInfo]:
+        return await self._readers.run(self._past().runs)
+
+
+def _user_path(path: str | os.PathLike[str]) -> Path:
+    return Path(path).expanduser().absolute()
+
+
+def _next_page(events: Iterator[TensorEvent]) -> list[TensorEvent]:
+    page, size = [], 0
+    for event in events:
+        page.append(event)
+        size += weigh([event])[0]
+        if size > limits.MIB:
+            break
+    return page

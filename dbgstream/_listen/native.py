@@ -1,0 +1,162 @@
+"""The service that our own publishers call."""
+
+import mmap
+import secrets
+from contextlib import suppress
+from functools import partial
+
+import anyio
+
+from .._core import limits
+from .._core.errors import Error, ProtocolError, Unavailable, Unsupported
+from .._core.events import check_index, check_text
+from .._wire import native, proto
+from .._wire.addresses import is_loopback
+from .._wire.batch import Decoder
+from .._wire.messages import parse, v1
+from .._wire.ring import map_ring
+from .._wire.server import Handler
+from .._wire.stream import Stream
+from .._wire.tasks import race
+from .hub import Hub
+from .intake import Lane
+from .jobs import Job
+
+_HELLO_SECONDS = 60
+_RULES_PER_MESSAGE = 100
+
+
+class NativeService:
+    def __init__(self, hub: Hub, shared_memory: bool) -> None:
+        self._hub, self._shared_memory = hub, shared_memory
+        self._tickets: dict[str, tuple[Job, mmap.mmap | None]] = {}
+
+    def handlers(self) -> dict[str, Handler]:
+        methods = {"Attach": self._attach, "Publish": self._publish, "Pause": self._pause}
+        return {native.INGEST + name: method for name, method in methods.items()}
+
+    async def _read_hello(self, stream: Stream) -> tuple[v1.Hello, int]:
+        with anyio.move_on_after(_HELLO_SECONDS):
+            first = await native.receive(stream, v1.FromJob)
+            hello = first.hello
+            if hello is None or not hello.publisher:
+                raise ProtocolError("the first message must be a hello with a publisher id")
+            if hello.version < 1:
+                raise Unsupported(f"protocol version {hello.version} does not exist")
+            for field in ("publisher", "run", "host"):
+                check_text(field, getattr(hello, field))
+            check_index("rank", hello.rank)
+            return hello, first.step
+        raise Unavailable("no hello came")
+
+    async def _attach(self, stream: Stream) -> None:
+        stream.limit = limits.CONTROL_MESSAGE_BYTES
+        hello, step = await self._read_hello(stream)
+        job = Job(hello.publisher, hello.run, hello.rank, hello.host, hello.pid, "native")
+        job = self._hub.jobs.meet(hello.publisher, job)
+        ring = None
+        is_local = stream.is_unix or is_loopback(stream.peer_host)
+        if self._shared_memory and is_local and hello.ring_descriptor is not None:
+            ring = map_ring(hello.pid, hello.ring_descriptor, hello.ring_secret)
+        ticket = secrets.token_hex(16)
+        self._tickets[ticket] = job, ring
+        job.connections, job.step, job.rules_version = job.connections + 1, step, -1
+        try:
+            welcome = v1.Welcome(native.VERSION, ticket, ring is not None)
+            await race(
+                partial(self._follow_progress, stream, job),
+                partial(self._send_rules, stream, job, welcome),
+            )
+        finally:
+            del self._tickets[ticket]
+            job.connections -= 1
+            self._hub.rulebook.confirmed.notify()
+
+    async def _follow_progress(self, stream: Stream, job: Job) -> None:
+        while (message := await stream.receive()) is not None:
+            progress = parse(v1.FromJob, message)
+            job.step, job.dropped_reported = progress.step, progress.dropped
+            job.rules_version = progress.rules_version
+            self._hub.rulebook.confirmed.notify()
+
+    async def _send_rules(self, stream: Stream, job: Job, welcome: v1.Welcome) -> None:
+        rulebook, update = self._hub.rulebook, v1.ToJob(welcome)
+        told: set[int] = set()
+        while True:
+            version, rules = rulebook.version, rulebook.for_job(job)
+            for rule in rules:
+                if rule.id not in told:
+                    update.added.append(native.rule_message(rule))
+                if len(update.added) == _RULES_PER_MESSAGE:
+                    await stream.send(bytes(update))
+                    update = v1.ToJob()
+            current = {rule.id for rule in rules}
+            update.removed, update.rules_version = list(told - current), version
+            await stream.send(bytes(update))
+            told, update = current, v1.ToJob()
+            while rulebook.version == version:
+                await rulebook.changed.wait(native.HEARTBEAT_SECONDS)
+                if rulebook.version == version:
+                    await stream.send()
+
+    def _admit(self, stream: Stream) -> tuple[Job, mmap.mmap | None]:
+        try:
+            return self._tickets[stream.headers.get(native.TICKET, "")]
+        except KeyError:
+            raise Unavailable("the call has no ticket of a live Attach call") from None
+
+    async def _publish(self, stream: Stream) -> None:
+        job, ring = self._admit(stream)
+        lane, decoder = Lane(job, resends=True), Decoder((job.run, job.rank, job.publisher), ring)
+        try:
+            await race(
+                partial(self._read_batches, stream, lane, decoder),
+                partial(self._keep_acknowledging, stream, lane),
+            )
+        except Error:
+            await self._acknowledge_the_rest(stream, lane)
+            raise
+        await self._acknowledge_the_rest(stream, lane)
+
+    async def _read_batches(self, stream: Stream, lane: Lane, decoder: Decoder) -> None:
+        intake = self._hub.intake
+        while (message := await stream.receive()) is not None:
+            intake.submit(lane, *decoder.decode(message))
+            del message
+            await intake.take_turn(lane)
+        if not decoder.is_between_entries:
+            raise ProtocolError("truncated tensor: the stream ended inside it")
+
+    async def _acknowledge(self, stream: Stream, lane: Lane) -> None:
+        # What a job sent just before it died is the most valuable: reading goes on without it.
+        with suppress(Unavailable):
+            await stream.send(proto.integer(1, lane.accepted), proto.integer(2, lane.job.seq or 0))
+
+    async def _keep_acknowledging(self, stream: Stream, lane: Lane) -> None:
+        acknowledged = 0
+        while not lane.error:
+            if lane.accepted == acknowledged:
+                await lane.changed.wait()
+            else:
+                acknowledged = lane.accepted
+                await self._acknowledge(stream, lane)
+
+    async def _acknowledge_the_rest(self, stream: Stream, lane: Lane) -> None:
+        await lane.settle()
+        if lane.accepted:
+            await self._acknowledge(stream, lane)
+        if lane.error:
+            raise lane.error
+
+    async def _pause(self, stream: Stream) -> None:
+        job, _ = self._admit(stream)
+        reader, event = native.TensorReader((job.run, job.rank, job.publisher)), None
+        while event is None:
+            part = await native.receive(stream, v1.Hold)
+            event = reader.add(part.batch)
+        with self._hub.holds.hold(job, event, part.rules, stream.changed) as hold:
+            await stream.changed.until(lambda: hold.ended or stream.lost, self._hub.break_timeout)
+        if hold.edit:
+            for message in native.wrap_tensor(hold.edit, 1):
+                await stream.send(*message)
+        await stream.send(bytes(v1.Release(done=True, step=hold.step)))

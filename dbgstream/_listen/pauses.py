@@ -1,0 +1,191 @@
+"""Jobs held at breakpoints, and those who may let them go."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Self
+
+from .._core import arrays, frameworks
+from .._core.dtypes import Array
+from .._core.errors import Error, PauseEnded, Unsupported
+from .._core.events import TensorEvent
+from .._core.rules import ActiveRule
+from .._core.status import PauseStatus
+from .._wire.entries import Entry, Header
+from .._wire.tasks import Signal
+from .jobs import Job
+from .rulebook import Rulebook
+from .subscriptions import selector
+
+Release = Callable[[Entry | None, bool], Awaitable[None]]
+
+
+class Pause:
+    """A job waiting at `event`. `editable` says whether `resume` can take a value."""
+
+    def __init__(self, id: int, event: TensorEvent, editable: bool, release: Release) -> None:
+        self.id, self.event, self.editable = id, event, editable
+        self._release = release
+        self._ending = asyncio.Event()
+
+    @property
+    def ended(self) -> bool:
+        return self._ending.is_set()
+
+    async def wait_ended(self) -> None:
+        """Returns when the job has moved on, for whatever reason."""
+        await self._ending.wait()
+
+    async def resume(self, value: Any = None) -> None:
+        """Lets the job go on, with `value` in place of its own. A bad value keeps the pause."""
+        await self._release(self._edit(value), False)
+
+    async def step(self, value: Any = None) -> None:
+        """As `resume`, and the job pauses again at its next tap, whatever its name."""
+        await self._release(self._edit(value), True)
+
+    def _edit(self, value: Any) -> Entry | None:
+        event = self.event
+        if self.ended:
+            raise PauseEnded(f"the pause at {event.name!r} has ended")
+        if value is None:
+            return None
+        if not self.editable:
+            reason = f"it has no value ({event.missing})" if event.missing else "it came over tfdbg"
+            raise Unsupported(f"{event.name!r} cannot be edited: {reason}")
+        given: Array = frameworks.to_array(value)[1] if hasattr(value, "dtype") else value
+        data = arrays.to_bytes(arrays.replacement(given, event.dtype, event.shape))
+        return Header(event.name, dtype=event.dtype, shape=event.shape), 0, 0, -1, 0.0, data
+
+    def __repr__(self) -> str:
+        return f"<Pause {self.id} at {self.event.key!r}, step {self.event.step}>"
+
+
+class Breakpoints:
+    """An async iterator of `Pause`. `rule` is the break rule that it owns."""
+
+    def __init__(self, rule: ActiveRule) -> None:
+        self.rule = rule
+        self._live: dict[int, Pause] = {}
+        self._unread: dict[int, Pause] = {}
+        self._ended = False
+        self._error: Error | None = None
+        self._changed = Signal()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Pause:
+        await self._changed.until(lambda: self._unread or self._ended)
+        if self._unread:
+            return self._unread.pop(next(iter(self._unread)))
+        raise self._error or StopAsyncIteration
+
+    def _offer(self, pause: Pause) -> None:
+        self._live[pause.id] = self._unread[pause.id] = pause
+        self._changed.notify()
+
+    def _withdraw(self, number: int) -> None:
+        if pause := self._live.pop(number, None):
+            self._unread.pop(number, None)
+            pause._ending.set()
+            self._changed.notify()
+
+    def _end(self, error: Error | None = None) -> None:
+        if not self._ended:
+            self._ended, self._error = True, error
+            for number in list(self._live):
+                self._withdraw(number)
+            self._changed.notify()
+
+
+@dataclass(eq=False)
+class Hold:
+    """The listener's side of a pause. It lasts while one of `rules` does."""
+
+    id: int
+    job: Job
+    event: TensorEvent
+    rules: set[int]
+    changed: Signal
+    since: float = field(default_factory=time.time)
+    ended: bool = False
+    edit: Entry | None = None
+    step: bool = False
+
+    def status(self) -> PauseStatus:
+        job, event = self.job, self.event
+        where = event.step, event.name, event.slot, event.op
+        return PauseStatus(self.id, job.publisher, job.run, job.rank, *where, self.since)
+
+
+class Holds:
+    def __init__(self, rulebook: Rulebook) -> None:
+        self.active: dict[int, Hold] = {}
+        self.feeds: dict[int, Breakpoints] = {}  # by the id of their rule
+        self._rulebook = rulebook
+        self._ids = itertools.count(1)
+        self._closed = False
+
+    @contextmanager
+    def hold(
+        self, job: Job, event: TensorEvent, rules: Iterable[int], changed: Signal
+    ) -> Iterator[Hold]:
+        """`changed` is notified when it ends. Rule 0 stands for a step."""
+        fired = {number or job.stepping_rule for number in rules} & self._rulebook.rules.keys()
+        hold = Hold(next(self._ids), job, event, fired, changed, ended=self._closed or not fired)
+        try:
+            if not hold.ended:
+                self.active[hold.id] = hold
+                for feed in self.feeds.values():
+                    self._offer(hold, feed)
+            yield hold
+        finally:
+            self._end(hold)
+
+    def _offer(self, hold: Hold, feed: Breakpoints) -> None:
+        # A pause from a plain `watch` has no owner, so any breakpoint on its name may end it.
+        unowned = hold.rules - self.feeds.keys()
+        by_name = replace(feed.rule, when=None, every=None)
+        if feed.rule.id in hold.rules or (unowned and selector(by_name)(hold.event)):
+            editable = hold.job.protocol == "native" and hold.event.value is not None
+            feed._offer(Pause(hold.id, hold.event, editable, partial(self._release, hold, feed)))
+
+    async def _release(self, hold: Hold, feed: Breakpoints, edit: Entry | None, step: bool) -> None:
+        if step:
+            if hold.job.protocol != "native":
+                raise Unsupported("a tfdbg job cannot step: set another breakpoint, and resume")
+            hold.job.stepping_rule = feed.rule.id
+        hold.edit, hold.step = edit, step
+        self._end(hold)
+
+    def _end(self, hold: Hold) -> None:
+        hold.ended = True
+        if self.active.pop(hold.id, None):
+            for feed in self.feeds.values():
+                feed._withdraw(hold.id)
+        hold.changed.notify()
+
+    def attach(self, feed: Breakpoints) -> None:
+        self.feeds[feed.rule.id] = feed
+        for hold in self.active.values():
+            self._offer(hold, feed)
+
+    def drop_rule(self, number: int) -> None:
+        if feed := self.feeds.pop(number, None):
+            feed._end()
+        for hold in list(self.active.values()):
+            hold.rules.discard(number)
+            if not hold.rules:
+                self._end(hold)
+
+    def close(self) -> None:
+        self._closed = True
+        for hold in list(self.active.values()):
+            self._end(hold)
+        for feed in self.feeds.values():
+            feed._end()

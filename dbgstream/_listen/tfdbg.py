@@ -1,0 +1,283 @@
+"""The service that TensorFlow calls. An error here fails its run, so few things are errors."""
+
+import logging
+import time
+import uuid
+from collections import deque
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from weakref import WeakKeyDictionary
+
+from .._core import limits
+from .._core.arrays import Bytes
+from .._core.errors import Error, LimitExceeded, ProtocolError, Unavailable
+from .._core.events import STATS_ONLY, Name, Note, TensorEvent
+from .._core.rules import CLOSED, SHUT, STATS, Gate, RuleSet
+from .._wire import debug_nodes, proto, tfdbg
+from .._wire.server import Handler
+from .._wire.stream import Stream
+from .._wire.tasks import Signal, race
+from .hub import Hub
+from .intake import Lane
+from .jobs import Job
+from .tfdbg_gates import Conversation, GateBook
+from .workers import Workers
+
+log = logging.getLogger("dbgstream")
+
+_NUDGE_SECONDS = 1.0
+_MOST_OWED = 256
+_MOST_HELD_GRAPHS = 1024
+# Past this a message may hold millions of strings, which would stall the event loop.
+_DECODED_IN_A_THREAD = 2 * limits.MIB
+_MESSAGE_COST = 8 * limits.KIB
+_PATH_NOTICE = "TensorFlow's gates and breakpoints do not work on a URL with a path"
+
+
+class _JobState:
+    def __init__(self) -> None:
+        self.book = GateBook()
+        self.seq = 0
+        self.rules: RuleSet | None = None
+        self.gates: dict[tfdbg.Key, Gate] = {}
+        self.declared: dict[tfdbg.Key, Name] = {}  # in graphs, until their first tensor
+        self.described: set[tfdbg.Key] = set()
+
+
+class TfdbgService:
+    def __init__(self, hub: Hub, workers: Workers) -> None:
+        self.hub, self.workers = hub, workers
+        self._states: WeakKeyDictionary[Job, _JobState] = WeakKeyDictionary()
+
+    def handlers(self) -> dict[str, Handler]:
+        return {
+            tfdbg.SERVICE + "SendEvents": lambda stream: _EventStream(self, stream).serve(),
+            tfdbg.SERVICE + "SendTracebacks": partial(self._keep, "traceback"),
+            tfdbg.SERVICE + "SendSourceFiles": partial(self._keep, "sources"),
+        }
+
+    def meet(self, stream: Stream, metadata: dict[str, object]) -> tuple[Job, _JobState]:
+        """TensorFlow does not say who it is: all its processes on a host and path are one job."""
+        text = partial(tfdbg.text_field, metadata)
+        run = text("run") or text("grpc_path") or "tensorflow"
+        rank = tfdbg.whole_number(metadata, "rank", 0, 31)
+        job = Job(f"tfdbg-{uuid.uuid4().hex}", run, rank, stream.peer_host, 0, "tfdbg", seq=0)
+        job = self.hub.jobs.meet((run, rank, text("publisher") or stream.peer_host), job)
+        return job, self._states.setdefault(job, _JobState())
+
+    def submit(
+        self, lane: Lane, state: _JobState, names: list[Name], items: list[TensorEvent | Note]
+    ) -> None:
+        job = lane.job
+        for index, item in enumerate(items):
+            state.seq += 1
+            if isinstance(item, Note):
+                origin = {"run": job.run, "rank": job.rank, "publisher": job.publisher}
+                items[index] = replace(item, seq=state.seq, **origin)  # type: ignore[arg-type]
+            else:
+                item.run, item.rank, item.publisher = job.run, job.rank, job.publisher
+                item.seq = state.seq
+        self.hub.intake.submit(lane, [replace(n, run=job.run, rank=job.rank) for n in names], items)
+
+    async def _keep(self, kind: str, stream: Stream) -> None:
+        job, state = self.meet(stream, {})
+        try:
+            message = await stream.receive_one()
+        except LimitExceeded as error:
+            job.notice(f"its {kind} were not kept: {error}")
+            log.warning("dbgstream: TensorFlow's %s were not kept: %s", kind, error)
+        else:
+            layout = {1 if kind == "sources" else 4: proto.MANY}
+            await self.workers.run(proto.read, memoryview(message), layout, kind)
+            lane = Lane(job, resends=False)
+            note = Note(kind, blob=bytes(message), step=job.step, wall_time=time.time())
+            self.submit(lane, state, [], [note])
+            await lane.settle()
+        await stream.send()
+
+
+class _EventStream:
+    """The reader never sends and the replier never reads, so neither can block the other."""
+
+    def __init__(self, service: TfdbgService, stream: Stream) -> None:
+        self._service, self._hub, self._stream = service, service.hub, stream
+        self._decoder = tfdbg.Decoder()
+        self._lane: Lane | None = None
+        self._state = _JobState()
+        self._talk = Conversation(self._state.book)
+        self._has_gates = True
+        self._step = self._messages = 0
+        # Graphs come before the metadata that says whose they are.
+        self._graphs: list[tuple[Note, list[tuple[Name, bool]]]] = []
+        self._names: list[Name] = []
+        self._items: list[TensorEvent | Note] = []
+        # Replies that the client waits for: ready ones, and tensors at breakpoints.
+        self._owed: deque[bytes | tuple[TensorEvent, list[int]]] = deque()
+        self._changed = Signal()
+
+    async def serve(self) -> None:
+        try:
+            await race(self._read, self._reply)
+        finally:
+            self._adopt_graphs()
+            self._submit()
+            if self._lane:
+                self._lane.job.connections -= 1
+        for owed in self._owed:  # a client that sent everything first may still read these
+            await self._stream.send(owed if isinstance(owed, bytes) else b"")
+        if self._lane:
+            await self._lane.settle()
+            last_word = self._has_gates and self._talk.close_run(self._rules(), self._step)
+            if last_word:
+                await self._stream.send(last_word)
+            if self._lane.error:
+                raise self._lane.error
+
+    def _join(self, metadata: dict[str, object]) -> Job:
+        if self._lane is None:
+            job, self._state = self._service.meet(self._stream, metadata)
+            self._lane, self._talk = Lane(job, resends=False), Conversation(self._state.book)
+            self._has_gates = not metadata.get("grpc_path") or "publisher" in metadata
+            self._step = job.step
+            job.connections += 1
+        return self._lane.job
+
+    def _rules(self) -> RuleSet:
+        rules = self._hub.rulebook.set_for_job(self._join({}))
+        if rules is not self._state.rules or len(self._state.gates) > limits.NAMES:
+            self._state.rules, self._state.gates = rules, {}
+        return rules
+
+    def _submit(self) -> None:
+        if self._lane and (self._names or self._items):
+            names, items, self._names, self._items = self._names, self._items, [], []
+            self._service.submit(self._lane, self._state, names, items)
+
+    async def _read(self) -> None:
+        message: Bytes | None
+        while (message := await self._stream.receive()) is not None:
+            burst = 0
+            while message is not None:
+                await self._handle(message)
+                burst += len(message) + _MESSAGE_COST
+                message = self._stream.poll() if burst < limits.MIB else None
+            self._submit()
+            if self._lane:
+                await self._hub.intake.take_turn(self._lane)
+            await self._changed.until(lambda: len(self._owed) < _MOST_OWED)
+        if self._decoder.unfinished:
+            raise ProtocolError(
+                f"truncated: {self._decoder.unfinished} chunked event(s) lack chunks"
+            )
+
+    async def _handle(self, message: Bytes) -> None:
+        self._messages += 1
+        if len(message) > _DECODED_IN_A_THREAD:
+            decoded = await self._service.workers.run(self._decoder.decode, message)
+        else:
+            decoded = self._decoder.decode(message)
+        for item in decoded:
+            if not isinstance(item, Note):
+                self._on_tensor(item)
+            elif item.kind == "graph":
+                await self._on_graph(item)
+            else:
+                self._on_metadata(item)
+
+    def _owe(self, reply: bytes | tuple[TensorEvent, list[int]]) -> None:
+        self._owed.append(reply)
+        self._changed.notify()
+
+    async def _on_graph(self, note: Note) -> None:
+        try:
+            names = await self._service.workers.run(
+                debug_nodes.watched, note.blob, note.data["device"]
+            )
+        except Error as error:
+            log.warning("dbgstream: cannot read a graph, so its gates stay shut: %s", error)
+            names = []
+        self._graphs.append((note, names))
+        if self._lane or len(self._graphs) > _MOST_HELD_GRAPHS:
+            self._adopt_graphs()
+        self._owe(b"")
+
+    def _adopt_graphs(self) -> list[tfdbg.Key]:
+        keys = []
+        graphs, self._graphs = self._graphs, []
+        for note, names in graphs:
+            job = self._join({})
+            self._items.append(replace(note, step=self._step))
+            for name, gated in names:
+                keys.append(key := (name.name, name.slot, name.op))
+                self._state.book.learn(key, gated)
+                if key not in self._state.described:
+                    self._names.append(name)
+                    self._state.declared[key] = name
+                if gated and not self._has_gates:
+                    job.notice(_PATH_NOTICE)
+        return keys
+
+    def _on_metadata(self, note: Note) -> None:
+        job = self._join(dict(note.data))
+        job.step = self._step = tfdbg.step_of(note.data)
+        new_keys = self._adopt_graphs()
+        self._items.append(replace(note, step=self._step))
+        job.rules_version = self._hub.rulebook.version
+        self._owe(
+            self._talk.open_run(self._rules(), self._step, new_keys) if self._has_gates else b""
+        )
+
+    def _on_tensor(self, tensor: tfdbg.Tensor) -> None:
+        event, rules = tensor.event, self._rules()
+        if self._graphs:
+            self._adopt_graphs()
+        state, key = self._state, (event.name, event.slot, event.op)
+        if not tensor.has_step:
+            event.step = self._step
+        if key not in state.described:
+            self._describe(key, event)
+        gate = state.gates.get(key) or state.gates.setdefault(key, rules.gate(*key))
+        if self._has_gates and self._talk.awaits_reply(key):
+            breaking = gate.breaking_rules(event.step, lambda: event.stats)
+            self._owe((event, breaking))
+        # The job knows only open and shut, so the rest of a rule is applied here.
+        if gate is not SHUT and tensor.gated and state.book.gated.get(key):
+            strength = gate.fixed or gate.decide(event.step, lambda: event.stats)
+            if strength == CLOSED:
+                return
+            if strength == STATS and event.stats:  # worked out now, and kept without the value
+                event.value, event.missing = None, STATS_ONLY
+        self._items.append(event)
+
+    def _describe(self, key: tfdbg.Key, event: TensorEvent) -> None:
+        if len(self._state.described) < limits.NAMES:
+            self._state.described.add(key)
+            known = self._state.declared.pop(key, None) or Name(*key)
+            self._names.append(
+                replace(known, device=event.device, dtype=event.dtype, shape=event.shape)
+            )
+
+    async def _reply(self) -> None:
+        # A client that has left is noticed by the reader, after all that it sent.
+        while True:
+            seen = self._messages
+            if await self._changed.until(lambda: self._owed, _NUDGE_SECONDS):
+                owed = self._owed[0]
+                reply = owed if isinstance(owed, bytes) else await self._pause(*owed)
+                self._owed.popleft()
+                self._changed.notify()
+            elif seen == self._messages and self._talk.suspects:
+                reply = self._talk.nudge()
+            else:
+                continue
+            with suppress(Unavailable):
+                await self._stream.send(reply)
+
+    async def _pause(self, event: TensorEvent, rules: list[int]) -> bytes:
+        job = self._join({})
+        event.run, event.rank, event.publisher = job.run, job.rank, job.publisher
+        with self._hub.holds.hold(job, event, rules, self._changed) as hold:
+            await self._changed.until(lambda: hold.ended, self._hub.break_timeout)
+        key = event.name, event.slot, event.op
+        return self._talk.leave_breakpoint(key, self._rules(), self._step)

@@ -1,0 +1,214 @@
+"""The publisher for code with no event loop. Its senders have a thread of their own."""
+
+import asyncio
+import atexit
+import logging
+import os
+import threading
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from concurrent.futures import CancelledError
+from types import TracebackType
+from typing import Any, ParamSpec, Self, TypeVar
+
+from .._core.errors import Closed
+from .._core.events import IDENTITY
+from .._wire import tasks
+from .base import BasePublisher
+from .emitter import Call
+from .outbox import STRICT, UNGATED
+
+log = logging.getLogger("dbgstream")
+T = TypeVar("T")
+P = ParamSpec("P")
+
+
+class SyncPublisher(BasePublisher):
+    """`Publisher`, blocking and thread-safe. Get one from `connect_sync`.
+
+    It is closed at exit if it is still open. In a forked child its taps do nothing.
+    """
+
+    def _start(self) -> None:
+        self._barriers: dict[Callable[[], object], None] = {}
+        self._loop = asyncio.new_event_loop()
+        self._stopping = False
+        self._submitting = threading.RLock()
+        self._emitter.on_loop = self._block
+        self._thread = threading.Thread(target=self._serve, name="dbgstream", daemon=True)
+        self._thread.start()
+        try:
+            self._call(self._open(lingers=True))
+        except BaseException:
+            self._stop_thread()
+            raise
+        atexit.register(self._close_quietly)
+
+    def _serve(self) -> None:
+        self._loop.run_forever()
+        self._loop.run_until_complete(_stop_other_tasks())
+        self._loop.close()
+
+    def _stop_thread(self) -> None:
+        with self._submitting:
+            if not self._stopping:
+                self._stopping = True
+                self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+
+    def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        elsewhere = os.getpid() != self._options.pid or threading.current_thread() is self._thread
+        future = None
+        if not elsewhere:
+            with self._submitting:
+                if not self._stopping:
+                    future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        if future is None:
+            coroutine.close()
+            raise Closed(self._emitter.closed or "the publisher cannot wait in its own thread")
+        try:
+            return future.result()
+        except CancelledError:
+            raise Closed("the publisher is closed") from None
+        finally:
+            future.cancel()  # after Ctrl-C, this ends the wait or the pause
+
+    async def _block(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        return self._call(coroutine)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._finish(raises=error is None)
+
+    def close(self) -> None:
+        """Flushes for at most `close_timeout`. Raises `Undelivered` if a `publish` was lost."""
+        self._finish(raises=True)
+
+    def _close_quietly(self) -> None:
+        self._finish(raises=False)
+
+    def _finish(self, raises: bool) -> None:
+        if self._emitter.closed:
+            return
+        self._pass_barriers()
+        atexit.unregister(self._close_quietly)
+        try:
+            self._call(self._close(raises))
+        except Closed:  # another thread got there first
+            pass
+        finally:
+            self._stop_thread()
+
+    def add_barrier(self, wait: Callable[[], object]) -> None:
+        """Has `step`, `flush` and `close` first call `wait`, for taps that run after their call."""
+        self._barriers[wait] = None
+
+    def _pass_barriers(self) -> None:
+        for wait in list(self._barriers) if not self._emitter.closed else ():
+            try:
+                wait()
+            except Exception as error:
+                self._board.warn(f"waiting for delayed taps failed: {error}")
+
+    def step(self, n: int | None = None) -> None:
+        """Goes to the next step, or to step `n`."""
+        self._pass_barriers()
+        self._board.set_step(n)
+
+    def ready(self) -> None:
+        self._call(self._ready())
+
+    def tap(
+        self,
+        name: str,
+        value: T,
+        slot: int = 0,
+        op: str = IDENTITY,
+        device: str = "",
+        iteration: int | None = None,
+        wall_time: float | None = None,
+        step: int | None = None,
+        gated: bool = True,
+        urls: Sequence[str] | None = None,
+    ) -> T:
+        """Offers `value`, and returns it or its edit. Never raises; drops when a queue is full."""
+        try:
+            if name in self._quiet and gated and op is IDENTITY and not slot:
+                return value
+        except TypeError:  # the slow path reports a name that is no text
+            pass
+        plain = wall_time is None and step is None and urls is None
+        flags = 0 if gated else UNGATED
+        if plain and self._emitter.offer(name, value, slot, op, device, iteration, flags):
+            return value
+        call = Call(name, slot, op, device, iteration, wall_time, step, gated, urls)
+        result: T = _complete(self._emitter.tap(call, value))
+        return result
+
+    def publish(
+        self,
+        name: str,
+        value: T,
+        *,
+        slot: int = 0,
+        op: str = IDENTITY,
+        device: str = "",
+        iteration: int | None = None,
+        wall_time: float | None = None,
+        step: int | None = None,
+        gated: bool = False,
+        urls: Sequence[str] | None = None,
+    ) -> T:
+        """Queues `value`, waiting for the connection and for room, or raises."""
+        call = Call(name, slot, op, device, iteration, wall_time, step, gated, urls)
+        flags = STRICT if gated else STRICT | UNGATED
+        if (wall_time, step, urls) == (None, None, None) and self._emitter.offer(
+            name, value, slot, op, device, iteration, flags
+        ):
+            return value
+        result: T = _complete(self._emitter.publish(call, value))
+        return result
+
+    def begin_run(
+        self, feeds: Iterable[str] = (), fetches: Iterable[str] = (), targets: Iterable[str] = ()
+    ) -> None:
+        for link, seq in self._announce_run(feeds, fetches, targets):
+            self._call(link.session.wait_for_gates(seq))
+
+    def flush(self, timeout: float | None = None) -> None:
+        self._pass_barriers()
+        self._call(self._flush(timeout))
+
+
+async def _stop_other_tasks() -> None:
+    await tasks.stop(*asyncio.all_tasks() - {asyncio.current_task()})
+
+
+def _complete(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Runs a coroutine that blocks instead of suspending."""
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        return done.value  # type: ignore[no-any-return]
+    raise AssertionError("a blocking tap suspended")
+
+
+def _connecting(kind: Callable[P, SyncPublisher]) -> Callable[P, SyncPublisher]:
+    def connect_sync(*args: P.args, **kwargs: P.kwargs) -> SyncPublisher:
+        """Opens a `SyncPublisher`. Takes the arguments of `Publisher`."""
+        publisher = kind(*args, **kwargs)
+        publisher._start()
+        return publisher
+
+    connect_sync.__qualname__ = "connect_sync"
+    connect_sync.__wrapped__ = kind  # type: ignore[attr-defined]
+    return connect_sync
+
+
+connect_sync = _connecting(SyncPublisher)

@@ -1,0 +1,214 @@
+"""From a tap to the queues: gate, snapshot, enqueue, pause. Shared by both faces.
+
+Everything here runs in the caller's thread. Whatever must wait on the event loop goes
+through `on_loop`, which awaits in the async face and blocks in the other.
+"""
+
+import math
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._core import dtypes, frameworks
+from .._core.errors import Closed, Error, InvalidArgument
+from .._core.events import IDENTITY, check_index, check_text
+from .._core.rules import BREAK, CLOSED, VALUES, Gate
+from .._wire.addresses import parse_url
+from .._wire.entries import NOTE, VALUE, Header, pack_note
+from .._wire.ring import SMALLEST
+from .link import Link
+from .options import Options
+from .outbox import STRICT, UNGATED
+from .sample import Sample
+from .switchboard import Key, Switchboard
+
+OnLoop = Callable[[Coroutine[Any, Any, Any]], Awaitable[Any]]
+_EDIT = Header("edit", form=NOTE)
+
+
+class Call(NamedTuple):
+    """The arguments of a `tap` or `publish`, other than the value."""
+
+    name: str
+    slot: int
+    op: str
+    device: str
+    iteration: int | None
+    wall_time: float | None
+    step: int | None
+    gated: bool
+    urls: Sequence[str] | None
+
+
+class _Stamp(NamedTuple):
+    device: str
+    step: int
+    iteration: int
+    wall_time: float
+    flags: int
+
+
+class Emitter:
+    def __init__(self, board: Switchboard, options: Options) -> None:
+        self._board, self._waits = board, options.on_full == "wait"
+        self.on_loop: OnLoop = lambda coroutine: coroutine
+        self.closed: str | None = "the publisher is not open: use it in `async with`"
+
+    def offer(
+        self, name: str, value: Any, slot: int, op: str, device: str, iteration: Any, flags: int
+    ) -> bool:
+        """Settles the commonest calls without a coroutine: a shut gate, a small array again."""
+        board = self._board
+        try:
+            key = board.keys[name, slot, op]
+        except (KeyError, TypeError):
+            return False
+        if key.version != board.version or self.closed:
+            return False
+        if key.shut and not flags:
+            return key.tapped and (slot != 0 or name in board.quiet or op != IDENTITY)
+        (header, storage), mode = key.last_array, key.direct
+        if mode != VALUES and (mode is None or mode == BREAK or not flags & UNGATED):
+            return False
+        if header is None or type(value) is not np.ndarray or value.dtype is not storage:
+            return False
+        if value.shape != header.shape or device != header.device:
+            return False
+        if iteration is None:
+            iteration = -1
+        elif type(iteration) is not int or not 0 <= iteration < 1 << 62:
+            return False
+        outbox = board.links[0].outbox
+        return outbox.put(header, board.step, iteration, time.time(), value.tobytes(), flags) > 0
+
+    async def tap(self, call: Call, value: Any) -> Any:
+        if self.closed:
+            return value
+        try:
+            return await self._emit(call, value, strict=False)
+        except Exception as error:
+            self._give_up(call, error, self._board.links)
+            return value
+
+    async def publish(self, call: Call, value: Any) -> Any:
+        if self.closed:
+            raise Closed(self.closed)
+        return await self._emit(call, value, strict=True)
+
+    def _give_up(self, call: Call, error: Exception, links: Sequence[Link]) -> None:
+        self._board.warn(f"dropped a tap of {call.name!r:.200}: {error}")
+        for link in links:
+            link.outbox.drop(self._board.step)
+
+    def select(self, urls: Sequence[str] | str | None) -> list[tuple[int, Link]]:
+        """The links with these URLs, and their positions."""
+        numbered = list(enumerate(self._board.links))
+        if urls is None:
+            return numbered
+        wanted = set(map(parse_url, [urls] if isinstance(urls, str) else urls))
+        return [(index, link) for index, link in numbered if link.address in wanted]
+
+    def _stamp(self, call: Call, strict: bool) -> _Stamp:
+        if call.device != "":
+            check_text("device", call.device)
+        step = self._board.step if call.step is None else check_index("step", call.step, 0, 62)
+        number = -1 if call.iteration is None else check_index("iteration", call.iteration, 0, 62)
+        seconds = time.time() if call.wall_time is None else call.wall_time
+        if type(seconds) is not float and isinstance(seconds, Real):
+            seconds = float(seconds)
+        if type(seconds) is not float or not math.isfinite(seconds * 1e6):
+            raise InvalidArgument(f"wall_time must be a number of seconds, not {seconds!r}")
+        flags = STRICT * strict | UNGATED * (not call.gated)
+        return _Stamp(call.device, step, number, seconds, flags)
+
+    async def _emit(self, call: Call, value: Any, strict: bool) -> Any:
+        key = self._board.tapped(call.name, call.slot, call.op, call.device, value)
+        if key.shut and call.gated and not strict:
+            return value
+        stamp, sample = self._stamp(call, strict), Sample(value, strict)
+        links = self.select(call.urls)
+        if strict:
+            if call.urls and not links:
+                raise InvalidArgument(f"the publisher has none of the URLs {call.urls!r}")
+            if not call.gated:
+                sample.array()  # a bad value is refused before any wait
+        failure: Error | None = None
+        # First the URLs that need no wait, so that a dead or paused one holds up no other.
+        for may_wait in (False, True):
+            later = []
+            for index, link in links:
+                try:
+                    if strict and not link.connected:
+                        if not may_wait:
+                            later.append((index, link))
+                            continue
+                        await self.on_loop(link.ready())
+                    gate = self._board.key(call.name, call.slot, call.op).gates[index]
+                    result = await self._deliver(link, gate, key, sample, stamp, may_wait)
+                except Error as error:
+                    if strict:
+                        failure = failure or error
+                    else:
+                        self._give_up(call, error, [link])
+                else:
+                    if result is None:
+                        later.append((index, link))
+                    else:
+                        sample = result
+            links = sorted(later, key=lambda pair: not pair[1].connected)
+        if failure:
+            raise failure
+        return sample.value
+
+    async def _deliver(
+        self, link: Link, gate: Gate, key: Key, sample: Sample, stamp: _Stamp, may_wait: bool
+    ) -> Sample | None:
+        """The sample, edited or not; or None if that takes a wait which is not allowed yet."""
+        strength = gate.decide(stamp.step, sample.stats) if gate.fixed is None else gate.fixed
+        if stamp.flags & UNGATED:
+            strength = max(strength, VALUES)
+        if strength == CLOSED:
+            return sample
+        if strength == BREAK and not may_wait:
+            return None
+        header, size = sample.describe(key.name, stamp.device, strength)
+        while not (has_room := link.outbox.reserve(size)) and (self._waits or stamp.flags & STRICT):
+            if not may_wait:
+                return None
+            await self.on_loop(link.wait_for_room())
+        if has_room:
+            seq = self._enqueue(link, sample, header, size, stamp)
+            small = header.form == VALUE and size < SMALLEST
+            if small and type(sample.value) is np.ndarray and sample.value.dtype in dtypes.PLAIN:
+                key.last_array = header, sample.value.dtype
+        else:
+            seq = 0
+            link.outbox.drop(stamp.step)
+        if strength != BREAK:
+            return sample
+        entry = header, seq, *stamp[1:4], sample.snapshot(header)
+        rules = gate.breaking_rules(stamp.step, sample.stats)
+        try:
+            edit = await self.on_loop(link.session.pause(entry, rules))
+        except Closed:
+            return sample
+        if edit is None:
+            return sample
+        edited = Sample(frameworks.restore(sample.value, edit), bool(stamp.flags & STRICT))
+        where = {"name": header.name, "slot": header.slot, "op": header.op}
+        link.outbox.put_note(_EDIT, stamp.step, pack_note(where))
+        return edited
+
+    def _enqueue(self, link: Link, sample: Sample, header: Header, size: int, stamp: _Stamp) -> int:
+        session = link.session
+        try:
+            data = sample.snapshot(header, session.ring)
+            if session.is_choosy:
+                session.check((header, 0, *stamp[1:4], data))
+        except BaseException:
+            link.outbox.unreserve(size)
+            raise
+        return link.outbox.put(header, *stamp[1:4], data, stamp.flags, reserved=True)

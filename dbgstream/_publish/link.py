@@ -1,0 +1,142 @@
+"""One URL: its queue, its current session, and waits that end when it stays unreachable."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from .._core.errors import Closed, ConnectTimeout, Error, Unauthorized, Unavailable, Unsupported
+from .._wire.addresses import Address
+from .._wire.tasks import Signal
+from .options import Options
+from .outbox import Outbox
+from .session import Session
+from .switchboard import Switchboard
+
+log = logging.getLogger("dbgstream")
+_OFFLINE = Session()
+_HURRY_SECONDS = 0.05
+
+
+class Link:
+    def __init__(self, address: Address, options: Options, board: Switchboard) -> None:
+        self.address, self.options, self.board = address, options, board
+        self.outbox = Outbox(options.max_bytes, self.wake)
+        self.session = _OFFLINE
+        self.failure: Error | None = None
+        self.tried = self.ended = False
+        # The sender waits on `work`, and everyone else on `changed`.
+        self.work, self.changed = Signal(), Signal()
+        self.hurry_until = 0.0
+        self._stuck_since: float | None = 0.0
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._loop_thread = 0
+
+    def bind(self) -> None:
+        self._loop, self._loop_thread = asyncio.get_running_loop(), threading.get_ident()
+
+    @property
+    def connected(self) -> bool:
+        return self.session is not _OFFLINE
+
+    def on_loop(self, function: Callable[[], None]) -> None:
+        """From any thread."""
+        if threading.get_ident() == self._loop_thread:
+            function()
+        elif self._loop:
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(function)
+
+    def wake(self) -> None:
+        self.on_loop(self.work.notify)
+
+    def hurry(self) -> None:
+        """Someone is waiting: for a moment, the sender does not wait for batches to fill."""
+        self.hurry_until = time.monotonic() + _HURRY_SECONDS
+        self.work.notify()
+
+    def connect(self, session: Session) -> None:
+        with self.board.lock:
+            self.session, self.tried = session, True
+            self.board.invalidate()
+            if self.outbox.acknowledged == self.outbox.seq:
+                self._stuck_since = self.failure = None
+            for header, data in self.board.standing.values():
+                self.outbox.put_note(header, self.board.step, data)
+        log.debug("dbgstream: connected to %s", self.address.url)
+        self.changed.notify()
+
+    def disconnect(self) -> None:
+        if self.connected:
+            self.session = _OFFLINE
+            self.board.invalidate()
+            self.changed.notify()
+
+    def fail(self, error: Error) -> None:
+        if isinstance(error, Unavailable):
+            log.debug("dbgstream: %s: %s", self.address.url, error)
+        else:
+            self.board.warn(f"{self.address.url}: {error}")
+        self.failure, self.tried = error, True
+        if self._stuck_since is None:
+            self._stuck_since = time.monotonic()
+        self.changed.notify()
+
+    def acknowledge(self, seq: int) -> None:
+        self.outbox.acknowledge(seq)
+        self._stuck_since = self.failure = None
+        self.changed.notify()
+
+    def end(self) -> None:
+        self.ended = True
+        self.disconnect()
+        self.changed.notify()
+
+    async def wait(self, condition: Callable[[], bool]) -> None:
+        """For as long as the listener is there, and for `connect_timeout` while it is not."""
+        start = time.monotonic()
+        while not condition():
+            if self.ended:
+                raise Closed("the publisher is closed")
+            if isinstance(self.failure, Unauthorized | Unsupported) and not self.connected:
+                raise type(self.failure)(f"{self.address.url}: {self.failure}")
+            left = None
+            if self._stuck_since is not None:
+                left = max(start, self._stuck_since) + self.options.connect_timeout
+                left -= time.monotonic()
+                if left <= 0:
+                    raise self._timed_out() from self.failure
+            await self.changed.wait(left)
+
+    def _timed_out(self) -> Error:
+        seconds = f"{self.options.connect_timeout:g} s"
+        if self.failure and not isinstance(self.failure, Unavailable):
+            return Unavailable(f"{self.address.url} took nothing for {seconds}: {self.failure}")
+        return ConnectTimeout(
+            f"Failed to connect to gRPC channel at {self.address.target} "
+            f"within a timeout of {seconds}"
+        )
+
+    async def ready(self) -> None:
+        await self.wait(lambda: self.connected)
+
+    async def wait_for_room(self) -> None:
+        self.hurry()
+        await self.wait(self.outbox.has_room)
+
+    async def flush(self) -> None:
+        self.outbox.mark_gap()
+        session, target = self.session, self.outbox.seq
+        is_done = session.start_flush()
+        self.hurry()
+
+        def is_flushed() -> bool:
+            nonlocal session, is_done
+            if session is not self.session and self.outbox.acknowledged < target:
+                session, is_done = self.session, self.session.start_flush()
+            settled = session is not self.session or is_done()
+            return settled and self.outbox.acknowledged >= target and not self.ended
+
+        await self.wait(is_flushed)

@@ -1,0 +1,207 @@
+"""One URL's queue. Entries stay in it, and count against its size, until they are acknowledged.
+
+Any thread may add. Every tensor offered ends up counted exactly once, as sent or as dropped.
+"""
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .._core import limits
+from .._core.arrays import Bytes
+from .._wire.batch import ENTRIES, PAYLOAD_BYTES
+from .._wire.entries import NOTE, Entry, Header, pack_note
+from .._wire.ring import Slot
+
+STRICT, UNGATED = 1, 2
+# What an entry's Python objects take, so that empty tensors fill the queue too.
+OVERHEAD = 240
+# Notes have room of their own: a report must not be lost behind the tensors it is about.
+_NOTE_ROOM = 8 * limits.MIB
+_GAP = Header("gap", form=NOTE)
+
+
+@dataclass(frozen=True, slots=True)
+class Counters:
+    """Tensors acknowledged, tensors lost, and the bytes still waiting."""
+
+    sent: int = 0
+    dropped: int = 0
+    queued_bytes: int = 0
+
+
+class Parcel:
+    """Entries that travel as one batch."""
+
+    __slots__ = ("cost", "entries", "flags", "lost", "note_cost", "notes", "slots", "weight")
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.flags: dict[int, int] = {}  # by seq, where there are any
+        self.lost: set[int] = set()
+        self.slots: list[Slot] = []
+        self.cost = self.weight = self.notes = self.note_cost = 0
+
+    @property
+    def last_seq(self) -> int:
+        return self.entries[-1][1]
+
+
+class Outbox:
+    def __init__(self, max_bytes: int, wake: Callable[[], None]) -> None:
+        self.max_bytes = max_bytes
+        self.wake = wake
+        self.queued_bytes = self.seq = self.acknowledged = 0
+        self.sent = self.dropped = self.lost_strict = 0
+        # Reentrant: a signal handler or a finalizer may tap in the middle of a tap.
+        self._lock = threading.RLock()
+        self._open = Parcel()
+        self._sealed: deque[Parcel] = deque()
+        self._in_flight: deque[Parcel] = deque()
+        self._note_bytes = self._gap = self._gap_step = 0
+        self._wake_at = math.inf
+        self._abandoned = False
+
+    def has_room(self) -> bool:
+        return self.queued_bytes < self.max_bytes
+
+    def reserve(self, size: int) -> bool:
+        """Claims room before a tensor is copied, so that threads cannot overshoot together."""
+        with self._lock:
+            if self.queued_bytes >= self.max_bytes:
+                return False
+            self.queued_bytes += size + OVERHEAD
+            return True
+
+    def unreserve(self, size: int) -> None:
+        with self._lock:
+            self.queued_bytes -= size + OVERHEAD
+
+    def put(
+        self,
+        header: Header,
+        step: int,
+        iteration: int,
+        wall_time: float,
+        data: Bytes | Slot,
+        flags: int,
+        reserved: bool = False,
+    ) -> int:
+        """The entry's seq, or 0 if there is no room."""
+        weight = size = len(data)
+        with self._lock:
+            if not reserved:
+                if self.queued_bytes >= self.max_bytes:
+                    return 0
+                self.queued_bytes += size + OVERHEAD
+            elif type(data) is Slot:
+                weight = size // 4  # it stays out of the message, but the listener copies it
+            parcel = self._open
+            full = parcel.weight + weight > PAYLOAD_BYTES or len(parcel.entries) == ENTRIES
+            if full and parcel.entries:
+                self._sealed.append(parcel)
+                parcel = self._open = Parcel()
+            self.seq = seq = self.seq + 1
+            parcel.entries.append((header, seq, step, iteration, wall_time, data))
+            parcel.cost += size + OVERHEAD
+            parcel.weight += weight
+            if flags:
+                parcel.flags[seq] = flags
+            if reserved and type(data) is Slot:
+                parcel.slots.append(data)
+            if parcel.cost < self._wake_at and not full:
+                return seq
+            self._wake_at = math.inf
+        self.wake()
+        return seq
+
+    def put_note(self, header: Header, step: int, data: bytes) -> int:
+        with self._lock:
+            if self._note_bytes >= _NOTE_ROOM and header is not _GAP:
+                return 0
+            cost = len(data) + OVERHEAD
+            self._note_bytes += cost
+            self.queued_bytes += cost
+            seq = self.put(header, step, -1, time.time(), data, 0, reserved=True)
+            self._open.notes += 1
+            self._open.note_cost += cost
+            return seq
+
+    def drop(self, step: int) -> None:
+        with self._lock:
+            self.dropped += 1
+            self._gap += 1
+            self._gap_step = step
+            if self.acknowledged == self.seq:  # otherwise the next acknowledgement does it
+                self.mark_gap()
+
+    def mark_gap(self) -> None:
+        """Tells the listener of the drops since the last time, at their place in the stream."""
+        with self._lock:
+            if self._gap and not self._abandoned:
+                count, self._gap = self._gap, 0
+                self.put_note(_GAP, self._gap_step, pack_note({"dropped": count}))
+
+    # The rest is for the one sender.
+
+    def take(self) -> Parcel | None:
+        """The next parcel to send. After None, the next entry calls `wake`."""
+        with self._lock:
+            if self._sealed:
+                parcel = self._sealed.popleft()
+            elif self._open.entries:
+                parcel, self._open = self._open, Parcel()
+            else:
+                self._wake_at = 0
+                return None
+            self._in_flight.append(parcel)
+            return parcel
+
+    def holds(self, size: int) -> bool:
+        """Whether that many bytes are unsent. After False, reaching it calls `wake`."""
+        with self._lock:
+            self._wake_at = size
+            return bool(self._sealed) or self._open.cost >= size
+
+    def rewind(self) -> None:
+        """Makes everything that is unacknowledged unsent again."""
+        with self._lock:
+            self._sealed.extendleft(reversed(self._in_flight))
+            self._in_flight.clear()
+
+    def write_off(self, first: int, last: int) -> None:
+        """Marks the tensors with these seqs to be counted as dropped, not as sent."""
+        with self._lock:
+            for parcel in self._in_flight:
+                start = parcel.entries[0][1]
+                chosen = parcel.entries[max(first - start, 0) : max(last - start + 1, 0)]
+                parcel.lost.update(entry[1] for entry in chosen if entry[0].form != NOTE)
+
+    def acknowledge(self, seq: int) -> None:
+        with self._lock:
+            self.acknowledged = max(self.acknowledged, seq)
+            while self._in_flight and self._in_flight[0].last_seq <= seq:
+                parcel = self._in_flight.popleft()
+                self.sent += len(parcel.entries) - parcel.notes - len(parcel.lost)
+                self.dropped += len(parcel.lost)
+                self.lost_strict += sum(parcel.flags.get(n, 0) & STRICT for n in parcel.lost)
+                self.queued_bytes -= parcel.cost
+                self._note_bytes -= parcel.note_cost
+                for slot in parcel.slots:
+                    slot.ring.release(slot)
+            self.mark_gap()
+
+    def abandon(self) -> int:
+        """Counts all that is unacknowledged as dropped, and returns how many tensors that is."""
+        with self._lock:
+            self._abandoned, before = True, self.dropped
+            while self.take():
+                pass
+            self.write_off(self.acknowledged + 1, self.seq)
+            # The ring is not reused after this, so a listener that still reads it is safe.
+            self.max_bytes = 0
+            self.acknowledge(self.seq)
+            return self.dropped - before

@@ -1,0 +1,115 @@
+"""The publisher for async code."""
+
+import asyncio
+from collections.abc import Iterable, Sequence
+from time import perf_counter
+from types import TracebackType
+from typing import Self, TypeVar
+
+from .._core.events import IDENTITY
+from .base import BasePublisher
+from .emitter import Call
+from .outbox import STRICT, UNGATED
+
+T = TypeVar("T")
+_SLICE_SECONDS = 0.001
+
+
+class Publisher(BasePublisher):
+    """Streams tensors to listeners. Use it in `async with`; docs/reference.md has the arguments.
+
+    Leaving flushes for at most `close_timeout`, and raises `Undelivered` if a `publish` was lost.
+    """
+
+    _next_turn = 0.0
+
+    async def __aenter__(self) -> Self:
+        await self._open(lingers=False)
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self._close(raises=error is None)
+
+    async def ready(self) -> None:
+        """Waits until every URL is connected and its rules are here, or raises `ConnectTimeout`."""
+        await self._ready()
+
+    async def _give_turn(self) -> None:
+        """Lets the senders run, even in a job whose only awaits are its taps."""
+        # A rule needs several passes of the loop to land, and a connection many.
+        for _ in range(1 if perf_counter() < self._next_turn + 4 * _SLICE_SECONDS else 8):
+            await asyncio.sleep(0)
+        self._next_turn = perf_counter() + _SLICE_SECONDS
+
+    async def tap(
+        self,
+        name: str,
+        value: T,
+        slot: int = 0,
+        op: str = IDENTITY,
+        device: str = "",
+        iteration: int | None = None,
+        wall_time: float | None = None,
+        step: int | None = None,
+        gated: bool = True,
+        urls: Sequence[str] | None = None,
+    ) -> T:
+        """Offers `value`, and returns it or its edit. Never raises; drops when a queue is full.
+
+        Cancelling it at a breakpoint ends the pause.
+        """
+        if perf_counter() > self._next_turn:
+            await self._give_turn()
+        if type(name) is str and name in self._quiet and gated and op is IDENTITY and slot == 0:
+            return value
+        plain = wall_time is None and step is None and urls is None
+        flags = 0 if gated else UNGATED
+        if plain and self._emitter.offer(name, value, slot, op, device, iteration, flags):
+            return value
+        call = Call(name, slot, op, device, iteration, wall_time, step, gated, urls)
+        result: T = await self._emitter.tap(call, value)
+        return result
+
+    async def publish(
+        self,
+        name: str,
+        value: T,
+        *,
+        slot: int = 0,
+        op: str = IDENTITY,
+        device: str = "",
+        iteration: int | None = None,
+        wall_time: float | None = None,
+        step: int | None = None,
+        gated: bool = False,
+        urls: Sequence[str] | None = None,
+    ) -> T:
+        """Queues `value`, waiting for the connection and for room, or raises.
+
+        Once it is queued, cancelling does not take it back.
+        """
+        if perf_counter() > self._next_turn:
+            await self._give_turn()
+        plain = wall_time is None and step is None and urls is None
+        flags = STRICT if gated else STRICT | UNGATED
+        if plain and self._emitter.offer(name, value, slot, op, device, iteration, flags):
+            return value
+        call = Call(name, slot, op, device, iteration, wall_time, step, gated, urls)
+        result: T = await self._emitter.publish(call, value)
+        return result
+
+    async def begin_run(
+        self, feeds: Iterable[str] = (), fetches: Iterable[str] = (), targets: Iterable[str] = ()
+    ) -> None:
+        """Says what a graph is about to run. A tfdbg listener answers with this run's gates."""
+        for link, seq in self._announce_run(feeds, fetches, targets):
+            await link.session.wait_for_gates(seq)
+
+    async def flush(self, timeout: float | None = None) -> None:
+        """Waits until every listener has acknowledged all that was queued before the call."""
+        await self._flush(timeout)

@@ -1,0 +1,70 @@
+"""A tapped value, converted and summarized at most once, and only if some gate needs it."""
+
+from typing import Any
+
+import numpy as np
+
+from .._core import arrays, frameworks, limits
+from .._core.dtypes import Array
+from .._core.errors import Unsupported
+from .._core.events import STATS_ONLY, UNSUPPORTED, Name
+from .._core.rules import STATS
+from .._core.stats import Stats, summarize
+from .._wire import entries
+from .._wire.entries import Header
+from .._wire.ring import SMALLEST, Ring, Slot
+
+
+class Sample:
+    __slots__ = ("_array", "_bytes", "_dtype", "_problem", "_stats", "_strict", "value")
+
+    def __init__(self, value: Any, strict: bool) -> None:
+        self.value, self._strict = value, strict
+        self._array: Array | None = None
+        self._stats: Stats | None = None
+        self._bytes: bytes | None = None
+        self._dtype = self._problem = ""
+
+    def array(self) -> Array | None:
+        """None for a value that cannot travel, unless the call is strict."""
+        if self._array is None and not self._problem:
+            try:
+                self._dtype, self._array = frameworks.to_array(self.value)
+            except Unsupported as error:
+                if self._strict:
+                    raise
+                self._problem = f"{UNSUPPORTED}: {error}"[: limits.NAME_BYTES // 4]
+        return self._array
+
+    def stats(self) -> Stats | None:
+        if self._stats is None and (array := self.array()) is not None:
+            self._stats = summarize(array)
+        return self._stats
+
+    def describe(self, name: Name, device: str, strength: int) -> tuple[Header, int]:
+        """The header of its entry, and the size of the entry's bytes."""
+        key, array = (name.name, name.slot, name.op, device), self.array()
+        if array is None:
+            dtype, shape = frameworks.describe(self.value)
+            return Header(*key, dtype[:200], shape or (), entries.NOTHING, self._problem), 0
+        if strength == STATS:
+            header = Header(*key, self._dtype, array.shape, entries.STATS, STATS_ONLY)
+            return header, entries.STATS_BYTES
+        size = arrays.stored_size(array)
+        arrays.check_size(size)
+        return Header(*key, self._dtype, array.shape), size
+
+    def snapshot(self, header: Header, ring: Ring | None = None) -> bytes | Slot:
+        array = self._array
+        if array is None:
+            return b""
+        if header.form == entries.STATS:
+            stats = self.stats()
+            assert stats
+            return entries.pack_stats(stats)
+        large = array.nbytes >= SMALLEST and array.dtype != np.object_
+        if ring and large and (slot := ring.store(array)):
+            return slot
+        if self._bytes is None:
+            self._bytes = arrays.to_bytes(array)
+        return self._bytes

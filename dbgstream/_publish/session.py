@@ -1,0 +1,47 @@
+"""What a publisher needs from a connection, in whichever protocol. This base is no connection."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from .._core.dtypes import Array
+from .._core.rules import SHUT, Gate
+from .._wire.entries import Entry
+from .._wire.ring import Ring
+
+if TYPE_CHECKING:
+    from .switchboard import Key
+
+HANDSHAKE_SECONDS = 10.0
+
+
+class Session:
+    # Whether a gate's answer depends on the step.
+    periodic = False
+    # Whether each run's metadata is wanted, or only a change in it.
+    wants_every_run = False
+    # Whether `check` can fail.
+    is_choosy = False
+    ring: Ring | None = None
+
+    def gate(self, name: str, slot: int, op: str) -> Gate:
+        return SHUT
+
+    def announce(self, key: "Key") -> None:
+        """A name is new or has changed. Called from any thread, with the switchboard's lock."""
+
+    def on_step(self) -> None:
+        """Called from any thread."""
+
+    def check(self, entry: Entry) -> None:
+        """Raises if the protocol cannot carry the entry."""
+
+    def start_flush(self) -> Callable[[], bool]:
+        """Returns a test for whether the session has done its own part of a flush."""
+        return lambda: True
+
+    async def wait_for_gates(self, seq: int) -> None:
+        """Waits for the answer to the run's metadata, where gates come in such answers."""
+
+    async def pause(self, entry: Entry, rules: list[int]) -> Array | None:
+        """Waits at a breakpoint; returns the edit. The entry's seq is 0 if it was dropped."""
+        return None
