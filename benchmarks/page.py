@@ -61,6 +61,7 @@ async def serving(directory):
         *(sys.executable, "-c", command, "serve", "--record", f"{directory}/runs", *options),
         env={"DBGSTREAM_HOME": directory},
         stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.STDOUT,
     )
     try:
         printed = (

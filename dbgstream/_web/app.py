@@ -27,8 +27,8 @@ _STATIC = Path(__file__).with_name("static")
 
 def make_app(listener: Listener, local: bool) -> Starlette:
     """`local` says that the page is bound to loopback, and so knows its own host names."""
-    sessions, workers = Sessions(listener), Workers()
-    control, history = Control(listener, sessions, workers), History(listener, workers)
+    sessions, workers = Sessions(listener), Workers(2)
+    control, history = Control(listener, sessions, workers), History(listener)
     tensors = Tensors(listener, sessions, workers)
 
     async def page(request: Request) -> Response:

@@ -123,11 +123,11 @@ async def read_object(request: Request, allowed: Collection[str]) -> dict[str, A
 
 
 class Workers:
-    """Runs queries off the event loop, two at a time, in threads that ingest never waits for."""
+    """Runs queries off the event loop, in threads that ingest never waits for."""
 
-    def __init__(self) -> None:
-        self._turns = anyio.Semaphore(2)
-        self._threads = anyio.CapacityLimiter(2)
+    def __init__(self, count: int) -> None:
+        self._turns = anyio.Semaphore(count)
+        self._threads = anyio.CapacityLimiter(count)
 
     async def run(self, request: Request, work: Callable[[], T]) -> T:
         async with self._turns:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._analysis.values import parse_index
+from .._analysis.values import parse_index, take
 from .._core.dtypes import Array
 from .._core.errors import InvalidArgument, OutOfRange
 
@@ -21,7 +21,7 @@ def picture(
     `text` has the exact values, when each cell is one element.
     """
     spans = _spans(box, array.shape)
-    view = array[(*(slice(*span) for span in spans), ...)]
+    view = take(array, tuple(slice(*span) for span in spans))
     row_axis, column_axis = _display_axes(axes, array.ndim)
     while view.ndim < 2:
         view, spans = view[..., None], [*spans, (0, 1)]
@@ -81,7 +81,7 @@ def edges(size: int, most: int) -> Array:
 def _as_real(array: Array) -> Array:
     """Real numbers that NumPy compares quickly: magnitudes of complex, lengths of strings."""
     if array.dtype == object:
-        return np.frompyfunc(len, 1, 1)(array).astype(np.int64)  # type: ignore[no-any-return]
+        return np.fromiter(map(len, array.flat), np.int64).reshape(array.shape)
     if array.dtype.kind == "c":
         return np.where(np.isnan(array), np.nan, np.abs(array.astype(np.complex128)))
     if array.dtype.kind in "iu" or array.dtype == np.float64:

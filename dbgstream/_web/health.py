@@ -5,8 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from .._core.dtypes import Array
 from .._store.summaries import HealthMap
 from .grid import edges
+
+
+def only_where(known: Array, column: Array) -> list[Any]:
+    return [value if keep else None for keep, value in zip(known, column.tolist(), strict=True)]
 
 
 def fit(whole: HealthMap, most: int, first: str | None, last: str | None) -> dict[str, Any]:
@@ -34,12 +39,12 @@ def fit(whole: HealthMap, most: int, first: str | None, last: str | None) -> dic
                 "first_name": names[top],
                 "last_name": names[bottom - 1],
                 "count": bottom - top,
-                "values": [None if cell < 0 else cell for cell in cells.tolist()],
+                "values": only_where(~(cells < 0), cells),
                 "names": [names[top + culprit] for culprit in culprits],
                 "worst": places,
                 "nan": nan,
                 "inf": inf,
-                "first_bad": np.where(nan + inf, whole.first_bad[band][worst, columns], None),
+                "first_bad": only_where(nan + inf, whole.first_bad[band][worst, columns]),
             }
         )
     return {"first_step": whole.first_step, "width": whole.width, "rows": rows}

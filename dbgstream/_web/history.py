@@ -1,19 +1,24 @@
 """Routes about many tensors: names, recorded statistics, and what `why` and `diff` make of them."""
 
+from dataclasses import fields
+from operator import attrgetter
 from typing import Any
 
-import numpy as np
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 
 from .._analysis.diff import diff
 from .._analysis.why import why
 from .._core.errors import Unsupported
+from .._core.events import Name
 from .._listen import Listener
 from .._store import Recording, summaries
 from . import health
 from .exchange import Query, Workers, answer
 from .neighbours import neighbourhood
+
+_NAME_FIELDS = [field.name for field in fields(Name)]
+_read_name = attrgetter(*_NAME_FIELDS)
 
 
 def recording_of(listener: Listener) -> Recording:
@@ -23,8 +28,10 @@ def recording_of(listener: Listener) -> Recording:
 
 
 class History:
-    def __init__(self, listener: Listener, workers: Workers) -> None:
-        self._listener, self._workers = listener, workers
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        # A diff reads every value, and must not hold up the rest of the page.
+        self._workers, self._comparer = Workers(2), Workers(1)
 
     async def runs(self, request: Request) -> Response:
         return answer(await self._listener.runs() if self._listener.recording else [])
@@ -33,9 +40,13 @@ class History:
         query = Query(request)
         limit = query.amount("limit", 20_000, 100_000)
         names = await self._listener.names(query.pattern(), **query.job())
-        return await self._workers.answer(
-            request, lambda: {"names": names[:limit], "total": len(names)}
-        )
+
+        def work() -> Response:
+            # Names hold no floats, and this is polled: `jsonable` is several times slower.
+            rows = [dict(zip(_NAME_FIELDS, _read_name(n), strict=True)) for n in names[:limit]]
+            return JSONResponse({"names": rows, "total": len(names)})
+
+        return await self._workers.run(request, work)
 
     async def events(self, request: Request) -> Response:
         query = Query(request)
@@ -59,7 +70,7 @@ class History:
         def work() -> dict[str, Any]:
             series = summaries.history(recording, **arguments, buckets=columns)
             bad = series["nan"] + series["neg_inf"] + series["pos_inf"]
-            return series | {"first_bad": np.where(bad, series["first_bad"], None)}
+            return series | {"first_bad": health.only_where(bad, series["first_bad"])}
 
         return await self._workers.answer(request, work)
 
@@ -101,4 +112,4 @@ class History:
             "pattern": query.pattern(),
             "step": query.steps(),
         }
-        return await self._workers.answer(request, lambda: diff(recording, **arguments).to_json())
+        return await self._comparer.answer(request, lambda: diff(recording, **arguments).to_json())

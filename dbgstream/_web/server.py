@@ -18,6 +18,7 @@ from .._wire.addresses import Address, is_loopback
 from .app import make_app
 
 _Path = str | os.PathLike[str]
+_CONNECTIONS = 512
 
 
 class _Config(uvicorn.Config):
@@ -57,6 +58,7 @@ async def serve_page(
             proxy_headers=False,
             ssl_certfile=certfile,
             ssl_keyfile=keyfile,
+            limit_concurrency=_CONNECTIONS,
             timeout_graceful_shutdown=5,
         )
         try:
@@ -83,7 +85,11 @@ async def _bind(host: str, port: int) -> socket.socket:
     try:
         found = await anyio.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        return socket.create_server(address, family=family)
+        bound = socket.create_server(address, family=family)
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise Unavailable(f"cannot serve the page on {host} port {port}: {reason}") from None
+    # Connections inherit this. asyncio sets it only on sockets that name their protocol, and
+    # without it every answer waits 40 ms between its headers and its body.
+    bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return bound

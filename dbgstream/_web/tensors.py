@@ -16,7 +16,7 @@ from .._analysis import values
 from .._core import arrays, limits
 from .._core.dtypes import Array
 from .._core.errors import NotFound, OutOfRange
-from .._core.events import TensorEvent
+from .._core.events import NOT_LOADED, TensorEvent
 from .._listen import Listener
 from .._store import Recording
 from .._store.npy import storable
@@ -29,7 +29,7 @@ from .sessions import Sessions
 T = TypeVar("T")
 
 _BINS = 48
-_POSITIONS = 12
+_POSITIONS = 8
 _OCCURRENCES = 10_000
 _KEPT_SECONDS = 60
 
@@ -70,7 +70,9 @@ class _Reader:
             raise NotFound(f"nothing is recorded of {where['name']!r}{at}")
         chosen = query.number("occurrence")
         if chosen is None:
-            chosen = max(range(len(events)), key=lambda index: badness(events[index]))
+            # A trap saves the value of a tensor whose gate let only statistics through.
+            ranks = [(badness(event), event.missing == NOT_LOADED) for event in events]
+            chosen = ranks.index(max(ranks))
         if chosen >= len(events):
             raise OutOfRange(f"there is no occurrence {chosen}: step {step} has {len(events)}")
         wanted = events[chosen]

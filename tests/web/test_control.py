@@ -140,6 +140,18 @@ async def test_the_job_goes_on_unedited_when(how):
         await until(nothing_is_left)
 
 
+async def test_a_pause_of_two_rules_outlives_either():
+    async with site() as s, s.job() as publisher, s.session() as (session, next_pause):
+        first = await s.post("rules", pattern="x", mode="break", session=session)
+        await s.post("rules", pattern="*", mode="break", when="nan", session=session)
+        tap = asyncio.create_task(publisher.tap("x", BAD))
+        pause = await next_pause()
+        await s.post(f"pauses/{pause}/edit", where="nonfinite", value=0)
+        await s.http.delete(f"/api/rules/{first['id']}")
+        await s.post(f"pauses/{pause}/resume")
+        assert (await tap).tolist() == [[1, 0], [0, 4]]
+
+
 async def test_stopping_the_page_releases_the_job():
     async with site() as s, s.job() as publisher, AsyncExitStack() as outliving:
         async with serve_page(s.listener, port=0) as link:

@@ -87,6 +87,12 @@ async def test_of_many_tensors_at_one_step_the_bad_one_comes_first(tmp_path):
         assert (await s.get("tensor/grid", name="cell", step=0, occurrence=4))["values"] == [[5]]
 
 
+async def test_a_traps_evidence_is_preferred_to_bare_statistics(tmp_path):
+    record(tmp_path, [stats_only("x", [np.nan]), tensor("x", [np.nan], op="DebugEvidence")]).close()
+    async with site(record=tmp_path) as s:
+        assert (await s.get("tensor/grid", name="x"))["text"] == [["nan"]]
+
+
 async def test_a_wide_node_keeps_its_bad_input(tmp_path):
     inputs = [tensor(f"in:{i}", np.nan if i == 90 else 0.0) for i in range(100)]
     total = Name("sum", inputs=tuple(event.name for event in inputs), run="run")

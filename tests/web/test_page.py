@@ -334,6 +334,57 @@ async def test_ten_thousand_names_and_a_large_value(browser, tmp_path):
         await expect(page.get_by_role("tooltip")).to_have_text("[1234, 777]nan")
 
 
+async def test_ranks_zooming_and_finding_a_spike(browser, tmp_path):
+    spike = 1, "b", 1234
+    events = [
+        stats_only(name, [1e6 if (rank, name, step) == spike else 1.0], rank=rank, step=step)
+        for rank in (0, 1)
+        for step in range(0, 2000, 2)
+        for name in "abc"
+    ]
+    record(tmp_path, events).close()
+    async with site(record=tmp_path) as s, tab(browser, s.link) as page:
+        await page.locator("#pickers").get_by_label("Rank", exact=True).select_option("1")
+        await expect(page.locator(".legend")).to_contain_text("1e6")
+        cells = page.get_by_role("application", name="Health map")
+        box = await cells.bounding_box()
+
+        def at(step, row):
+            return {"x": box["width"] * step / 2000, "y": box["height"] * (row + 0.5) / 3}
+
+        await cells.drag_to(cells, source_position=at(1000, 1), target_position=at(1500, 2))
+        await expect(page.locator(".labels a")).to_have_text(["b", "c"])
+        await page.go_back()
+        await expect(page.locator(".labels a")).to_have_count(3)
+        await cells.hover(position=at(1100, 1))
+        while "1e6" not in await page.get_by_role("tooltip").inner_text():
+            await cells.press("ArrowRight")
+        await cells.press("Enter")
+        await expect(page.get_by_label("Step", exact=True)).to_have_value("1234")
+        await expect(page.locator("#view")).to_contain_text("Only statistics were sent")
+
+
+async def test_a_file_replaces_a_paused_value(browser, tmp_path):
+    np.save(tmp_path / "short.npy", np.zeros(2))
+    np.save(tmp_path / "good.npy", np.arange(3.0))
+    async with (
+        site() as s,
+        s.job() as publisher,
+        tab(browser, f"{s.link}#view=tensor&name=x") as page,
+    ):
+        await click(page, "Pause at its next NaN")
+        await expect(page.get_by_text("Will pause there")).to_be_visible()
+        await publisher.tap("x", np.ones(3, "float32"))
+        tap = asyncio.create_task(publisher.tap("x", np.full(3, np.nan, "float32")))
+        await page.locator("input[type=file]").set_input_files(tmp_path / "short.npy")
+        await expect(page.locator(".banner .problem")).to_contain_text("shape (2,)")
+        await page.locator("input[type=file]").set_input_files(tmp_path / "good.npy")
+        await expect(page.locator("#view .badge")).to_have_text("finite")
+        await click(page, "Continue and stop pausing")
+        assert (await tap).tolist() == [0, 1, 2]
+        await rules_become(s)
+
+
 async def test_a_hidden_tab_asks_for_nothing(browser):
     async with site(rules=VALUES) as s, s.job() as publisher, tab(browser, s.link) as page:
         await train(publisher, 2)

@@ -11,10 +11,11 @@ import pytest
 import trustme
 from prometheus_client.parser import text_string_to_metric_families
 
-from dbgstream import InvalidArgument, Listener, Rule, Unavailable
+from dbgstream import InvalidArgument, Listener, RecordingError, Rule, Unavailable
+from dbgstream._store import Recorder
 from dbgstream._web import serve_page
 from dbgstream._web.app import make_app
-from tests.web.site import site, train
+from tests.web.site import site, train, until
 
 OPEN_ROUTES = {"GET /healthz"}
 
@@ -112,6 +113,23 @@ async def test_tls(tmp_path):
         with pytest.raises(InvalidArgument, match=r"absent\.pem"):
             async with serve_page(listener, port=0, certfile=tmp_path / "absent.pem"):
                 pass
+
+
+async def test_health_fails_while_the_recording_cannot_be_written(tmp_path, monkeypatch):
+    def full_disk(self, items):
+        raise RecordingError("no space left")
+
+    async with site(record=tmp_path) as s, s.job() as publisher:
+
+        async def health_is(status):
+            return (await s.http.get("/healthz")).status_code == status
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Recorder, "write", full_disk)
+            await publisher.publish("x", 1.0)
+            await until(lambda: health_is(503))
+            assert "dbgstream_recording_failed 1.0" in (await s.http.get("/metrics")).text
+        await until(lambda: health_is(200))
 
 
 async def test_metrics():

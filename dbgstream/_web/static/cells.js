@@ -38,7 +38,7 @@ export class Cells {
     const pen = this.canvas.getContext("2d");
     pen.scale(devicePixelRatio, devicePixelRatio);
     Object.assign(pen, { textAlign: "center", textBaseline: "middle", font: `11px ${themeColor("mono")}` });
-    const [gapX, gapY] = [cellWidth, cellHeight].map((size) => (size >= 8 ? 1 : 0));
+    const [gapX, gapY] = [cellWidth >= 14 ? 1 : 0, cellHeight >= 10 ? 1 : 0];
     const marks = { inf: [], nan: [] }; // NaN is drawn last, on top
     values.forEach((cells, row) => cells.forEach((value, column) => {
       if (value === null) return;

@@ -39,6 +39,13 @@ export const bucketsOf = (series) =>
   series.first_step.map((_, i) =>
     Object.fromEntries(Object.entries(series).map(([field, column]) => [field, column[i] && Number(column[i])])));
 
+const linearTicks = (low, high) => ticks(low, high, 5).map((value) => [value, number(value)]);
+
+/** For ends that are logarithms: powers of ten, or round numbers where too few of those fit. */
+const logTicks = (low, high) => high - low > 2
+  ? ticks(low, high, 5, 1).map((power) => [power, number(10 ** power)])
+  : ticks(10 ** low, 10 ** high, 4).map((value) => [Math.log10(value), number(value)]);
+
 /** The range and the mean, or with `logarithmic` the largest magnitude. */
 export function seriesChart(buckets, { width, current, logarithmic, pick }) {
   const [low, middle, high] = logarithmic
@@ -64,7 +71,7 @@ export function seriesChart(buckets, { width, current, logarithmic, pick }) {
 
   const chart = frame("Statistics over steps", width,
     ticks(first, last, Math.floor(width / 90), 1).map((step) => [x(step), count(step)]),
-    drawn.length ? ticks(bottom, top, 5).map((value) => [y(value), number(logarithmic ? 10 ** value : value)]) : [],
+    drawn.length ? (logarithmic ? logTicks : linearTicks)(bottom, top).map(([value, text]) => [y(value), text]) : [],
     flags("inf", "∞", (bucket) => bucket.pos_inf + bucket.neg_inf),
     flags("nan", "×", (bucket) => bucket.nan),
     stretches.filter((stretch) => stretch.length).map((stretch) => [

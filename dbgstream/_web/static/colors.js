@@ -1,4 +1,4 @@
-// Colour scales. They keep to blues, purples and teals, which leaves the warm colours to NaN and
+// Colour scales. They keep to blues and greens, which leaves the warm colours to NaN and
 // infinity; those two also carry a sign, so that no meaning rests on hue alone.
 
 import { h } from "./dom.js";
@@ -27,11 +27,11 @@ export const themeColor = (name) =>
 const RAMPS = {
   magnitude: {
     light: ["#e9f3fb", "#b5dbe9", "#6fb2dc", "#3b7fc6", "#254f9f", "#172a63"],
-    dark: ["#1a2438", "#203f70", "#2a65a8", "#3f93cc", "#7cc3e0", "#d2eef2"],
+    dark: ["#1d2a44", "#214274", "#2a65a8", "#3f93cc", "#7cc3e0", "#d2eef2"],
   },
   signed: {
-    light: ["#4a2a8a", "#8670bd", "#c6bce0", "#f5f6f8", "#a9d8dc", "#45a1ad", "#09606e"],
-    dark: ["#d3c2ff", "#9377db", "#503f85", "#1b202b", "#1c5a66", "#2ba1b0", "#a3eef0"],
+    light: ["#3a2a9e", "#7a70d8", "#c0bdf1", "#f5f6f8", "#b5dfc4", "#4ba87e", "#0a5f45"],
+    dark: ["#c9c0ff", "#8378ee", "#453e96", "#1b202b", "#1f5c43", "#3aa877", "#b0efc6"],
   },
 };
 

@@ -43,7 +43,7 @@ export function badges(stats) {
 
 /** The range of the finite values, if there are any. */
 export const spread = (stats) =>
-  stats && !Number.isNaN(Number(stats.min)) ? `${number(stats.min)} to ${number(stats.max)}` : "";
+  stats && !Number.isNaN(Number(stats.min)) ? [...new Set([stats.min, stats.max])].map(number).join(" to ") : "";
 
 /** About `most` round numbers from `low` to `high`. */
 export function ticks(low, high, most, smallest = 0) {

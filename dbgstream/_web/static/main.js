@@ -6,7 +6,7 @@ import { attempt, byId, empty, h, hideTip, select, show, toast } from "./dom.js"
 import { count } from "./format.js";
 import { mountPauses, pauseKey } from "./pauses.js";
 import { mountRules } from "./rules.js";
-import { currentRun, go, job, keyOf, link, live, on, place, refreshStatus, runs } from "./state.js";
+import { currentRun, go, job, keyOf, link, live, on, place, refreshStatus, runs, unlessSettled } from "./state.js";
 import { focusSearch, mountTree } from "./tree.js";
 import { diffView } from "./views/diff.js";
 import { graphView } from "./views/graph.js";
@@ -35,7 +35,8 @@ const tabLink = (name) => link(name, name === "tensor" || name === "graph" ? las
 const failure = h("div");
 const refreshView = poll(async (signal) => {
   try {
-    await view?.refresh(signal);
+    const inputs = [location.hash, innerWidth, innerHeight, viewName() === "runs" && live, runs().length];
+    await view?.whenChanged(inputs, () => view.refresh(signal));
     show(failure, null, () => null);
   } catch (error) {
     if (signal.aborted || !error.kind || live.problem) throw error;
@@ -49,7 +50,7 @@ function mountView() {
   viewIdentity = identity;
   hideTip();
   show(failure, null, () => null);
-  view = currentRun() ? VIEWS[viewName()][1]() : welcome();
+  view = { ...(currentRun() ? VIEWS[viewName()][1]() : welcome()), whenChanged: unlessSettled() };
   byId("view").replaceChildren(failure, view.element);
   byId("view").scrollTop = 0;
   return true;
@@ -135,7 +136,10 @@ on("theme", () => {
   mountView();
   refreshView();
 });
-on("edit", refreshView);
+on("stale", () => {
+  if (view) view.whenChanged = unlessSettled();
+  refreshView();
+});
 addEventListener("resize", refreshView);
 addEventListener("keydown", onKey);
 byId("share").addEventListener("click", attempt(share));
@@ -144,6 +148,7 @@ byId("help").addEventListener("click", () => byId("keys").showModal());
 byId("sign-in").addEventListener("submit", (event) => {
   signIn(event.target.elements.token.value);
   event.target.reset();
+  byId("sign-in").querySelector(".problem").textContent = "The listener did not accept that token.";
   refreshStatus();
 });
 drawFrame();

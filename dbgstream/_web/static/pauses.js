@@ -66,7 +66,7 @@ function makeBanner(pause) {
       problem.textContent = error.message;
     }
     await refreshStatus();
-    announce("edit");
+    announce("stale");
   }
 
   const release = attempt(async (how, lastTime) => {

@@ -1,7 +1,7 @@
 // This tab's break rules. They last as long as one streamed response, so closing the tab
 // releases the job. They are made again after a reload or a restart of the listener.
 
-import { post, request } from "./api.js";
+import { Failure, post, request } from "./api.js";
 import { announce, live, on, refreshStatus } from "./state.js";
 
 let wishes = JSON.parse(sessionStorage.getItem("breaks") ?? "[]").map((rule) => ({ rule }));
@@ -32,7 +32,8 @@ function connect() {
   const stop = new AbortController();
   const opened = new Promise((resolve, reject) => {
     follow(stop.signal, resolve).catch(reject).finally(() => {
-      if (connection.stop !== stop) return;
+      reject(new Failure("Offline", "The listener has ended the session."));
+      if (connection?.stop !== stop) return;
       connection = null;
       ownPauses = [];
       for (const wish of wishes) wish.id = undefined;

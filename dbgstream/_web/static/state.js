@@ -50,6 +50,21 @@ export function currentRun() {
   return all.findLast((info) => info.jobs.length) ?? all.at(-1);
 }
 
+/**
+ * Returns a function that runs a task unless it has already succeeded with the same `inputs`
+ * on a run that has ended, and so cannot have changed.
+ */
+export function unlessSettled() {
+  let done;
+  return async (inputs, task) => {
+    const state = JSON.stringify([inputs, currentRun()]);
+    if (state === done && !currentRun()?.jobs.length) return;
+    done = null;
+    await task();
+    done = state;
+  };
+}
+
 export function job() {
   const info = currentRun();
   return { run: info?.run, rank: Number(place().rank ?? info?.ranks[0] ?? 0) };

@@ -5,7 +5,7 @@ import { buildTree, flatten } from "./branches.js";
 import { attempt, byId, h, select, show } from "./dom.js";
 import { count, signature, title } from "./format.js";
 import { MODES, isConditional, matcher, rulesOfJob, searchPattern, setGate, strongestOf } from "./gates.js";
-import { go, job, live, on, place, tensorLink } from "./state.js";
+import { go, job, keyOf, live, on, place, tensorLink, unlessSettled } from "./state.js";
 
 const ROW_HEIGHT = 28;
 const OPEN_UP_TO = 60; // a tree of so few names starts unfolded
@@ -23,8 +23,14 @@ let root = buildTree([]);
 let rows = [];
 let cursor = 0;
 let edition = 0;
+let revealed;
+let gates = { rules: "" }; // the strongest rule of each tensor, kept until the rules change
 
 export const focusSearch = () => search.select();
+const isOpened = (tensor) => {
+  const { name, slot, op } = place();
+  return tensor.name === name && String(tensor.slot) === (slot ?? "0") && tensor.op === (op ?? tensor.op);
+};
 const isPartial = () => listing.total > listing.names.length;
 
 function rebuild() {
@@ -36,6 +42,31 @@ function rebuild() {
     : search.value ? "No name matches. Try a shorter part of it."
     : "Names appear here once a job offers them.";
   unfold();
+}
+
+function accept(fresh) {
+  const text = JSON.stringify(fresh);
+  if (text === listingText) return;
+  [listing, listingText] = [fresh, text];
+  rebuild();
+  reveal();
+}
+
+/** Unfolds the branches above a newly opened tensor, and scrolls to it. */
+function reveal() {
+  const { name } = place();
+  if (revealed === name || !root.tensors.some((tensor) => tensor.name === name)) return;
+  revealed = name;
+  for (const { index } of revealed.matchAll(/[./]/g)) folds.set(revealed.slice(0, index + 1), true);
+  unfold();
+  moveCursor(rows.findIndex(({ tensor }) => tensor && isOpened(tensor)));
+}
+
+function moveCursor(index) {
+  cursor = Math.min(Math.max(index, 0), rows.length - 1);
+  const top = cursor * ROW_HEIGHT;
+  viewport.scrollTop = Math.min(Math.max(viewport.scrollTop, top + ROW_HEIGHT - viewport.clientHeight), top);
+  paint();
 }
 
 function unfold() {
@@ -50,11 +81,10 @@ function unfold() {
 function paint() {
   const first = Math.max(Math.floor(viewport.scrollTop / ROW_HEIGHT) - 4, 0);
   const stop = first + Math.ceil(viewport.clientHeight / ROW_HEIGHT) + 8;
-  const rules = rulesOfJob();
-  show(sheet, [edition, first, stop, rules, job(), place().name, place().slot, place().op, place().step], () => {
-    const ruleOf = strongestOf(rules);
-    return rows.slice(first, stop).map((row, offset) => rowElement(row, first + offset, ruleOf));
-  });
+  const rules = JSON.stringify(rulesOfJob());
+  if (gates.rules !== rules) gates = { rules, find: strongestOf(rulesOfJob()), known: new WeakMap() };
+  show(sheet, [edition, first, stop, rules, keyOf(place())], () =>
+    rows.slice(first, stop).map((row, offset) => rowElement(row, first + offset)));
   for (const element of sheet.children) element.classList.toggle("active", element.id === `row-${cursor}`);
   viewport.setAttribute("aria-activedescendant", `row-${cursor}`);
 }
@@ -69,7 +99,12 @@ const switchGate = attempt(async (row, mode) => {
   }
 });
 
-function gateSwitch(row, ruleOf) {
+function ruleOf(tensor) {
+  if (!gates.known.has(tensor)) gates.known.set(tensor, gates.find(tensor));
+  return gates.known.get(tensor);
+}
+
+function gateSwitch(row) {
   const rules = [...new Set(row.tensors.map(ruleOf))];
   const modes = new Set(rules.map((rule) => rule?.mode ?? "off"));
   const mode = modes.size > 1 ? "mixed" : [...modes][0];
@@ -92,7 +127,7 @@ function activate(row) {
   unfold();
 }
 
-function rowElement(row, index, ruleOf) {
+function rowElement(row, index) {
   const { tensor } = row;
   const onclick = (event) => {
     cursor = index;
@@ -103,15 +138,15 @@ function rowElement(row, index, ruleOf) {
     role: "treeitem",
     "aria-level": row.depth + 1,
     "aria-expanded": tensor ? null : String(row.open),
-    "aria-selected": String(Boolean(tensor) && place().name !== undefined && title(tensor) === title(place())),
+    "aria-selected": String(Boolean(tensor) && isOpened(tensor)),
     title: tensor ? `${title(tensor)}\n${tensor.kind} ${signature(tensor)}` : `${row.prefix}*`,
     style: { top: `${index * ROW_HEIGHT}px`, paddingLeft: `${8 + row.depth * 14}px` },
     onclick,
   },
     h("span.twisty"),
-    h("span.label", {}, row.label),
+    h("span.label", {}, row.label, !tensor && h("span.muted", {}, "*")),
     h("span.meta", {}, tensor ? signature(tensor) : count(row.tensors.length)),
-    gateSwitch(row, ruleOf));
+    gateSwitch(row));
 }
 
 function onKey(event) {
@@ -120,32 +155,27 @@ function onKey(event) {
   const page = Math.floor(viewport.clientHeight / ROW_HEIGHT);
   const move = { ArrowDown: 1, ArrowUp: -1, PageDown: page, PageUp: -page, End: rows.length, Home: -rows.length }[event.key];
   const mode = MODES.find((name) => name[0] === event.key);
-  if (move) cursor = Math.min(Math.max(cursor + move, 0), rows.length - 1);
+  if (move) moveCursor(cursor + move);
   else if (mode) switchGate(row, mode);
   else if (event.key === "Enter" || (!row.tensor && event.key === (row.open ? "ArrowLeft" : "ArrowRight"))) activate(row);
-  else if (event.key === "ArrowLeft") cursor = Math.max(rows.slice(0, cursor).findLastIndex(({ depth }) => depth < row.depth), 0);
+  else if (event.key === "ArrowLeft") moveCursor(rows.slice(0, cursor).findLastIndex(({ depth }) => depth < row.depth));
   else return;
   event.preventDefault();
-  const top = cursor * ROW_HEIGHT;
-  viewport.scrollTop = Math.min(Math.max(viewport.scrollTop, top + ROW_HEIGHT - viewport.clientHeight), top);
-  paint();
 }
 
 export function mountTree() {
   byId("tree").append(h("div.side-head", {}, h("h2", {}, "Tensors"), total), search, advice, viewport);
   let [shownJob, narrowed] = ["", false];
+  const whenChanged = unlessSettled();
   const reload = poll(async (signal) => {
-    if (!live.loaded) return;
     // With more names than one answer holds, the listener does the searching.
     narrowed = Boolean(search.value) && (narrowed || isPartial());
-    const fresh = await get("names", { ...job(), pattern: narrowed ? searchPattern(search.value) : "*" }, signal);
-    const text = JSON.stringify(fresh);
-    if (text === listingText) return;
-    [listing, listingText] = [fresh, text];
-    rebuild();
+    const wanted = { ...job(), pattern: narrowed ? searchPattern(search.value) : "*" };
+    if (live.loaded) await whenChanged(wanted, async () => accept(await get("names", wanted, signal)));
   }, 2000);
   const follow = () => {
     if (shownJob !== (shownJob = JSON.stringify([live.loaded, job()]))) reload();
+    reveal();
     paint();
   };
   on("status", follow);

@@ -3,7 +3,7 @@
 import { get } from "../api.js";
 import { card, empty, h, select, show, table } from "../dom.js";
 import { count, counted, number } from "../format.js";
-import { adjust, job, place, runs, tensorLink } from "../state.js";
+import { adjust, announce, job, place, runs, tensorLink } from "../state.js";
 
 const SHOWN = 400;
 const [LOWEST, HIGHEST] = [-9, Math.log10(2)]; // of the relative error, as powers of ten
@@ -68,12 +68,12 @@ export function diffView() {
         (i) => adjust({ [`run_${side}`]: all[i].run, [`rank_${side}`]: all[i].rank })));
     const again = () => {
       compared = null;
-      show(body, "busy", () => empty("Comparing…"));
+      announce("stale");
     };
     show(controls, [all, chosen], () => [picker("a"), picker("b"), h("button", { onclick: again }, "Compare again")]);
     // Comparing reads values, so it happens once and not at every poll.
     if (compared === JSON.stringify(chosen)) return;
-    again();
+    show(body, "busy", () => empty("Comparing…", h("p", {}, "This reads the recorded values of both sides.")));
     const { a, b } = chosen;
     const result = await get("diff", { run_a: a.run, rank_a: a.rank, run_b: b.run, rank_b: b.rank }, signal).catch((error) => {
       if (error.kind === "Offline") throw error;

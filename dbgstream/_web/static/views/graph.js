@@ -39,16 +39,17 @@ function diagram({ nodes, step }, width) {
   const corners = new Map(columns.flatMap((column, c) => column.map((node, row) =>
     [node.name, { node, x: leftOf(c), y: HEADING + (row + Math.max(Math.min(tallest, 5) - column.length, 0) / 2) * pitch }])));
   const edges = nodes.flatMap((node) => node.inputs.map((input) => [corners.get(input), corners.get(node.name)]))
-    .filter(([from, to]) => from && from !== to);
+    // An edge back through a loop shows when its own end is in the centre.
+    .filter(([from, to]) => from && from !== to && from.x <= to.x);
   const height = HEADING + tallest * pitch;
 
   function edge([from, to]) {
     const [x1, y1, y2] = [from.x + nodeWidth, from.y + NODE_HEIGHT / 2, to.y + NODE_HEIGHT / 2];
-    const adjacent = to.node.level - from.node.level === 1;
-    // An edge that skips a column, or goes back, passes under the boxes in its way.
-    const dip = adjacent ? 0 : NODE_HEIGHT * 0.8;
-    const d = `M${x1} ${y1}C${x1 + 24} ${y1 + dip} ${to.x - 24} ${y2 + dip} ${to.x - 1} ${y2}${adjacent ? "m-6 -4l6 4l-6 4" : ""}`;
-    return svg("path", { class: `edge ${stateOf(from.node)}${adjacent ? "" : " far"}`, d });
+    const x2 = to.x - (to.node.level ? 1 : 5); // short of the centre's ring
+    const d = from.x === to.x
+      ? `M${x1} ${y1 + 14}C${x1 + 18} ${y1 + 14} ${x1 + 18} ${y2 + 14} ${x1 + 1} ${y2 + 14}m6 -5l-6 5l7 3`
+      : `M${x1} ${y1}C${x1 + 24} ${y1} ${x2 - 24} ${y2} ${x2} ${y2}m-6 -4l6 4l-6 4`;
+    return svg("path", { class: `edge ${stateOf(from.node)}`, d });
   }
 
   const box = ({ node, x, y }) =>

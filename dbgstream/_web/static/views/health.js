@@ -10,7 +10,8 @@ import { adjust, currentRun, go, job, link, place, tensorLink } from "../state.j
 import { worstStep } from "../worst.js";
 import { findingCard } from "./why.js";
 
-const LABELS = 200; // pixels
+const LETTER = 6.7; // pixels, in a label
+const AROUND = 236; // pixels above and below the map, with room for a finding
 const DECADES = 8; // of magnitude, below which all is one colour
 const WHOLE = { first_step: null, last_step: null, first_name: null, last_name: null };
 
@@ -65,7 +66,7 @@ export function healthView() {
   });
 
   const [finding, blank, labels, axis, footer] = [h("div"), h("div"), h("div.labels"), h("div.axis"), h("div.card-foot")];
-  const plot = h("div.map", { hidden: true, style: { gridTemplateColumns: `${LABELS}px 1fr` } },
+  const plot = h("div.map", { hidden: true },
     labels, cells.element, h("span.muted", {}, "step"), axis);
   const reset = h("button", { onclick: () => zoomTo(WHOLE), hidden: true }, "Reset zoom");
   const search = h("input", {
@@ -96,31 +97,35 @@ export function healthView() {
       return shade(low === high ? 0.5 * Math.sign(value) : (Math.log10(value) - low) / (high - low));
     };
     const columns = values[0].length;
-    const cellWidth = Math.min(width / columns, 48);
-    const cellHeight = Math.min(Math.max(Math.floor(height / values.length), 14), 28);
+    const longest = Math.max(...map.rows.map((row) => row.first_name.length + (row.count > 1 ? 5 : 0)), 4);
+    const margin = Math.round(Math.min(longest * LETTER + 12, width / 3));
+    plot.style.gridTemplateColumns = `${margin}px 1fr`;
+    const cellWidth = Math.min((width - margin) / columns, 48);
+    const cellHeight = Math.min(Math.max(Math.floor(height / values.length), 12), 28);
     cells.draw({ values, color, cellWidth, cellHeight });
     labels.replaceChildren(...map.rows.map((row) => label(row, cellHeight)));
     axis.replaceChildren(...ticks(map.first_step, startOf(columns) - 1, Math.ceil((columns * cellWidth) / 90), 1).map((step) =>
       h("span", { style: { left: `${((step - map.first_step + 0.5) / map.width) * cellWidth}px` } }, count(step))));
     const [low, high] = place().scale === "row" ? ["low", "high"] : shared.map((level) => 10 ** level);
     footer.replaceChildren(legend("magnitude", "Largest magnitude", low, high),
-      h("span.muted", {}, map.width > 1 ? `${counted(map.width, "step")} a column. ` : "", "Click to open, drag to zoom."));
+      h("span.muted", {}, map.width > 1 ? `${counted(map.width, "step")} a column. ` : "", "Click to open, drag to zoom.", currentRun().jobs.length > 0 && " It holds still while you point."));
   }
 
   async function refreshMap(signal) {
     const here = place();
     // Cells must not slide away under the pointer.
-    if (cells.at && drawn === location.hash) return;
-    const width = element.clientWidth - LABELS - 34;
-    const height = element.parentElement.clientHeight - finding.offsetHeight - 170;
+    const isHeld = () => cells.at && drawn === location.hash && currentRun().jobs.length;
+    if (isHeld()) return;
+    const width = element.clientWidth - 34;
+    const height = element.parentElement.clientHeight - AROUND;
     const fresh = await get("map", {
       ...job(),
       ...Object.fromEntries(Object.keys(WHOLE).map((field) => [field, here[field]])),
       pattern: searchPattern(here.search),
-      rows: Math.min(Math.max(Math.floor(height / 14), 40), 200),
-      columns: Math.min(Math.max(Math.floor(width / 5), 10), 500),
+      rows: Math.min(Math.max(Math.floor(height / 13), 48), 200),
+      columns: Math.min(Math.max(Math.floor(width / 6), 10), 500),
     }, signal);
-    if (cells.at && drawn === location.hash) return;
+    if (isHeld()) return;
     [map, drawn] = [fresh, location.hash];
     reset.hidden = !Object.keys(WHOLE).some((field) => field in here);
     plot.hidden = footer.hidden = !map.rows.length;
@@ -128,10 +133,14 @@ export function healthView() {
     if (map.rows.length) draw(width, height);
   }
 
-  async function refresh(signal) {
+  async function refreshFinding(signal) {
     const found = await get("why", { run: job().run }, signal).catch(nullIfMissing);
+    if (cells.at && !finding.hasChildNodes() && currentRun().jobs.length) return; // it would push the map down
     show(finding, [found, gateState()], () => found && findingCard(found, h("a.button", { href: link("why") }, "See why")));
-    await refreshMap(signal);
+  }
+
+  async function refresh(signal) {
+    await Promise.all([refreshFinding(signal), refreshMap(signal)]);
   }
 
   return { element, refresh };

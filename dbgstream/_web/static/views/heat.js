@@ -4,15 +4,24 @@ import { get } from "../api.js";
 import { Cells } from "../cells.js";
 import { legend, ramp } from "../colors.js";
 import { card, h, select, show, toast } from "../dom.js";
-import { count, number } from "../format.js";
+import { count, number, ticks } from "../format.js";
 import { aimEditor } from "../pauses.js";
 import { adjust, place } from "../state.js";
 
 const HEIGHT = 380; // pixels
+const ROW_AXIS = 52;
 const SMALLEST_CELL = 3;
+const [TEXT_WIDTH, TEXT_HEIGHT] = [44, 15]; // of a cell with room for its number
 const NEARBY = 12; // elements on each side, when going to one
 
 const spanText = ([start, stop]) => (stop - start === 1 ? String(start) : `${start}:${stop}`);
+
+/** Round indices along an axis, about `apart` pixels from each other. */
+function indexLabels(edges, cell, side, apart) {
+  const [start, stop, length] = [edges[0], edges.at(-1), (edges.length - 1) * cell];
+  return ticks(start, stop - 1, Math.ceil(length / apart), 1).map((index) =>
+    h("span", { style: { [side]: `${((index - start + 0.5) / (stop - start)) * length}px` } }, String(index)));
+}
 
 /** The slice on show: the two axes of the picture, and a [start, stop] for every axis. */
 function sliceOf({ event: { shape }, nonfinite }) {
@@ -32,7 +41,8 @@ function sliceOf({ event: { shape }, nonfinite }) {
 
 export function heatCard() {
   let tensor, slice, grid, drawn;
-  const moveTo = (spans, axes = place().axes) => adjust({ box: spans.map(spanText).join(), axes, step: tensor.event.step });
+  // Zooming stays at this step: what the user has spotted may be gone at the next.
+  const moveTo = (spans, step = tensor.event.step) => adjust({ box: spans.map(spanText).join(), step });
 
   /** The spans of a block of cells. */
   const spansOf = (top, left, bottom, right) => slice.spans.map((span, axis) =>
@@ -62,12 +72,13 @@ export function heatCard() {
   });
 
   const [tools, selector, positions, footer] = [h("div.row"), h("div.row.slicer"), h("div.row.positions"), h("div.card-foot")];
-  const element = card("Values", tools, selector, cells.element, footer, positions);
+  const [rowAxis, columnAxis] = [h("div.row-axis"), h("div.axis")];
+  const element = card("Values", tools, selector, h("div.map.heat", {}, rowAxis, cells.element, h("span"), columnAxis), footer, positions);
   element.hidden = true;
 
   function indexPicker(axis, size) {
     const [start, stop] = slice.spans[axis];
-    const set = (span) => moveTo(slice.spans.with(axis, span));
+    const set = (span) => moveTo(slice.spans.with(axis, span), place().step ?? null);
     const oninput = ({ target }) => target.validity.valid && target.value && set([target.valueAsNumber, target.valueAsNumber + 1]);
     const limits = { min: 0, max: size - 1, value: start, disabled: stop - start > 1, oninput };
     return h("span.row", {}, h("span.muted", {}, `Axis ${axis}`),
@@ -92,15 +103,14 @@ export function heatCard() {
   function drawControls() {
     const { shape, stats } = tensor.event;
     const zoomed = slice.axes.some((axis) => axis !== undefined && slice.spans[axis][1] - slice.spans[axis][0] < shape[axis]);
-    show(tools, [slice, zoomed], () => [
+    show(tools, [shape, slice, zoomed], () => [
+      shape.length >= 2 && [axisPicker(0, "Rows"), axisPicker(1, "Columns")],
       h("code", {}, `[${slice.spans.map(spanText).join(", ")}]`),
       zoomed && h("button", { onclick: () => cells.zoom() }, "Reset zoom"),
     ]);
     // Not rebuilt for a new index: that would drop a slider in mid-drag.
-    show(selector, [shape, slice.axes, slice.spans.map(([start, stop]) => stop - start > 1)], () => shape.length >= 2 && [
-      axisPicker(0, "Rows"), axisPicker(1, "Columns"),
-      shape.map((size, axis) => size > 1 && !slice.axes.includes(axis) && indexPicker(axis, size)),
-    ]);
+    show(selector, [shape, slice.axes, slice.spans.map(([start, stop]) => stop - start > 1)], () =>
+      shape.map((size, axis) => size > 1 && !slice.axes.includes(axis) && indexPicker(axis, size)));
     const indices = slice.spans.filter((_, axis) => shape[axis] > 1 && !slice.axes.includes(axis));
     selector.querySelectorAll("input:not([type=checkbox])").forEach((input, i) => {
       if (input !== document.activeElement) input.value = indices[i >> 1][0];
@@ -123,10 +133,13 @@ export function heatCard() {
     const shade = ramp(signed ? "signed" : "magnitude");
     const color = (value) => shade(signed ? 0.5 + (value / largest || 0) / 2 : value / largest);
     const cellWidth = Math.min(width / values[0].length, 110);
-    const cellHeight = Math.min(Math.max(Math.floor(HEIGHT / values.length), SMALLEST_CELL), values.length > 1 ? 30 : 56);
+    const lowest = cellWidth >= TEXT_WIDTH && values.length <= 32 ? TEXT_HEIGHT : SMALLEST_CELL;
+    const cellHeight = Math.min(Math.max(Math.floor(HEIGHT / values.length), lowest), values.length > 1 ? 30 : 56);
     const isReal = dtype !== "string" && dtype !== "bool" && !dtype.startsWith("complex");
     const short = (row, column) => (isReal ? number(Number(values[row][column].toPrecision(dtype.includes("float") ? 3 : 17))) : grid.text[row][column].slice(0, 16));
-    cells.draw({ values, color, cellWidth, cellHeight, text: grid.text && cellWidth >= 44 && cellHeight >= 15 && short });
+    cells.draw({ values, color, cellWidth, cellHeight, text: grid.text && cellWidth >= TEXT_WIDTH && cellHeight >= TEXT_HEIGHT && short });
+    rowAxis.replaceChildren(...(slice.axes[0] === undefined ? [] : indexLabels(grid.row_edges, cellHeight, "top", 40)));
+    columnAxis.replaceChildren(...(slice.axes[1] === undefined ? [] : indexLabels(grid.column_edges, cellWidth, "left", 80)));
     footer.replaceChildren(
       legend(signed ? "signed" : "magnitude", dtype === "string" ? "Length" : isReal ? "Value" : "Magnitude", signed ? -largest : 0, largest),
       h("span.muted", {}, !grid.text ? "A cell shows the worst of its values. Click or drag to zoom."
@@ -137,7 +150,7 @@ export function heatCard() {
   async function refresh(found, selection, version, signal) {
     element.hidden = !found?.histogram || !found.event.stats.count;
     if (element.hidden) return;
-    const [wanted, width] = [sliceOf(found), element.clientWidth - 32];
+    const [wanted, width] = [sliceOf(found), element.clientWidth - 32 - ROW_AXIS];
     const state = JSON.stringify([version, wanted, width]);
     if (state === drawn) return;
     const twoAxes = wanted.axes[0] !== undefined && { row_axis: wanted.axes[0], column_axis: wanted.axes[1] };

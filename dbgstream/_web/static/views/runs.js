@@ -41,7 +41,7 @@ export function welcome() {
   const url = live.status.urls.find((address) => address.startsWith("unix:")) ?? live.status.urls[0];
   const element = empty("Waiting for a job",
     h("p", {}, "Start a PyTorch script with no change to its code:"),
-    h("pre", {}, `DBGSTREAM_URL=${url} \\\n  dbgstream run --trap train.py`),
+    h("pre", {}, `dbgstream run --url ${url} --trap train.py`),
     h("p", {}, "Or tap any array yourself:"),
     h("pre", {}, `dbg = dbgstream.connect_sync(${JSON.stringify(url)})\nx = dbg.tap("dense/out", x)\ndbg.step()`),
     h("p", {}, "Its tensors appear here as soon as it connects."));

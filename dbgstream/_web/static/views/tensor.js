@@ -19,7 +19,7 @@ export const chooseTensor = () => ({
 });
 
 const statistics = (stats) =>
-  h("dl.stats", {}, [
+  h("dl.facts", {}, [
     ["min", number(stats.min)], ["max", number(stats.max)], ["mean", number(stats.mean)], ["std", number(stats.std)],
     ["zeros", count(stats.zeros)], ["values", count(stats.count)],
   ].map(([label, text]) => h("div", { title: String(stats[label] ?? "") }, h("dt", {}, label), h("dd", {}, text))));
@@ -65,7 +65,7 @@ export function tensorView() {
 
   function drawHeading(selection) {
     const event = tensor?.event;
-    const details = [event?.device, event?.iteration != null && `iteration ${event.iteration}`].filter(Boolean).join(" · ");
+    const details = [event?.device.split("device:").at(-1), event?.iteration != null && `iteration ${event.iteration}`].filter(Boolean).join(" · ");
     show(heading, [event && [title(event), signature(event), event.stats], details], () => [
       h("h1.mono", {}, title(event ?? key)),
       event && [h("span.mono.muted", {}, signature(event), details && ` · ${details}`), badges(event.stats)],
@@ -96,7 +96,7 @@ export function tensorView() {
       if (tensor && heat.isPointedAt()) step = tensor.event.step; // hold still to be read
       else step = (await get("events", { ...job(), ...key, reverse: 1, limit: 1 }, signal))[0]?.step;
     }
-    const selection = pause ? { pause } : { ...job(), ...key, step, occurrence: chosen };
+    const selection = pause ? { pause } : { ...job(), ...key, step: step?.toString(), occurrence: chosen };
     // A finished step is fetched once, however large its tensor.
     const wanted = JSON.stringify([selection, heldPause(pause)?.edits]);
     if (wanted !== version || !tensor) {

@@ -7,8 +7,9 @@ import { badges, count, health, number, signature, spread, title } from "../form
 import { gateState, ruleButton } from "../gates.js";
 import { job, link, tensorLink } from "../state.js";
 
+// Without an op, a trap's evidence opens with the ordinary history of its name around it.
 const linkTo = (finding, tensor, view) =>
-  tensorLink({ op: finding.op, ...tensor }, { step: finding.step, rank: finding.rank }, view);
+  tensorLink({ op: finding.op === "DebugEvidence" ? undefined : finding.op, ...tensor }, { step: finding.step, rank: finding.rank }, view);
 
 /** The finding in one sentence, with what to do about it. */
 export function findingCard(finding, ...actions) {
@@ -20,14 +21,16 @@ export function findingCard(finding, ...actions) {
       ruleButton("Pause when it happens again", { pattern: finding.name, mode: "break", when }, "primary")));
 }
 
-function tensorTable(finding, label, tensors) {
-  return tensors.length > 0 && card(label, null, table(["Tensor", "Type", "Health", "Finite range", "Mean", "Std"],
-    tensors.map((tensor) => [
-      h("a.mono", { href: linkTo(finding, { name: tensor.name, slot: tensor.slot }) }, title(tensor)),
-      h("span.mono.muted", {}, signature(tensor)),
-      badges(tensor.stats) ?? "not recorded",
-      ...[spread(tensor.stats), number(tensor.stats?.mean), number(tensor.stats?.std)].map((text) => h("span.mono", {}, text)),
-    ])));
+function exhibits(finding) {
+  const roles = { "first bad": finding.tensor ? [finding.tensor] : [], input: finding.inputs, parameter: finding.parameters, saved: finding.evidence };
+  const rows = Object.entries(roles).flatMap(([role, tensors]) => tensors.map((tensor) => [
+    h("span.muted", {}, role),
+    h("a.mono", { href: linkTo(finding, { name: tensor.name, slot: tensor.slot }) }, title(tensor)),
+    h("span.mono.muted", {}, signature(tensor)),
+    badges(tensor.stats) ?? "not kept",
+    ...[spread(tensor.stats), number(tensor.stats?.mean), number(tensor.stats?.std)].map((text) => h("span.mono", {}, text)),
+  ]));
+  return rows.length > 0 && card("Its tensors at that step", null, table(["Role", "Tensor", "Type", "Health", "Finite range", "Mean", "Std"], rows));
 }
 
 function runUp(finding, name, points, width) {
@@ -48,14 +51,11 @@ function report(finding, width) {
   return [
     findingCard(finding,
       h("a.button", { href: linkTo(finding, { name: finding.name }) }, "Open the tensor"),
-      h("a.button", { href: linkTo(finding, { name: finding.name, op: undefined }, "graph") }, "Show in the graph")),
+      h("a.button", { href: linkTo(finding, { name: finding.name }, "graph") }, "Show in the graph")),
     card("What happened", null,
-      h("dl.stats", {}, facts.map(([label, value]) => h("div", {}, h("dt", {}, label), h("dd", {}, String(value))))),
+      h("dl.facts", {}, facts.map(([label, value]) => h("div", {}, h("dt", {}, label), h("dd", {}, String(value))))),
       finding.details.map((sentence) => h("p", {}, sentence))),
-    tensorTable(finding, "First bad tensor", finding.tensor ? [finding.tensor] : []),
-    tensorTable(finding, "Its inputs", finding.inputs),
-    tensorTable(finding, "Its parameters", finding.parameters),
-    tensorTable(finding, "Other saved tensors", finding.evidence),
+    exhibits(finding),
     h("div.pair.even", {}, series.map(([name, points]) => runUp(finding, name, points, (width - 14) / 2 - 34))),
     finding.other_ranks.length > 0 && card("Other ranks", null, table(["Rank", "Step", "Module", "Pass", "Cause"],
       finding.other_ranks.map((other) => [other.rank, count(other.step), h("span.mono", {}, other.module), other.pass, other.cause]))),
