@@ -7,6 +7,7 @@ the host.
 import logging
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from jax.experimental import io_callback
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from .._core.errors import Error
 from .._core.events import Name
 from ._site import SHUT, Site
 
@@ -33,10 +35,11 @@ def lower_tap(context: Any, operand: Any, *, site: Site) -> Any:
     mesh = devices.mesh.shape if hasattr(devices, "mesh") else {}
     axes = tuple(mesh)
     (aval,) = context.avals_in
-    site.dbg.declare(
-        Name(site.name, slot, dtype=aval.dtype.name, shape=aval.shape)
-        for slot in range(math.prod(mesh.values()))
-    )
+    with suppress(Error):  # a name past a limit must not fail the job; its gate reports it
+        site.dbg.declare(
+            Name(site.name, slot, dtype=aval.dtype.name, shape=aval.shape)
+            for slot in range(math.prod(mesh.values()))
+        )
     if axes and devices.manual_axes != set(axes):
         text = (
             f"{site.name!r} cannot fire: JAX has no callbacks in a shard_map over some axes of "

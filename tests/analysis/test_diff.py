@@ -207,3 +207,9 @@ def test_mistakes_are_named(tmp_path, arguments, error, message):
 def test_an_empty_recording_says_so(tmp_path):
     with pytest.raises(NotFound, match="no tensors are recorded"):
         diff(record(tmp_path))
+
+
+@pytest.mark.parametrize(("step", "offset"), [(0, -5), (range(1, 2**63 - 1), 5), (None, 2**70)])
+def test_an_offset_may_lead_outside_all_steps(tmp_path, step, offset):
+    result = diff(record(tmp_path, job("a"), job("b")), step=step, step_offset=offset)
+    assert result.verdict == "incomparable"

@@ -138,3 +138,24 @@ def test_several_devices_and_the_last_step_before_exit(dbg_listener, dbg_tensors
     (notice,) = dbg_listener.recording.notes("notice")
     assert notice.data["text"].startswith("'partial' cannot fire")
     assert "last" in dbg_tensors
+
+
+@closed
+async def test_an_edit_keeps_all_64_bits(jax, tap):
+    def program():
+        with jax.enable_x64():
+            return jax.jit(lambda x: tap("x", x + 1))(np.int64(0))
+
+    assert await edited(program, "x", 2**62 + 1) == 2**62 + 1
+
+
+def test_a_name_past_the_limit_is_logged_and_harmless(jax, tap, caplog):
+    assert jax.jit(lambda x: tap("x", {"k" * 5000: x}))(1)["k" * 5000] == 1
+    jax.effects_barrier()
+    assert "name limit" in caplog.text
+
+
+def test_importing_leaves_the_backend_unstarted(jax):
+    """`jax.distributed.initialize` and the device count must be set before it starts."""
+    program = "import jax, dbgstream.jax; jax.config.update('jax_num_cpu_devices', 3)"
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
