@@ -44,7 +44,7 @@ def _nested(field: int, parts: Message) -> Message:
 
 
 def check_sendable(event: TensorEvent, chunked: bool = True) -> None:
-    if event.value is None and event.missing != UNINITIALIZED:
+    if event.value is None and event.missing not in (UNINITIALIZED, OPAQUE):
         raise Unsupported(f"tfdbg cannot carry {event.key}, which has no value: {event.missing}")
     if event.dtype and not dtypes.named(event.dtype).code:
         raise Unsupported(f"tfdbg has no dtype {event.dtype}, which {event.key} has")
@@ -58,6 +58,9 @@ def check_sendable(event: TensorEvent, chunked: bool = True) -> None:
 
 
 def _contents(event: TensorEvent, limit: int) -> list[Message]:
+    if event.missing == OPAQUE:
+        # An empty handle per element: TensorFlow would take no content as uninitialized.
+        return [[proto.blob(4, bytes(min(math.prod(event.shape), limits.MIB)))]]
     if event.value is None or not event.value.size:
         return [[]]
     if event.dtype != "string":
