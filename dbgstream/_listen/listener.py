@@ -62,7 +62,9 @@ class Listener(Control):
     ) -> None:
         check_text("host", host)
         check_seconds("break_timeout", break_timeout)
-        host = host.strip().removeprefix("[").removesuffix("]") or "0.0.0.0"
+        host = host.strip().removeprefix("[").removesuffix("]")
+        if not host:
+            raise InvalidArgument("the host is empty: use 127.0.0.1, or 0.0.0.0 for every address")
         # With port 0, the two addresses of `localhost` would get two ports.
         self._host = "127.0.0.1" if host.lower() == "localhost" else host
         self._port = None if port is None else check_index("port", port, 0, 16)
@@ -152,11 +154,13 @@ class Listener(Control):
 
     async def _start_recording(self, stack: AsyncExitStack) -> None:
         from .._store import Recorder, Recording
+        from .._store.eviction import FEWEST_BYTES
 
         directory, size = self._record, self._record_max_bytes
         if directory is None:
             temporary = tempfile.TemporaryDirectory(prefix="dbgstream-history-")
-            directory, size = Path(stack.enter_context(temporary)), self._history
+            directory = Path(stack.enter_context(temporary))
+            size = max(self._history, FEWEST_BYTES)
         # Entered in the worker, so that a cancelled start still closes what it opened.
         files, writer = stack.enter_context(ExitStack()), Workers(1)
         stack.push_async_callback(writer.close)

@@ -1,5 +1,6 @@
 """The service that our own publishers call."""
 
+import logging
 import mmap
 import secrets
 from contextlib import suppress
@@ -21,6 +22,8 @@ from .._wire.tasks import race
 from .hub import Hub
 from .intake import Lane
 from .jobs import Job
+
+log = logging.getLogger("dbgstream")
 
 _HELLO_SECONDS = 60
 _RULES_PER_MESSAGE = 100
@@ -61,6 +64,7 @@ class NativeService:
         ticket = secrets.token_hex(16)
         self._tickets[ticket] = job, ring
         job.connections, job.step, job.rules_version = job.connections + 1, step, -1
+        log.info("%s connected from %s, pid %d", job.label, job.host, job.pid)
         try:
             welcome = v1.Welcome(native.VERSION, ticket, ring is not None)
             await race(
@@ -70,6 +74,7 @@ class NativeService:
         finally:
             del self._tickets[ticket]
             job.connections -= 1
+            log.info("%s left at step %d", job.label, job.step)
             self._hub.rulebook.confirmed.notify()
 
     async def _follow_progress(self, stream: Stream, job: Job) -> None:

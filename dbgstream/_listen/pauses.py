@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -20,6 +21,8 @@ from .._wire.tasks import Signal
 from .jobs import Job
 from .rulebook import Rulebook
 from .subscriptions import selector
+
+log = logging.getLogger("dbgstream")
 
 Release = Callable[[Entry | None, bool], Awaitable[None]]
 
@@ -141,6 +144,7 @@ class Holds:
         try:
             if not hold.ended:
                 self.active[hold.id] = hold
+                log.info("%s paused at %r, step %d", job.label, event.name, event.step)
                 for feed in self.feeds.values():
                     self._offer(hold, feed)
             yield hold
@@ -166,6 +170,7 @@ class Holds:
     def _end(self, hold: Hold) -> None:
         hold.ended = True
         if self.active.pop(hold.id, None):
+            log.info("%s goes on%s", hold.job.label, " with an edit" if hold.edit else "")
             for feed in self.feeds.values():
                 feed._withdraw(hold.id)
         hold.changed.notify()

@@ -119,11 +119,11 @@ class BasePublisher:
     def declare(self, names: Iterable[Name], *, graph: bytes | None = None) -> None:
         """Offers names before their first tap. `graph` is their serialized GraphDef."""
         devices = {self._board.declare(name).name.device: None for name in names}
-        if graph and graph != self._board.graph:
-            if len(graph) > limits.GRAPH_BYTES:
-                raise LimitExceeded(f"the graph is past the graph size limit {limits.GRAPH_BYTES}")
-            self._board.graph = bytes(graph)
-            for device in devices or [""]:
+        if graph and len(graph) > limits.GRAPH_BYTES:
+            raise LimitExceeded(f"the graph is past the graph size limit {limits.GRAPH_BYTES}")
+        for device in devices or [""]:
+            if graph and graph != self._board.graphs.get(device):
+                self._board.graphs = {**self._board.graphs, device: bytes(graph)}
                 self._send_note("graph", pack_note({"device": device}, graph), about=device)
 
     def note(

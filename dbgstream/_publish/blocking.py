@@ -143,9 +143,9 @@ class SyncPublisher(BasePublisher):
                 return value
         except TypeError:  # the slow path reports a name that is no text
             pass
-        plain = wall_time is None and step is None and urls is None
+        plain = wall_time is None and urls is None
         flags = 0 if gated else UNGATED
-        if plain and self._emitter.offer(name, value, slot, op, device, iteration, flags):
+        if plain and self._emitter.offer(name, value, slot, op, device, iteration, step, flags):
             return value
         call = Call(name, slot, op, device, iteration, wall_time, step, gated, urls)
         result: T = _complete(self._emitter.tap(call, value))
@@ -168,8 +168,8 @@ class SyncPublisher(BasePublisher):
         """Queues `value`, waiting for the connection and for room, or raises."""
         call = Call(name, slot, op, device, iteration, wall_time, step, gated, urls)
         flags = STRICT if gated else STRICT | UNGATED
-        if (wall_time, step, urls) == (None, None, None) and self._emitter.offer(
-            name, value, slot, op, device, iteration, flags
+        if wall_time is urls is None and self._emitter.offer(
+            name, value, slot, op, device, iteration, step, flags
         ):
             return value
         result: T = _complete(self._emitter.publish(call, value))

@@ -58,7 +58,15 @@ class Emitter:
         self.closed: str | None = "the publisher is not open: use it in `async with`"
 
     def offer(
-        self, name: str, value: Any, slot: int, op: str, device: str, iteration: Any, flags: int
+        self,
+        name: str,
+        value: Any,
+        slot: int,
+        op: str,
+        device: str,
+        iteration: Any,
+        step: Any,
+        flags: int,
     ) -> bool:
         """Settles the commonest calls without a coroutine: a shut gate, a small array again."""
         board = self._board
@@ -81,8 +89,12 @@ class Emitter:
             iteration = -1
         elif type(iteration) is not int or not 0 <= iteration < 1 << 62:
             return False
+        if step is None:
+            step = board.step
+        elif type(step) is not int or not 0 <= step < 1 << 62:
+            return False
         outbox = board.links[0].outbox
-        return outbox.put(header, board.step, iteration, time.time(), value.tobytes(), flags) > 0
+        return outbox.put(header, step, iteration, time.time(), value.tobytes(), flags) > 0
 
     async def tap(self, call: Call, value: Any) -> Any:
         if self.closed:

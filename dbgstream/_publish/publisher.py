@@ -64,12 +64,13 @@ class Publisher(BasePublisher):
         Cancelling it at a breakpoint ends the pause.
         """
         if perf_counter() > self._next_turn:
+            step = self._board.step if step is None else step
             await self._give_turn()
         if type(name) is str and name in self._quiet and gated and op is IDENTITY and slot == 0:
             return value
-        plain = wall_time is None and step is None and urls is None
+        plain = wall_time is None and urls is None
         flags = 0 if gated else UNGATED
-        if plain and self._emitter.offer(name, value, slot, op, device, iteration, flags):
+        if plain and self._emitter.offer(name, value, slot, op, device, iteration, step, flags):
             return value
         call = Call(name, slot, op, device, iteration, wall_time, step, gated, urls)
         result: T = await self._emitter.tap(call, value)
@@ -94,10 +95,11 @@ class Publisher(BasePublisher):
         Once it is queued, cancelling does not take it back.
         """
         if perf_counter() > self._next_turn:
+            step = self._board.step if step is None else step
             await self._give_turn()
-        plain = wall_time is None and step is None and urls is None
+        plain = wall_time is None and urls is None
         flags = STRICT if gated else STRICT | UNGATED
-        if plain and self._emitter.offer(name, value, slot, op, device, iteration, flags):
+        if plain and self._emitter.offer(name, value, slot, op, device, iteration, step, flags):
             return value
         call = Call(name, slot, op, device, iteration, wall_time, step, gated, urls)
         result: T = await self._emitter.publish(call, value)

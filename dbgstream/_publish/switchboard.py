@@ -47,7 +47,7 @@ class Switchboard:
         self.quiet: set[str] = set()
         # Notes that each new connection is sent, by what they are about.
         self.standing: dict[tuple[str, str], tuple[Header, bytes]] = {}
-        self.graph = b""
+        self.graphs: dict[str, bytes] = {}  # by device
         self.step = self.version = self.epoch = 0
         self.lock = threading.RLock()
         self._warned: set[str] = set()

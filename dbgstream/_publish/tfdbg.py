@@ -44,7 +44,7 @@ class TfdbgSession(Session):
         self._flushes_closing = 0
         self._step = -1
         self._has_new_names = True
-        self._graph = b""
+        self._graphs: dict[str, bytes] = {}
         self._follows_steps = True
         self._half_closed = False
         self._last_string_time = 0
@@ -176,14 +176,14 @@ class TfdbgSession(Session):
 
     async def _send_graphs(self, stream: Stream) -> None:
         board = self._link.board
-        if not self._has_new_names and self._graph is board.graph:
+        if not self._has_new_names and self._graphs is board.graphs:
             return
-        self._has_new_names, self._graph = False, board.graph
+        self._has_new_names, self._graphs = False, board.graphs
         by_device: dict[str, list[Name]] = {}
         for key in board.all_keys():
             by_device.setdefault(key.name.device, []).append(key.name)
         for device, names in by_device.items():
-            if graph := debug_nodes.with_gates(self._graph, names):
+            if graph := debug_nodes.with_gates(self._graphs.get(device, b""), names):
                 now = tfdbg.micros(time.time())
                 await self._ask(stream, list(tfdbg.encode_graph(graph, device, now)))
 

@@ -89,8 +89,9 @@ def _home() -> Path | None:
 def default_socket() -> Path:
     if home := _home():
         return home / "listener.sock"
-    runtime = platformdirs.user_runtime_path()
-    # Containers and batch jobs have no runtime directory, and each has its own TMPDIR.
+    # Not from platformdirs: in containers and batch jobs, which have no runtime directory, it
+    # warns and falls back to TMPDIR, which differs from one shell to the next.
+    runtime = Path(os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{os.getuid()}")
     if not os.access(runtime, os.W_OK):
         return Path(f"/tmp/dbgstream-{os.getuid()}/listener.sock")
     return runtime / "dbgstream/listener.sock"

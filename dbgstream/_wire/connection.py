@@ -150,6 +150,8 @@ async def connect(address: Address, ssl: SSLContext | None, token: str | None) -
     """One attempt, which lasts until the server has spoken HTTP/2. Proxy variables do not apply."""
     try:
         connection = await _dial(address, ssl)
+    except (FileNotFoundError, ConnectionRefusedError) as error:
+        raise Unavailable(f"no listener at {address.target}") from error
     # RuntimeError: names cannot be looked up once the interpreter is exiting.
     except (OSError, RuntimeError, UnicodeError) as error:
         raise Unavailable(f"cannot connect to {address.target}: {error}") from error
