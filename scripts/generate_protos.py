@@ -28,6 +28,7 @@ def generate(out):
         env={**os.environ, "PATH": path},
         check=True,
     )
+    Path(out, "dbgstream/__init__.py").touch()  # the plugin leaves this one out
 
 
 def meaning(directory):

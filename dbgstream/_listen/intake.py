@@ -119,12 +119,13 @@ class Intake:
         group = [submission for submission in taken if not submission.lane.is_broken]
         error = None
         try:
-            await writer.run(self._write, group)
+            if await writer.run(self._write, group):
+                self.record_error = None
         except Exception as failure:
             error = RecordingError(str(failure))
             if str(error) != self.record_error:
                 log.error("dbgstream: %s", error, exc_info=not isinstance(failure, Error))
-        self.record_error = str(error) if error else None
+            self.record_error = str(error)
         for submission in group:
             if error and self._is_promised:
                 submission.lane.error = error
@@ -138,7 +139,8 @@ class Intake:
         self._unwritten_bytes -= sum(submission.size for submission in taken)
         self.room.notify()
 
-    def _write(self, group: list[_Submission]) -> None:
+    def _write(self, group: list[_Submission]) -> bool:
+        """False if there was nothing new."""
         assert self._recorder
         items: list[Item] = []
         seen: dict[Job, int] = {}
@@ -153,6 +155,7 @@ class Intake:
                 seen[job] = fresh[-1].seq
         if items:
             self._recorder.write(items)
+        return bool(items)
 
     def stop_waiting_for_subscribers(self) -> None:
         self._closing = True

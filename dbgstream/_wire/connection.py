@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import mmap
 import os
 import socket
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from ssl import SSLContext, create_default_context
 from typing import Any
@@ -30,6 +32,16 @@ _FRAME = 256 * limits.KIB
 _CONFIG = Configuration(http2_connection_window_size=4 * _WINDOW, http2_stream_window_size=_WINDOW)
 
 
+class _Scratch(threading.local):
+    """Every read on a thread lands here, and h2 copies it out at once."""
+
+    def __init__(self) -> None:
+        self.buffer = memoryview(mmap.mmap(-1, limits.MIB, mmap.MAP_PRIVATE))
+
+
+_scratch = _Scratch()
+
+
 class _Calls(protocol.AbstractHandler):
     def __init__(self, owner: "Connection") -> None:
         self._owner = owner
@@ -44,7 +56,7 @@ class _Calls(protocol.AbstractHandler):
         self._owner.abort()
 
 
-class Connection(protocol.H2Protocol):
+class Connection(protocol.H2Protocol, asyncio.BufferedProtocol):
     """A server's end if it has `on_call`, and a client's otherwise."""
 
     def __init__(self, on_call: Accept | None = None) -> None:
@@ -85,9 +97,12 @@ class Connection(protocol.H2Protocol):
         self.connection.flush()
         self.on_change(self)
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return _scratch.buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
         try:
-            super().data_received(data)
+            self.data_received(_scratch.buffer[:nbytes])  # type: ignore[arg-type]
         except Exception as error:
             log.debug("dropping a connection that broke HTTP/2: %r", error)
             self.abort()

@@ -24,6 +24,8 @@ from .._core.arrays import Bytes
 from .tasks import Signal
 
 _PREFIX = struct.Struct(">?I")
+_FRAME = struct.Struct(">IBI")  # length and type 0, flags, stream
+_MOST_PARTS = 32
 _RESPONSE = [(":status", "200"), ("content-type", "application/grpc")]
 
 
@@ -55,6 +57,20 @@ _FOREIGN = {
     str(Status.UNAVAILABLE.value): errors.Unavailable,
     str(Status.CANCELLED.value): errors.Unavailable,
 }
+
+
+def _cut(queue: deque[Bytes], size: int) -> list[Bytes]:
+    """Takes the first `size` bytes off the queue, without copying them."""
+    pieces = []
+    while size:
+        piece = queue.popleft()
+        if len(piece) > size:
+            view = memoryview(piece)
+            queue.appendleft(view[size:])
+            piece = view[:size]
+        pieces.append(piece)
+        size -= len(piece)
+    return pieces
 
 
 class Stream:
@@ -129,15 +145,7 @@ class Stream:
 
     def _take(self, size: int) -> Bytes:
         self._buffered -= size
-        parts = []
-        while size:
-            frame = self._frames.popleft()
-            if len(frame) > size:
-                view = memoryview(frame)
-                self._frames.appendleft(view[size:])
-                frame = view[:size]
-            parts.append(frame)
-            size -= len(frame)
+        parts = _cut(self._frames, size)
         return parts[0] if len(parts) == 1 else b"".join(parts)
 
     async def receive(self) -> Bytes | None:
@@ -190,11 +198,13 @@ class Stream:
 
     async def send(self, *parts: Bytes) -> None:
         """Sends the parts as one message. Cancelling this half way ends the call."""
-        rest = memoryview(b"".join((_PREFIX.pack(False, sum(map(len, parts))), *parts)))
-        whole = len(rest)
+        size = sum(map(len, parts))
+        parts = _PREFIX.pack(False, size), *parts
+        rest = deque([b"".join(parts)] if len(parts) > _MOST_PARTS else parts)
+        left = whole = _PREFIX.size + size
         async with self._sending:
             try:
-                while rest:
+                while left:
                     self._check_writable()
                     self._answer()
                     room = self._h2.local_flow_control_window(self._id)
@@ -204,15 +214,21 @@ class Stream:
                         self._inner.window_updated.clear()
                         await self._inner.window_updated.wait()
                     else:
-                        size = min(room, self._h2.max_outbound_frame_size)
-                        self._h2.send_data(self._id, rest[:size])
-                        rest = rest[size:]
-                        self._connection.flush()
+                        size = min(room, left, self._h2.max_outbound_frame_size)
+                        self._write_frame(size, _cut(rest, size))
+                        left -= size
             except H2Error as error:
                 raise errors.Unavailable(f"the call has ended: {error}") from None
             finally:
-                if 0 < len(rest) < whole:
+                if 0 < left < whole:
                     self.close()
+
+    def _write_frame(self, size: int, pieces: list[Bytes]) -> None:
+        """A DATA frame. h2 would copy it four times, and needs only its windows kept right."""
+        self._connection.flush()
+        self._h2.outbound_flow_control_window -= size
+        self._h2.streams[self._id].outbound_flow_control_window -= size
+        self._inner._transport.write(b"".join([_FRAME.pack(size << 8, 0, self._id), *pieces]))
 
     def _answer(self) -> None:
         if not self._answered:
