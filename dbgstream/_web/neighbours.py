@@ -39,9 +39,10 @@ def neighbourhood(
     def event_of(name: str) -> TensorEvent | None:
         if recording is None:
             return None
-        arguments = {**job, "name": name, "step": step, "values": False, "limit": 1}
-        bad = [] if step is None else list(recording.events(nonfinite=True, **arguments))
-        return next(iter(bad or recording.events(reverse=True, **arguments)), None)
+        arguments = {**job, "name": name, "step": step, "values": False}
+        bad = () if step is None else recording.events(nonfinite=True, **arguments)
+        worst = max(bad, key=badness, default=None)
+        return worst or next(recording.events(reverse=True, limit=1, **arguments), None)
 
     if step is None and (latest := event_of(centre)):
         step = latest.step

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 from numpy.lib import format as npy_format
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
@@ -136,14 +137,23 @@ def _npy_chunks(array: Array) -> Iterator[bytes | memoryview]:
     yield from (data[start : start + limits.MIB] for start in range(0, len(data), limits.MIB))
 
 
+def _first_places(mask: Array) -> Iterator[tuple[int, ...]]:
+    flat, start = mask.reshape(-1), 0
+    for _ in range(min(int(np.count_nonzero(flat)), _POSITIONS)):
+        start += int(flat[start:].argmax()) + 1
+        yield tuple(map(int, np.unravel_index(start - 1, mask.shape)))
+
+
 def _describe(found: _Found) -> dict[str, Any]:
     value, stats = found.event.value, found.event.stats
     description: dict[str, Any] = {**found._asdict(), "histogram": None, "nonfinite": []}
     if value is not None and stats is not None:
         bin_edges, counts = values.histogram(value, stats, _BINS)
         description["histogram"] = {"edges": bin_edges, "counts": counts}
-        positions = values.nonfinite_positions(value, min(stats.nonfinite, _POSITIONS))
-        description["nonfinite"] = [
-            {"index": index, "value": grid.exact(value[index])} for index in positions
-        ]
+        if stats.nonfinite:
+            # NaN alone if there is any: a mask's infinities would crowd it out.
+            found_at = _first_places(np.isnan(value) if stats.nan else np.isinf(value))
+            description["nonfinite"] = [
+                {"index": index, "value": grid.exact(value[index])} for index in found_at
+            ]
     return description

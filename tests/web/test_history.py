@@ -1,5 +1,7 @@
 import io
+from contextlib import AsyncExitStack
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -84,7 +86,32 @@ async def test_of_many_tensors_at_one_step_the_bad_one_comes_first(tmp_path):
     async with site(record=tmp_path) as s:
         found = await s.get("tensor", name="cell", step=0)
         assert (found["event"]["iteration"], found["occurrences"]) == (2, 5)
+        assert (await s.get("graph", name="cell", step=0))["nodes"][0]["event"]["iteration"] == 2
         assert (await s.get("tensor/grid", name="cell", step=0, occurrence=4))["values"] == [[5]]
+
+
+async def test_a_masks_infinities_do_not_crowd_out_the_nan(tmp_path):
+    mask = np.triu(np.full((3, 9, 9), -np.inf, ml_dtypes.bfloat16), 1)
+    scores = mask.copy()
+    scores[2, 8, 7:] = np.nan
+    record(tmp_path, [tensor("mask", mask), tensor("scores", scores)]).close()
+    async with site(record=tmp_path) as s:
+        assert (await s.get("tensor", name="scores"))["nonfinite"] == [
+            {"index": [2, 8, 7], "value": "nan"},
+            {"index": [2, 8, 8], "value": "nan"},
+        ]
+        places = [place["index"] for place in (await s.get("tensor", name="mask"))["nonfinite"]]
+        assert places == [[0, 0, column] for column in range(1, 9)]
+
+
+async def test_readers_that_have_stalled_hold_up_neither_the_job_nor_the_page():
+    async with site(rules=VALUES) as s, s.job() as publisher, AsyncExitStack() as stalled:
+        await publisher.publish("big", np.zeros(1 << 22))  # more than the sockets' buffers
+        await publisher.flush()
+        for _ in range(5):
+            await stalled.enter_async_context(s.http.stream("GET", "/api/tensor/npy?name=big"))
+        await train(publisher, 3)
+        assert (await s.get("tensor", name="loss"))["event"]["step"] == 2
 
 
 async def test_a_traps_evidence_is_preferred_to_bare_statistics(tmp_path):

@@ -320,6 +320,7 @@ async def test_ten_thousand_names_and_a_large_value(browser, tmp_path):
     events = [tensor(n, value) if n == names[7654] else stats_only(n, [1.0]) for n in names]
     record(tmp_path, events).close()
     async with site(record=tmp_path) as s, tab(browser, s.link) as page:
+        await expect(page.locator("#tree .side-head")).to_contain_text("10,000")
         await page.get_by_label("Search tensors").fill("unit")
         await expect(page.get_by_role("treeitem").first).to_be_visible()
         assert await page.get_by_role("treeitem").count() < 60
@@ -332,6 +333,15 @@ async def test_ten_thousand_names_and_a_large_value(browser, tmp_path):
         await expect(page.get_by_role("button", name="Reset zoom")).to_be_visible()
         await page.mouse.move(*await nan_mark(page, "Heat map"))
         await expect(page.get_by_role("tooltip")).to_have_text("[1234, 777]nan")
+
+
+async def test_the_listener_searches_when_it_has_more_names_than_one_answer_holds(browser):
+    async with site() as s, tab(browser, s.link) as page, s.job() as publisher:
+        await page.route("**/api/names?*", lambda r: r.continue_(url=f"{r.request.url}&limit=2"))
+        publisher.declare(MODEL)
+        await expect(page.locator("#tree .side-head")).to_contain_text("2 of 5")
+        await page.get_by_label("Search tensors").fill("loss")
+        await expect(page.get_by_label("Gate of loss")).to_be_visible()
 
 
 async def test_ranks_zooming_and_finding_a_spike(browser, tmp_path):

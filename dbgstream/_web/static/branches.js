@@ -11,7 +11,12 @@ export function buildTree(tensors) {
     let node = root;
     for (const part of parts) {
       if (!node.children.has(part)) {
-        node.children.set(part, { label: part, prefix: node.prefix + part, children: new Map(), tensors: [] });
+        node.children.set(part, {
+          label: part,
+          prefix: node.prefix + part,
+          children: new Map(),
+          tensors: [],
+        });
       }
       node = node.children.get(part);
       node.tensors.push(tensor);

@@ -16,17 +16,22 @@ export class Cells {
     Object.assign(this, { describe, pick, zoom, at: null, anchor: null, values: [] });
     this.canvas = h("canvas");
     this.cursor = h("div.cursor", { hidden: true });
-    this.element = h("div.cells", {
-      tabindex: 0,
-      role: "application",
-      "aria-label": label,
-      onpointermove: (event) => this.point(this.under(event)),
-      onpointerleave: () => this.leave(),
-      onblur: () => this.anchor || this.leave(),
-      onpointerdown: (event) => event.button === 0 && this.press(event),
-      onpointerup: (event) => this.anchor && this.release(event),
-      onkeydown: (event) => this.key(event),
-    }, this.canvas, this.cursor);
+    this.element = h(
+      "div.cells",
+      {
+        tabindex: 0,
+        role: "application",
+        "aria-label": label,
+        onpointermove: (event) => this.point(this.under(event)),
+        onpointerleave: () => this.leave(),
+        onblur: () => this.anchor || this.leave(),
+        onpointerdown: (event) => event.button === 0 && this.press(event),
+        onpointerup: (event) => this.anchor && this.release(event),
+        onkeydown: (event) => this.key(event),
+      },
+      this.canvas,
+      this.cursor,
+    );
   }
 
   /** `values` are rows of numbers, null where there is none. `color(value, row)` gives RGB. */
@@ -40,18 +45,21 @@ export class Cells {
     Object.assign(pen, { textAlign: "center", textBaseline: "middle", font: `11px ${themeColor("mono")}` });
     const [gapX, gapY] = [cellWidth >= 14 ? 1 : 0, cellHeight >= 10 ? 1 : 0];
     const marks = { inf: [], nan: [] }; // NaN is drawn last, on top
-    values.forEach((cells, row) => cells.forEach((value, column) => {
-      if (value === null) return;
-      const [left, right] = [column, column + 1].map((edge) => Math.round(edge * cellWidth));
-      const box = [left, row * cellHeight, right - left - gapX, cellHeight - gapY];
-      if (!Number.isFinite(value)) return void marks[Number.isNaN(value) ? "nan" : "inf"].push([box, value]);
-      const [red, green, blue] = color(value, row);
-      pen.fillStyle = `rgb(${red} ${green} ${blue})`;
-      pen.fillRect(...box);
-      if (!text) return;
-      pen.fillStyle = 0.3 * red + 0.6 * green + 0.1 * blue > 135 ? "#10151f" : "#fff";
-      pen.fillText(text(row, column), left + box[2] / 2, box[1] + box[3] / 2 + 1, box[2] - 4);
-    }));
+    values.forEach((cells, row) =>
+      cells.forEach((value, column) => {
+        if (value === null) return;
+        const [left, right] = [column, column + 1].map((edge) => Math.round(edge * cellWidth));
+        const box = [left, row * cellHeight, right - left - gapX, cellHeight - gapY];
+        if (!Number.isFinite(value))
+          return void marks[Number.isNaN(value) ? "nan" : "inf"].push([box, value]);
+        const [red, green, blue] = color(value, row);
+        pen.fillStyle = `rgb(${red} ${green} ${blue})`;
+        pen.fillRect(...box);
+        if (!text) return;
+        pen.fillStyle = 0.3 * red + 0.6 * green + 0.1 * blue > 135 ? "#10151f" : "#fff";
+        pen.fillText(text(row, column), left + box[2] / 2, box[1] + box[3] / 2 + 1, box[2] - 4);
+      }),
+    );
     for (const [kind, found] of Object.entries(marks)) {
       const [fill, ink] = [themeColor(kind), themeColor(`on-${kind}`)];
       for (const [box, value] of found) mark(pen, box, value, fill, ink, width, height);
@@ -72,7 +80,8 @@ export class Cells {
     const rise = Math.floor(SMALLEST_MARK / 2 / this.cellHeight + 0.4);
     const near = [own];
     for (let down = -rise; down <= rise; down++) {
-      for (let across = -reach; across <= reach; across++) near.push(this.within([own[0] + down, own[1] + across]));
+      for (let across = -reach; across <= reach; across++)
+        near.push(this.within([own[0] + down, own[1] + across]));
     }
     const holding = (test) => near.find(([row, column]) => test(this.values[row][column]));
     return holding(Number.isNaN) ?? holding((value) => Math.abs(value) === Infinity) ?? own;

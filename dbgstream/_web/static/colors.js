@@ -21,8 +21,7 @@ export function toggleTheme() {
   applyTheme();
 }
 
-export const themeColor = (name) =>
-  getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
+export const themeColor = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
 
 const RAMPS = {
   magnitude: {
@@ -50,10 +49,16 @@ export function ramp(kind) {
 
 export function legend(kind, label, low, high) {
   const text = (end) => h("span.mono", {}, typeof end === "string" ? end : number(end));
-  return h("div.legend", {},
-    h("span", {}, label), text(low),
+  return h(
+    "div.legend",
+    {},
+    h("span", {}, label),
+    text(low),
     h("span.ramp", { style: { background: `linear-gradient(to right, ${stopsOf(kind)})` } }),
     text(high),
-    h("span.swatch.nan", {}, "×"), "NaN",
-    h("span.swatch.inf", {}, "∞"), "infinite");
+    h("span.swatch.nan", {}, "×"),
+    "NaN",
+    h("span.swatch.inf", {}, "∞"),
+    "infinite",
+  );
 }

@@ -8,7 +8,8 @@ const present = (children) =>
 function fill(element, attributes, children) {
   for (const [key, value] of Object.entries(attributes ?? {})) {
     if (key.startsWith("on")) element.addEventListener(key.slice(2), value);
-    else if (key === "style") Object.assign(element.style, value); // the policy forbids the attribute
+    else if (key === "style")
+      Object.assign(element.style, value); // the policy forbids the attribute
     else if (value === true) element.setAttribute(key, "");
     else if (value !== false && value !== null && value !== undefined) element.setAttribute(key, value);
   }
@@ -43,21 +44,45 @@ export function show(element, data, build) {
 
 /** `options` are [value, text] pairs. */
 export function select(label, options, chosen, onChange) {
-  return h("select", { "aria-label": label, onchange: (event) => onChange?.(event.target.value) },
+  return h(
+    "select",
+    { "aria-label": label, onchange: (event) => onChange?.(event.target.value) },
     options.map(([value, text]) =>
-      h("option", { value: String(value), selected: String(value) === String(chosen) }, text)));
+      h("option", { value: String(value), selected: String(value) === String(chosen) }, text),
+    ),
+  );
 }
 
 export const card = (title, tools, ...children) =>
-  h("section.card", { "aria-label": title },
-    h("div.card-head", {}, h("h2", {}, title), tools), children);
+  h("section.card", { "aria-label": title }, h("div.card-head", {}, h("h2", {}, title), tools), children);
 
 export const empty = (title, ...advice) => h("div.empty", {}, h("h2", {}, title), advice);
 
 export const table = (headings, rows) =>
-  h("table", {},
-    h("thead", {}, h("tr", {}, headings.map((heading) => h("th", {}, heading)))),
-    h("tbody", {}, rows.map((cells) => h("tr", {}, cells.map((cell) => h("td", {}, cell))))));
+  h(
+    "table",
+    {},
+    h(
+      "thead",
+      {},
+      h(
+        "tr",
+        {},
+        headings.map((heading) => h("th", {}, heading)),
+      ),
+    ),
+    h(
+      "tbody",
+      {},
+      rows.map((cells) =>
+        h(
+          "tr",
+          {},
+          cells.map((cell) => h("td", {}, cell)),
+        ),
+      ),
+    ),
+  );
 
 export function toast(text, action) {
   const note = h("div.toast", { onclick: () => note.remove() }, h("span", {}, text), action);
@@ -66,13 +91,15 @@ export function toast(text, action) {
 }
 
 /** An event handler whose failure is shown to the user. */
-export const attempt = (action) => async (...args) => {
-  try {
-    await action(...args);
-  } catch (error) {
-    toast(error.message);
-  }
-};
+export const attempt =
+  (action) =>
+  async (...args) => {
+    try {
+      await action(...args);
+    } catch (error) {
+      toast(error.message);
+    }
+  };
 
 export function tip(x, y, ...lines) {
   const box = byId("tip");

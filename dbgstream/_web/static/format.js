@@ -43,7 +43,9 @@ export function badges(stats) {
 
 /** The range of the finite values, if there are any. */
 export const spread = (stats) =>
-  stats && !Number.isNaN(Number(stats.min)) ? [...new Set([stats.min, stats.max])].map(number).join(" to ") : "";
+  stats && !Number.isNaN(Number(stats.min))
+    ? [...new Set([stats.min, stats.max])].map(number).join(" to ")
+    : "";
 
 /** About `most` round numbers from `low` to `high`. */
 export function ticks(low, high, most, smallest = 0) {
@@ -52,5 +54,8 @@ export function ticks(low, high, most, smallest = 0) {
   const unit = 10 ** Math.floor(Math.log10(rough));
   const gap = unit * [1, 2, 5, 10].find((times) => unit * times >= rough);
   const first = Math.ceil(low / gap);
-  return Array.from({ length: Math.min(Math.floor(high / gap) - first + 1, most + 1) }, (_, i) => (first + i) * gap);
+  return Array.from(
+    { length: Math.min(Math.floor(high / gap) - first + 1, most + 1) },
+    (_, i) => (first + i) * gap,
+  );
 }

@@ -6,7 +6,7 @@ import { addBreak, forget, isOwn } from "./session.js";
 import { currentRun, job, live, refreshStatus } from "./state.js";
 
 export const MODES = ["off", "stats", "values", "break"];
-export const strength = (rule) => (rule ? MODES.indexOf(rule.mode) : 0);
+const strength = (rule) => (rule ? MODES.indexOf(rule.mode) : 0);
 export const isConditional = (rule) => Boolean(rule.when) || rule.every > 1;
 export const isRemovable = (rule) => !rule.attached || isOwn(rule);
 
@@ -67,8 +67,9 @@ export async function removeRule(rule) {
 export async function setGate(pattern, mode, tensors, slot) {
   const inside = matcher(pattern);
   const rules = rulesOfJob();
-  const replaced = rules.filter((rule) =>
-    isRemovable(rule) && inside(rule.pattern) && (slot === undefined || rule.slot === slot));
+  const replaced = rules.filter(
+    (rule) => isRemovable(rule) && inside(rule.pattern) && (slot === undefined || rule.slot === slot),
+  );
   const kept = rules.filter((rule) => !replaced.includes(rule));
   const wanted = MODES.indexOf(mode);
   const always = strongestOf(kept.filter((rule) => !isConditional(rule)));
@@ -78,16 +79,20 @@ export async function setGate(pattern, mode, tensors, slot) {
   await Promise.all(replaced.map(removeRule));
   const wider = tensors.map(strongestOf(kept)).find((rule) => strength(rule) > wanted);
   if (!wider) return;
-  toast(`The rule “${wider.pattern}” keeps this at ${wider.mode}.`,
-    isRemovable(wider) && h("button", { onclick: attempt(() => removeRule(wider)) }, "Remove that rule"));
+  toast(
+    `The rule “${wider.pattern}” keeps this at ${wider.mode}.`,
+    isRemovable(wider) && h("button", { onclick: attempt(() => removeRule(wider)) }, "Remove that rule"),
+  );
 }
 
 /** A button that adds `rule` for the current run; nothing if no job could act on it. */
 export function ruleButton(label, rule, style = "") {
   const wanted = { ...rule, run: job().run };
   if (!currentRun()?.jobs.length) return null;
-  const present = rulesOfJob().some((other) =>
-    other.pattern === rule.pattern && other.mode === rule.mode && other.when === (rule.when ?? null));
+  const present = rulesOfJob().some(
+    (other) =>
+      other.pattern === rule.pattern && other.mode === rule.mode && other.when === (rule.when ?? null),
+  );
   if (present) return h("span.waiting", {}, rule.mode === "break" ? "Will pause there" : "Gate is open");
   return h(`button.${style}`, { onclick: attempt(() => addRule(wanted)) }, label);
 }

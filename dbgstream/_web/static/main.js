@@ -6,7 +6,19 @@ import { attempt, byId, empty, h, hideTip, select, show, toast } from "./dom.js"
 import { count } from "./format.js";
 import { mountPauses, pauseKey } from "./pauses.js";
 import { mountRules } from "./rules.js";
-import { currentRun, go, job, keyOf, link, live, on, place, refreshStatus, runs, unlessSettled } from "./state.js";
+import {
+  currentRun,
+  go,
+  job,
+  keyOf,
+  link,
+  live,
+  on,
+  place,
+  refreshStatus,
+  runs,
+  unlessSettled,
+} from "./state.js";
 import { focusSearch, mountTree } from "./tree.js";
 import { diffView } from "./views/diff.js";
 import { graphView } from "./views/graph.js";
@@ -40,7 +52,8 @@ const refreshView = poll(async (signal) => {
     show(failure, null, () => null);
   } catch (error) {
     if (signal.aborted || !error.kind || live.problem) throw error;
-    if (error.kind !== "Offline") show(failure, error.message, () => empty("This cannot be shown", h("p", {}, error.message)));
+    if (error.kind !== "Offline")
+      show(failure, error.message, () => empty("This cannot be shown", h("p", {}, error.message)));
   }
 });
 
@@ -60,28 +73,61 @@ function pickers(info, names) {
   const { run, rank } = job();
   const move = (to) => go(link(viewName(), { ...keyOf(place()), step: place().step, ...to }));
   return [
-    h("label", {}, "Run", select("Run", names.map((name) => [name, name]), run, (chosen) => move({ run: chosen, rank: null }))),
+    h(
+      "label",
+      {},
+      "Run",
+      select(
+        "Run",
+        names.map((name) => [name, name]),
+        run,
+        (chosen) => move({ run: chosen, rank: null }),
+      ),
+    ),
     info.ranks.length > 1 &&
-      h("label", {}, "Rank", select("Rank", info.ranks.map((n) => [n, n]), rank, (chosen) => move({ rank: chosen }))),
+      h(
+        "label",
+        {},
+        "Rank",
+        select(
+          "Rank",
+          info.ranks.map((n) => [n, n]),
+          rank,
+          (chosen) => move({ rank: chosen }),
+        ),
+      ),
   ];
 }
 
 function connection(info) {
-  if (live.problem) return ["lost", live.problem.kind === "Offline" ? "Listener unreachable. Reconnecting…" : live.problem.message];
+  if (live.problem)
+    return [
+      "lost",
+      live.problem.kind === "Offline" ? "Listener unreachable. Reconnecting…" : live.problem.message,
+    ];
   if (!info) return ["idle", live.loaded ? "Waiting for a job" : "Connecting…"];
   const shown = info.jobs.find(({ rank }) => rank === job().rank) ?? info.jobs[0];
   if (!shown) return ["idle", "Recorded; no job connected"];
   const paused = live.status.pauses.some(({ run }) => run === info.run);
-  return paused ? ["held", `Paused at step ${count(shown.step)}`] : ["live", `Live at step ${count(shown.step)}`];
+  return paused
+    ? ["held", `Paused at step ${count(shown.step)}`]
+    : ["live", `Live at step ${count(shown.step)}`];
 }
 
 function warnings(info) {
-  const dropped = Math.max(info?.dropped ?? 0, (info?.jobs ?? []).reduce((sum, one) => sum + one.dropped, 0));
-  return [...new Set([
-    live.status.record_error && `The recording cannot be written: ${live.status.record_error}`,
-    dropped && `This run has dropped ${count(dropped)} tensors, so its history has gaps.`,
-    ...(info?.jobs ?? []).flatMap(({ notices }) => notices),
-  ])].filter(Boolean).slice(0, 4);
+  const dropped = Math.max(
+    info?.dropped ?? 0,
+    (info?.jobs ?? []).reduce((sum, one) => sum + one.dropped, 0),
+  );
+  return [
+    ...new Set([
+      live.status.record_error && `The recording cannot be written: ${live.status.record_error}`,
+      dropped && `This run has dropped ${count(dropped)} tensors, so its history has gaps.`,
+      ...(info?.jobs ?? []).flatMap(({ notices }) => notices),
+    ]),
+  ]
+    .filter(Boolean)
+    .slice(0, 4);
 }
 
 function drawFrame() {
@@ -95,7 +141,9 @@ function drawFrame() {
   show(byId("warnings"), problems, () => problems.map((text) => h("p", {}, text)));
   show(byId("tabs"), [viewName(), job(), lastTensor], () =>
     Object.entries(VIEWS).map(([name, [label]]) =>
-      h("a", { href: tabLink(name), "aria-current": name === viewName() && "page" }, label)));
+      h("a", { href: tabLink(name), "aria-current": name === viewName() && "page" }, label),
+    ),
+  );
   const refused = live.problem?.kind === "Unauthorized";
   if (refused !== byId("sign-in").open) byId("sign-in")[refused ? "showModal" : "close"]();
 }

@@ -18,15 +18,22 @@ const whereabouts = (pause) => `${pause.run}, rank ${pause.rank}, step ${count(p
 function editor(pause, change) {
   const index = h("input.mono", { "aria-label": "Index", placeholder: "0, 2:5", size: 10, hidden: true });
   const value = h("input.mono", { "aria-label": "New value", value: "0", size: 8 });
-  const choices = [["nonfinite", "NaN and infinite values"], ["...", "every value"], ["index", "the values at"]];
+  const choices = [
+    ["nonfinite", "NaN and infinite values"],
+    ["...", "every value"],
+    ["index", "the values at"],
+  ];
   const where = select("What to replace", choices, "nonfinite", choose);
   const file = h("input", {
     type: "file",
     accept: ".npy",
     hidden: true,
-    onchange: () => change(async () => {
-      await request("POST", `pauses/${pause.id}/replace`, {}, { body: file.files[0] }).finally(() => (file.value = ""));
-    }),
+    onchange: () =>
+      change(async () => {
+        await request("POST", `pauses/${pause.id}/replace`, {}, { body: file.files[0] }).finally(
+          () => (file.value = ""),
+        );
+      }),
   });
 
   function choose(choice) {
@@ -37,7 +44,12 @@ function editor(pause, change) {
 
   function onsubmit(event) {
     event.preventDefault();
-    change(() => post(`pauses/${pause.id}/edit`, { where: index.hidden ? where.value : index.value, value: value.value }));
+    change(() =>
+      post(`pauses/${pause.id}/edit`, {
+        where: index.hidden ? where.value : index.value,
+        value: value.value,
+      }),
+    );
   }
 
   function aim(position, current) {
@@ -47,14 +59,27 @@ function editor(pause, change) {
     value.select();
   }
 
-  const element = h("form.row", { onsubmit },
-    "Replace", where, index, "with", value, h("button", {}, "Apply"),
-    h("button.quiet", { type: "button", onclick: () => file.click() }, "Load .npy"), file);
+  const element = h(
+    "form.row",
+    { onsubmit },
+    "Replace",
+    where,
+    index,
+    "with",
+    value,
+    h("button", {}, "Apply"),
+    h("button.quiet", { type: "button", onclick: () => file.click() }, "Load .npy"),
+    file,
+  );
   return { element, choose, aim };
 }
 
 function makeBanner(pause) {
-  const [summary, actions, problem] = [h("span.row"), h("div.row.actions"), h("span.problem", { role: "alert" })];
+  const [summary, actions, problem] = [
+    h("span.row"),
+    h("div.row.actions"),
+    h("span.problem", { role: "alert" }),
+  ];
   const form = editor(pause, change);
   let shownEdits = null;
 
@@ -73,18 +98,31 @@ function makeBanner(pause) {
     const edited = heldPause(pause.id)?.edits;
     await post(`pauses/${pause.id}/${how}`);
     if (lastTime) await Promise.all(live.status.rules.filter(isOwn).map(removeRule));
-    if (edited) toast(`The job goes on with your edit of ${title(pause)}. History keeps the value that it sent.`);
+    if (edited)
+      toast(`The job goes on with your edit of ${title(pause)}. History keeps the value that it sent.`);
     refreshStatus();
   });
 
   const update = attempt(async ({ edits, editable }) => {
     form.element.hidden = !editable;
     show(actions, edits, () => [
-      edits > 0 && h("button.quiet", { onclick: () => change(() => post(`pauses/${pause.id}/revert`)) }, "Undo edits"),
-      h("button", { onclick: () => release("step"), title: "Go on, and pause at the next tensor (n)" }, "Step"),
-      h("button", { onclick: () => release("resume", true), title: "Go on, and remove this tab's break rules" }, "Continue and stop pausing"),
-      h("button.primary", { onclick: () => release("resume"), title: "Go on to the next pause (c)" },
-        edits ? "Continue with edit" : "Continue unchanged"),
+      edits > 0 &&
+        h("button.quiet", { onclick: () => change(() => post(`pauses/${pause.id}/revert`)) }, "Undo edits"),
+      h(
+        "button",
+        { onclick: () => release("step"), title: "Go on, and pause at the next tensor (n)" },
+        "Step",
+      ),
+      h(
+        "button",
+        { onclick: () => release("resume", true), title: "Go on, and remove this tab's break rules" },
+        "Continue and stop pausing",
+      ),
+      h(
+        "button.primary",
+        { onclick: () => release("resume"), title: "Go on to the next pause (c)" },
+        edits ? "Continue with edit" : "Continue unchanged",
+      ),
     ]);
     if (shownEdits === edits) return;
     const first = shownEdits === null;
@@ -94,16 +132,27 @@ function makeBanner(pause) {
     const { event } = found;
     if (first && health(event.stats) === "finite") form.choose("...");
     show(summary, [event, edits], () => [
-      h("span.mono.muted", {}, signature(event)), badges(event.stats), h("span.mono", {}, spread(event.stats)),
+      h("span.mono.muted", {}, signature(event)),
+      badges(event.stats),
+      h("span.mono", {}, spread(event.stats)),
       edits > 0 && h("span.badge.edited", {}, "edited"),
       !editable && h("span.muted", {}, "This job cannot take an edit."),
     ]);
   });
 
-  const element = h("div.banner", { role: "region", "aria-label": `Paused at ${title(pause)}` },
-    h("div.row", {}, h("strong.held", {}, "Paused"), h("a.mono", { href: valueLink(pause) }, title(pause)),
-      summary, h("span.muted.end", {}, whereabouts(pause))),
-    h("div.row", {}, form.element, problem, actions));
+  const element = h(
+    "div.banner",
+    { role: "region", "aria-label": `Paused at ${title(pause)}` },
+    h(
+      "div.row",
+      {},
+      h("strong.held", {}, "Paused"),
+      h("a.mono", { href: valueLink(pause) }, title(pause)),
+      summary,
+      h("span.muted.end", {}, whereabouts(pause)),
+    ),
+    h("div.row", {}, form.element, problem, actions),
+  );
   return { element, update, release, aim: form.aim, visited: false };
 }
 
@@ -128,10 +177,25 @@ function draw() {
     }
   }
   const rest = pauses.filter((pause) => !shown.includes(pause));
-  show(others, rest, () => rest.length > 0 && h("div.banner", {}, h("div.row", {},
-    h("strong.held", {}, "Paused"), h("span.mono", {}, title(rest[0])), whereabouts(rest[0]),
-    rest.length > 1 && `and ${rest.length - 1} more`,
-    !heldPause(rest[0].id) && h("span.muted", {}, "Another client holds this pause, and continues it."))));
+  show(
+    others,
+    rest,
+    () =>
+      rest.length > 0 &&
+      h(
+        "div.banner",
+        {},
+        h(
+          "div.row",
+          {},
+          h("strong.held", {}, "Paused"),
+          h("span.mono", {}, title(rest[0])),
+          whereabouts(rest[0]),
+          rest.length > 1 && `and ${rest.length - 1} more`,
+          !heldPause(rest[0].id) && h("span.muted", {}, "Another client holds this pause, and continues it."),
+        ),
+      ),
+  );
   if (place().pause && !heldPause(place().pause)) adjust({ pause: null });
 }
 

@@ -16,29 +16,48 @@ function terms(rule) {
 }
 
 const item = (rule) =>
-  h("li", {},
+  h(
+    "li",
+    {},
     h(`span.gate.${rule.mode}`, {}, rule.mode),
     h("code", { title: rule.pattern }, rule.pattern),
     h("span.muted", { title: terms(rule) }, terms(rule)),
-    isRemovable(rule) && h("button.quiet", {
-      "aria-label": `Remove the rule ${rule.pattern}`,
-      onclick: attempt(() => removeRule(rule)),
-    }, "×"));
+    isRemovable(rule) &&
+      h(
+        "button.quiet",
+        {
+          "aria-label": `Remove the rule ${rule.pattern}`,
+          onclick: attempt(() => removeRule(rule)),
+        },
+        "×",
+      ),
+  );
 
 function newRuleForm() {
-  const field = (label, attributes) => h("label", {}, label, h("input", { spellcheck: "false", ...attributes }));
-  const mode = select("Mode", MODES.slice(1).map((name) => [name, name]));
+  const field = (label, attributes) =>
+    h("label", {}, label, h("input", { spellcheck: "false", ...attributes }));
+  const mode = select(
+    "Mode",
+    MODES.slice(1).map((name) => [name, name]),
+  );
   const problem = h("p.problem", { role: "alert" });
-  const form = h("form", { hidden: true, onsubmit: submit },
+  const form = h(
+    "form",
+    { hidden: true, onsubmit: submit },
     field("Pattern", { name: "pattern", placeholder: "blocks.*", required: true }),
     h("label", {}, "Mode", mode),
     field("When", { name: "when", placeholder: "always", list: "conditions" }),
-    h("datalist", { id: "conditions" }, ["nan", "nonfinite", "absmax > 1e4"].map((value) => h("option", { value }))),
+    h(
+      "datalist",
+      { id: "conditions" },
+      ["nan", "nonfinite", "absmax > 1e4"].map((value) => h("option", { value })),
+    ),
     field("Every N steps", { name: "every", type: "number", min: 1 }),
     field("Rank", { name: "rank", type: "number", min: 0, placeholder: "all" }),
     h("label.check", {}, h("input", { name: "scoped", type: "checkbox", checked: true }), "This run only"),
     problem,
-    h("button.primary", {}, "Add rule"));
+    h("button.primary", {}, "Add rule"),
+  );
 
   async function submit(event) {
     event.preventDefault();
@@ -69,7 +88,10 @@ export function mountRules() {
     form.elements.pattern.focus();
   };
   byId("rules").append(
-    h("div.side-head", {}, h("h2", {}, "Rules"), h("button.quiet", { onclick: toggle }, "New rule")), form, list);
+    h("div.side-head", {}, h("h2", {}, "Rules"), h("button.quiet", { onclick: toggle }, "New rule")),
+    form,
+    list,
+  );
   on("status", () => {
     const { rules } = live.status;
     show(list, [rules, rules.map(isOwn)], () => [

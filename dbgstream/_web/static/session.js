@@ -16,7 +16,7 @@ function remember() {
 async function follow(signal, opened) {
   const response = await request("GET", "session", {}, { signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let text = "", part; !(part = await reader.read()).done; ) {
+  for (let text = "", part; !(part = await reader.read()).done;) {
     const lines = (text + part.value).split("\n");
     text = lines.pop();
     if (!lines.length) continue;
@@ -31,14 +31,16 @@ async function follow(signal, opened) {
 function connect() {
   const stop = new AbortController();
   const opened = new Promise((resolve, reject) => {
-    follow(stop.signal, resolve).catch(reject).finally(() => {
-      reject(new Failure("Offline", "The listener has ended the session."));
-      if (connection?.stop !== stop) return;
-      connection = null;
-      ownPauses = [];
-      for (const wish of wishes) wish.id = undefined;
-      announce("session");
-    });
+    follow(stop.signal, resolve)
+      .catch(reject)
+      .finally(() => {
+        reject(new Failure("Offline", "The listener has ended the session."));
+        if (connection?.stop !== stop) return;
+        connection = null;
+        ownPauses = [];
+        for (const wish of wishes) wish.id = undefined;
+        announce("session");
+      });
   });
   return { stop, opened };
 }

@@ -46,7 +46,8 @@ export function runs() {
 export function currentRun() {
   const all = runs();
   const { run } = place();
-  if (run !== undefined) return all.find((info) => info.run === run) ?? { run, ranks: [], events: 0, jobs: [] };
+  if (run !== undefined)
+    return all.find((info) => info.run === run) ?? { run, ranks: [], events: 0, jobs: [] };
   return all.findLast((info) => info.jobs.length) ?? all.at(-1);
 }
 

@@ -10,7 +10,11 @@ import { go, job, keyOf, live, on, place, tensorLink, unlessSettled } from "./st
 const ROW_HEIGHT = 28;
 const OPEN_UP_TO = 60; // a tree of so few names starts unfolded
 
-const search = h("input", { type: "search", placeholder: "Search names, * for any text", "aria-label": "Search tensors" });
+const search = h("input", {
+  type: "search",
+  placeholder: "Search names, * for any text",
+  "aria-label": "Search tensors",
+});
 const total = h("span.muted");
 const sheet = h("div.sheet");
 const viewport = h("div.viewport", { tabindex: 0, role: "tree", "aria-label": "Tensors" }, sheet);
@@ -38,9 +42,11 @@ function rebuild() {
   root = buildTree(listing.names.filter(({ name }) => matches(name.toLowerCase())));
   const found = root.tensors.length;
   total.textContent = found < listing.total ? `${count(found)} of ${count(listing.total)}` : count(found);
-  advice.textContent = found ? ""
-    : search.value ? "No name matches. Try a shorter part of it."
-    : "Names appear here once a job offers them.";
+  advice.textContent = found
+    ? ""
+    : search.value
+      ? "No name matches. Try a shorter part of it."
+      : "Names appear here once a job offers them.";
   unfold();
 }
 
@@ -71,7 +77,10 @@ function moveCursor(index) {
 
 function unfold() {
   const expanded = Boolean(search.value) || root.tensors.length <= OPEN_UP_TO;
-  rows = flatten(root, (branch, depth) => folds.get(branch.prefix) ?? (expanded || (!depth && root.children.size < 8)));
+  rows = flatten(
+    root,
+    (branch, depth) => folds.get(branch.prefix) ?? (expanded || (!depth && root.children.size < 8)),
+  );
   cursor = Math.max(Math.min(cursor, rows.length - 1), 0);
   sheet.style.height = `${rows.length * ROW_HEIGHT}px`;
   edition++;
@@ -84,7 +93,8 @@ function paint() {
   const rules = JSON.stringify(rulesOfJob());
   if (gates.rules !== rules) gates = { rules, find: strongestOf(rulesOfJob()), known: new WeakMap() };
   show(sheet, [edition, first, stop, rules, keyOf(place())], () =>
-    rows.slice(first, stop).map((row, offset) => rowElement(row, first + offset)));
+    rows.slice(first, stop).map((row, offset) => rowElement(row, first + offset)),
+  );
   for (const element of sheet.children) element.classList.toggle("active", element.id === `row-${cursor}`);
   viewport.setAttribute("aria-activedescendant", `row-${cursor}`);
 }
@@ -92,7 +102,12 @@ function paint() {
 const switchGate = attempt(async (row, mode) => {
   const hasSiblings = row.tensor && listing.names.some(({ name, slot }) => name === row.tensor.name && slot);
   try {
-    await setGate(row.tensor?.name ?? `${row.prefix}*`, mode, row.tensors, hasSiblings ? row.tensor.slot : undefined);
+    await setGate(
+      row.tensor?.name ?? `${row.prefix}*`,
+      mode,
+      row.tensors,
+      hasSiblings ? row.tensor.slot : undefined,
+    );
   } finally {
     edition++; // a switch that could not move goes back
     paint();
@@ -112,17 +127,28 @@ function gateSwitch(row) {
   const conditional = mode !== "mixed" && rules.find((rule) => rule && isConditional(rule));
   if (mode === "mixed" || conditional) options.unshift(["", conditional ? `${mode} if` : mode]);
   const label = `Gate of ${row.tensor ? title(row.tensor) : `${row.prefix}*`}`;
-  const element = select(label, options, options[0][0] ? mode : "", (chosen) => chosen && switchGate(row, chosen));
+  const element = select(
+    label,
+    options,
+    options[0][0] ? mode : "",
+    (chosen) => chosen && switchGate(row, chosen),
+  );
   element.classList.add("gate", mode);
   element.tabIndex = -1;
   element.title = conditional
-    ? [conditional.when && `when ${conditional.when}`, conditional.every && `every ${conditional.every} steps`].filter(Boolean).join(", ")
+    ? [
+        conditional.when && `when ${conditional.when}`,
+        conditional.every && `every ${conditional.every} steps`,
+      ]
+        .filter(Boolean)
+        .join(", ")
     : "off: send nothing · stats: a summary · values: the whole tensor · break: send it and pause";
   return element;
 }
 
 function activate(row) {
-  if (row.tensor) return go(tensorLink(row.tensor, { step: place().step }, place().view === "graph" ? "graph" : "tensor"));
+  if (row.tensor)
+    return go(tensorLink(row.tensor, { step: place().step }, place().view === "graph" ? "graph" : "tensor"));
   folds.set(row.prefix, !row.open);
   unfold();
 }
@@ -133,32 +159,44 @@ function rowElement(row, index) {
     cursor = index;
     if (!event.target.closest("select")) activate(row);
   };
-  return h("div.tree-row", {
-    id: `row-${index}`,
-    role: "treeitem",
-    "aria-level": row.depth + 1,
-    "aria-expanded": tensor ? null : String(row.open),
-    "aria-selected": String(Boolean(tensor) && isOpened(tensor)),
-    title: tensor ? `${title(tensor)}\n${tensor.kind} ${signature(tensor)}` : `${row.prefix}*`,
-    style: { top: `${index * ROW_HEIGHT}px`, paddingLeft: `${8 + row.depth * 14}px` },
-    onclick,
-  },
+  return h(
+    "div.tree-row",
+    {
+      id: `row-${index}`,
+      role: "treeitem",
+      "aria-level": row.depth + 1,
+      "aria-expanded": tensor ? null : String(row.open),
+      "aria-selected": String(Boolean(tensor) && isOpened(tensor)),
+      title: tensor ? `${title(tensor)}\n${tensor.kind} ${signature(tensor)}` : `${row.prefix}*`,
+      style: { top: `${index * ROW_HEIGHT}px`, paddingLeft: `${8 + row.depth * 14}px` },
+      onclick,
+    },
     h("span.twisty"),
     h("span.label", {}, row.label, !tensor && h("span.muted", {}, "*")),
     h("span.meta", {}, tensor ? signature(tensor) : count(row.tensors.length)),
-    gateSwitch(row));
+    gateSwitch(row),
+  );
 }
 
 function onKey(event) {
   const row = rows[cursor];
   if (!row || event.target !== viewport || event.ctrlKey || event.metaKey || event.altKey) return;
   const page = Math.floor(viewport.clientHeight / ROW_HEIGHT);
-  const move = { ArrowDown: 1, ArrowUp: -1, PageDown: page, PageUp: -page, End: rows.length, Home: -rows.length }[event.key];
+  const move = {
+    ArrowDown: 1,
+    ArrowUp: -1,
+    PageDown: page,
+    PageUp: -page,
+    End: rows.length,
+    Home: -rows.length,
+  }[event.key];
   const mode = MODES.find((name) => name[0] === event.key);
   if (move) moveCursor(cursor + move);
   else if (mode) switchGate(row, mode);
-  else if (event.key === "Enter" || (!row.tensor && event.key === (row.open ? "ArrowLeft" : "ArrowRight"))) activate(row);
-  else if (event.key === "ArrowLeft") moveCursor(rows.slice(0, cursor).findLastIndex(({ depth }) => depth < row.depth));
+  else if (event.key === "Enter" || (!row.tensor && event.key === (row.open ? "ArrowLeft" : "ArrowRight")))
+    activate(row);
+  else if (event.key === "ArrowLeft")
+    moveCursor(rows.slice(0, cursor).findLastIndex(({ depth }) => depth < row.depth));
   else return;
   event.preventDefault();
 }

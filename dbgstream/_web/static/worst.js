@@ -9,5 +9,8 @@ export async function worstStep(key, { first_step, last_step, first_bad }) {
   if (Number.isInteger(first_bad) || first_step === last_step) return first_bad ?? first_step;
   const buckets = bucketsOf(await get("series", { ...job(), ...key, first_step, last_step }));
   if (!buckets.length) return first_step;
-  return worstStep(key, buckets.reduce((best, bucket) => (bucket.absmax > best.absmax ? bucket : best)));
+  return worstStep(
+    key,
+    buckets.reduce((best, bucket) => (bucket.absmax > best.absmax ? bucket : best)),
+  );
 }

@@ -19,17 +19,26 @@ const WHOLE = { first_step: null, last_step: null, first_name: null, last_name: 
 function extent(values) {
   const levels = values.filter((value) => value > 0 && value < Infinity).map(Math.log10);
   const high = levels.reduce((a, b) => Math.max(a, b), levels[0] ?? 0);
-  return [Math.max(levels.reduce((a, b) => Math.min(a, b), high), high - DECADES), high];
+  return [
+    Math.max(
+      levels.reduce((a, b) => Math.min(a, b), high),
+      high - DECADES,
+    ),
+    high,
+  ];
 }
 
 function nothingToMap() {
   if (place().search || place().first_step) {
     return empty("Nothing was recorded here", h("a.button", { href: link("health") }, "Show everything"));
   }
-  if (!currentRun().jobs.length) return empty("This run recorded no statistics", h("p", {}, "Its gates were closed while it ran."));
-  return empty("No statistics yet",
+  if (!currentRun().jobs.length)
+    return empty("This run recorded no statistics", h("p", {}, "Its gates were closed while it ran."));
+  return empty(
+    "No statistics yet",
     h("p", {}, "A job sends nothing until a gate is open. Open them all, or choose some in the tree."),
-    ruleButton("Watch statistics of every tensor", { pattern: "*", mode: "stats" }, "primary"));
+    ruleButton("Watch statistics of every tensor", { pattern: "*", mode: "stats" }, "primary"),
+  );
 }
 
 export function healthView() {
@@ -55,19 +64,33 @@ export function healthView() {
     pick: attempt(async (row, column) => {
       const key = { name: nameAt(row, column) };
       const stretch = { first_step: startOf(column), last_step: startOf(column + 1) - 1 };
-      go(tensorLink(key, { step: await worstStep(key, { ...stretch, first_bad: map.rows[row].first_bad[column] }) }));
+      go(
+        tensorLink(key, {
+          step: await worstStep(key, { ...stretch, first_bad: map.rows[row].first_bad[column] }),
+        }),
+      );
     }),
-    zoom: (top, left, bottom, right) => zoomTo(top === undefined ? WHOLE : {
-      first_name: map.rows[top].first_name,
-      last_name: map.rows[bottom].last_name,
-      first_step: startOf(left),
-      last_step: startOf(right + 1) - 1,
-    }),
+    zoom: (top, left, bottom, right) =>
+      zoomTo(
+        top === undefined
+          ? WHOLE
+          : {
+              first_name: map.rows[top].first_name,
+              last_name: map.rows[bottom].last_name,
+              first_step: startOf(left),
+              last_step: startOf(right + 1) - 1,
+            },
+      ),
   });
 
-  const [finding, blank, labels, axis, footer] = [h("div"), h("div"), h("div.labels"), h("div.axis"), h("div.card-foot")];
-  const plot = h("div.map", { hidden: true },
-    labels, cells.element, h("span.muted", {}, "step"), axis);
+  const [finding, blank, labels, axis, footer] = [
+    h("div"),
+    h("div"),
+    h("div.labels"),
+    h("div.axis"),
+    h("div.card-foot"),
+  ];
+  const plot = h("div.map", { hidden: true }, labels, cells.element, h("span.muted", {}, "step"), axis);
   const reset = h("button", { onclick: () => zoomTo(WHOLE), hidden: true }, "Reset zoom");
   const search = h("input", {
     type: "search",
@@ -76,15 +99,33 @@ export function healthView() {
     value: place().search,
     oninput: () => adjust({ search: search.value || null, first_name: null, last_name: null }),
   });
-  const scales = [["shared", "One scale for all"], ["row", "A scale for each row"]];
-  const element = h("div.stack", {}, finding,
-    card("Health map", [reset, search, select("Colour scale", scales, place().scale, (scale) => adjust({ scale }))], blank, plot, footer));
+  const scales = [
+    ["shared", "One scale for all"],
+    ["row", "A scale for each row"],
+  ];
+  const element = h(
+    "div.stack",
+    {},
+    finding,
+    card(
+      "Health map",
+      [reset, search, select("Colour scale", scales, place().scale, (scale) => adjust({ scale }))],
+      blank,
+      plot,
+      footer,
+    ),
+  );
 
   function label({ first_name, last_name, count: sharing }, height) {
-    const href = sharing > 1 ? link("health", { ...place(), first_name, last_name }) : tensorLink({ name: first_name });
+    const href =
+      sharing > 1 ? link("health", { ...place(), first_name, last_name }) : tensorLink({ name: first_name });
     const title = sharing > 1 ? `${first_name} to ${last_name}: click to unfold` : first_name;
-    return h("a", { href, title, tabindex: -1, style: { lineHeight: `${height}px`, height: `${height}px` } },
-      h("span", {}, h("bdi", {}, first_name)), sharing > 1 && h("small", {}, `+${count(sharing - 1)}`));
+    return h(
+      "a",
+      { href, title, tabindex: -1, style: { lineHeight: `${height}px`, height: `${height}px` } },
+      h("span", {}, h("bdi", {}, first_name)),
+      sharing > 1 && h("small", {}, `+${count(sharing - 1)}`),
+    );
   }
 
   function draw(width, height) {
@@ -104,11 +145,26 @@ export function healthView() {
     const cellHeight = Math.min(Math.max(Math.floor(height / values.length), 12), 28);
     cells.draw({ values, color, cellWidth, cellHeight });
     labels.replaceChildren(...map.rows.map((row) => label(row, cellHeight)));
-    axis.replaceChildren(...ticks(map.first_step, startOf(columns) - 1, Math.ceil((columns * cellWidth) / 90), 1).map((step) =>
-      h("span", { style: { left: `${((step - map.first_step + 0.5) / map.width) * cellWidth}px` } }, count(step))));
+    axis.replaceChildren(
+      ...ticks(map.first_step, startOf(columns) - 1, Math.ceil((columns * cellWidth) / 90), 1).map((step) =>
+        h(
+          "span",
+          { style: { left: `${((step - map.first_step + 0.5) / map.width) * cellWidth}px` } },
+          count(step),
+        ),
+      ),
+    );
     const [low, high] = place().scale === "row" ? ["low", "high"] : shared.map((level) => 10 ** level);
-    footer.replaceChildren(legend("magnitude", "Largest magnitude", low, high),
-      h("span.muted", {}, map.width > 1 ? `${counted(map.width, "step")} a column. ` : "", "Click to open, drag to zoom.", currentRun().jobs.length > 0 && " It holds still while you point."));
+    footer.replaceChildren(
+      legend("magnitude", "Largest magnitude", low, high),
+      h(
+        "span.muted",
+        {},
+        map.width > 1 ? `${counted(map.width, "step")} a column. ` : "",
+        "Click to open, drag to zoom.",
+        currentRun().jobs.length > 0 && " It holds still while you point.",
+      ),
+    );
   }
 
   async function refreshMap(signal) {
@@ -118,13 +174,17 @@ export function healthView() {
     if (isHeld()) return;
     const width = element.clientWidth - 34;
     const height = element.parentElement.clientHeight - AROUND;
-    const fresh = await get("map", {
-      ...job(),
-      ...Object.fromEntries(Object.keys(WHOLE).map((field) => [field, here[field]])),
-      pattern: searchPattern(here.search),
-      rows: Math.min(Math.max(Math.floor(height / 13), 48), 200),
-      columns: Math.min(Math.max(Math.floor(width / 6), 10), 500),
-    }, signal);
+    const fresh = await get(
+      "map",
+      {
+        ...job(),
+        ...Object.fromEntries(Object.keys(WHOLE).map((field) => [field, here[field]])),
+        pattern: searchPattern(here.search),
+        rows: Math.min(Math.max(Math.floor(height / 13), 48), 200),
+        columns: Math.min(Math.max(Math.floor(width / 6), 10), 500),
+      },
+      signal,
+    );
     if (isHeld()) return;
     [map, drawn] = [fresh, location.hash];
     reset.hidden = !Object.keys(WHOLE).some((field) => field in here);
@@ -136,7 +196,11 @@ export function healthView() {
   async function refreshFinding(signal) {
     const found = await get("why", { run: job().run }, signal).catch(nullIfMissing);
     if (cells.at && !finding.hasChildNodes() && currentRun().jobs.length) return; // it would push the map down
-    show(finding, [found, gateState()], () => found && findingCard(found, h("a.button", { href: link("why") }, "See why")));
+    show(
+      finding,
+      [found, gateState()],
+      () => found && findingCard(found, h("a.button", { href: link("why") }, "See why")),
+    );
   }
 
   async function refresh(signal) {

@@ -4,7 +4,7 @@ import { get } from "../api.js";
 import { Cells } from "../cells.js";
 import { legend, ramp } from "../colors.js";
 import { card, h, select, show, toast } from "../dom.js";
-import { count, number, ticks } from "../format.js";
+import { count, infinities, number, ticks } from "../format.js";
 import { aimEditor } from "../pauses.js";
 import { adjust, place } from "../state.js";
 
@@ -20,16 +20,28 @@ const spanText = ([start, stop]) => (stop - start === 1 ? String(start) : `${sta
 function indexLabels(edges, cell, side, apart) {
   const [start, stop, length] = [edges[0], edges.at(-1), (edges.length - 1) * cell];
   return ticks(start, stop - 1, Math.ceil(length / apart), 1).map((index) =>
-    h("span", { style: { [side]: `${((index - start + 0.5) / (stop - start)) * length}px` } }, String(index)));
+    h("span", { style: { [side]: `${((index - start + 0.5) / (stop - start)) * length}px` } }, String(index)),
+  );
 }
 
 /** The slice on show: the two axes of the picture, and a [start, stop] for every axis. */
 function sliceOf({ event: { shape }, nonfinite }) {
   const rank = shape.length;
   const chosen = place().axes?.split(",").map(Number);
-  const longest = shape.map((_, axis) => axis).sort((a, b) => (shape[a] > 1) - (shape[b] > 1) || a - b).slice(-2).sort((a, b) => a - b);
-  const axes = chosen?.every((axis) => axis < rank) ? chosen : rank >= 2 ? longest : [undefined, rank ? 0 : undefined];
-  const given = place().box?.split(",").map((text) => text.split(":").map(Number)) ?? [];
+  const longest = shape
+    .map((_, axis) => axis)
+    .sort((a, b) => (shape[a] > 1) - (shape[b] > 1) || a - b)
+    .slice(-2)
+    .sort((a, b) => a - b);
+  const axes = chosen?.every((axis) => axis < rank)
+    ? chosen
+    : rank >= 2
+      ? longest
+      : [undefined, rank ? 0 : undefined];
+  const given =
+    place()
+      .box?.split(",")
+      .map((text) => text.split(":").map(Number)) ?? [];
   const spans = shape.map((size, axis) => {
     const [start, stop = start + 1] = given[axis] ?? [];
     if (start >= 0 && start < stop && stop <= size) return [start, stop];
@@ -45,64 +57,120 @@ export function heatCard() {
   const moveTo = (spans, step = tensor.event.step) => adjust({ box: spans.map(spanText).join(), step });
 
   /** The spans of a block of cells. */
-  const spansOf = (top, left, bottom, right) => slice.spans.map((span, axis) =>
-    axis === slice.axes[0] ? [grid.row_edges[top], grid.row_edges[bottom + 1]]
-    : axis === slice.axes[1] ? [grid.column_edges[left], grid.column_edges[right + 1]] : span);
+  const spansOf = (top, left, bottom, right) =>
+    slice.spans.map((span, axis) =>
+      axis === slice.axes[0]
+        ? [grid.row_edges[top], grid.row_edges[bottom + 1]]
+        : axis === slice.axes[1]
+          ? [grid.column_edges[left], grid.column_edges[right + 1]]
+          : span,
+    );
 
   /** Spans that show the neighbourhood of `spans` in the picture's axes. */
-  const around = (spans) => spans.map(([start, stop], axis) =>
-    slice.axes.includes(axis) ? [Math.max(start - NEARBY, 0), Math.min(stop + NEARBY, tensor.event.shape[axis])] : [start, stop]);
+  const around = (spans) =>
+    spans.map(([start, stop], axis) =>
+      slice.axes.includes(axis)
+        ? [Math.max(start - NEARBY, 0), Math.min(stop + NEARBY, tensor.event.shape[axis])]
+        : [start, stop],
+    );
 
   const cells = new Cells("Heat map", {
     describe(row, column) {
       const index = `[${spansOf(row, column, row, column).map(spanText).join(", ")}]`;
       if (grid.text) return [index, h("strong", {}, grid.text[row][column])];
       const value = Number(grid.values[row][column]);
-      return [index, h("strong", {}, Number.isFinite(value) ? `largest: ${value}` : `holds ${number(value)}`), "Click to zoom in."];
+      return [
+        index,
+        h("strong", {}, Number.isFinite(value) ? `largest: ${value}` : `holds ${number(value)}`),
+        "Click to zoom in.",
+      ];
     },
     pick(row, column) {
       const spans = spansOf(row, column, row, column);
       const folded = spans.some(([start, stop], axis) => stop - start > 1 && !slice.axes.includes(axis));
       if (folded) toast("This cell folds several slices. Turn off “all” to see single values.");
       else if (!grid.text) moveTo(around(spans));
-      else aimEditor(place().pause, spans.map(([start]) => start), grid.text[row][column]);
+      else
+        aimEditor(
+          place().pause,
+          spans.map(([start]) => start),
+          grid.text[row][column],
+        );
     },
-    zoom: (...block) => moveTo(block.length ? spansOf(...block)
-      : slice.spans.map((span, axis) => (slice.axes.includes(axis) ? [0, tensor.event.shape[axis]] : span))),
+    zoom: (...block) =>
+      moveTo(
+        block.length
+          ? spansOf(...block)
+          : slice.spans.map((span, axis) =>
+              slice.axes.includes(axis) ? [0, tensor.event.shape[axis]] : span,
+            ),
+      ),
   });
 
-  const [tools, selector, positions, footer] = [h("div.row"), h("div.row.slicer"), h("div.row.positions"), h("div.card-foot")];
+  const [tools, selector, positions, footer] = [
+    h("div.row"),
+    h("div.row.slicer"),
+    h("div.row.positions"),
+    h("div.card-foot"),
+  ];
   const [rowAxis, columnAxis] = [h("div.row-axis"), h("div.axis")];
-  const element = card("Values", tools, selector, h("div.map.heat", {}, rowAxis, cells.element, h("span"), columnAxis), footer, positions);
+  const element = card(
+    "Values",
+    tools,
+    selector,
+    h("div.map.heat", {}, rowAxis, cells.element, h("span"), columnAxis),
+    footer,
+    positions,
+  );
   element.hidden = true;
 
   function indexPicker(axis, size) {
     const [start, stop] = slice.spans[axis];
     const set = (span) => moveTo(slice.spans.with(axis, span), place().step ?? null);
-    const oninput = ({ target }) => target.validity.valid && target.value && set([target.valueAsNumber, target.valueAsNumber + 1]);
+    const oninput = ({ target }) =>
+      target.validity.valid && target.value && set([target.valueAsNumber, target.valueAsNumber + 1]);
     const limits = { min: 0, max: size - 1, value: start, disabled: stop - start > 1, oninput };
-    return h("span.row", {}, h("span.muted", {}, `Axis ${axis}`),
+    return h(
+      "span.row",
+      {},
+      h("span.muted", {}, `Axis ${axis}`),
       h("input", { ...limits, type: "range", "aria-label": `Slide axis ${axis}` }),
       h("input.mono", { ...limits, type: "number", "aria-label": `Index on axis ${axis}` }),
-      h("label.check", { title: "Show the worst value of all slices" }, h("input", {
-        type: "checkbox",
-        checked: stop - start > 1,
-        "aria-label": `All of axis ${axis}`,
-        onchange: ({ target }) => set([0, target.checked ? size : 1]),
-      }), `all ${count(size)}`));
+      h(
+        "label.check",
+        { title: "Show the worst value of all slices" },
+        h("input", {
+          type: "checkbox",
+          checked: stop - start > 1,
+          "aria-label": `All of axis ${axis}`,
+          onchange: ({ target }) => set([0, target.checked ? size : 1]),
+        }),
+        `all ${count(size)}`,
+      ),
+    );
   }
 
   function axisPicker(side, label) {
     const options = tensor.event.shape.map((size, axis) => [axis, `axis ${axis} (${count(size)})`]);
-    return h("label", {}, h("span.muted", {}, label), select(label, options, slice.axes[side], (text) => {
-      const axes = slice.axes[1 - side] === Number(text) ? slice.axes.toReversed() : slice.axes.with(side, Number(text));
-      adjust({ axes: axes.join(), box: null });
-    }));
+    return h(
+      "label",
+      {},
+      h("span.muted", {}, label),
+      select(label, options, slice.axes[side], (text) => {
+        const axes =
+          slice.axes[1 - side] === Number(text)
+            ? slice.axes.toReversed()
+            : slice.axes.with(side, Number(text));
+        adjust({ axes: axes.join(), box: null });
+      }),
+    );
   }
 
   function drawControls() {
     const { shape, stats } = tensor.event;
-    const zoomed = slice.axes.some((axis) => axis !== undefined && slice.spans[axis][1] - slice.spans[axis][0] < shape[axis]);
+    const zoomed = slice.axes.some(
+      (axis) => axis !== undefined && slice.spans[axis][1] - slice.spans[axis][0] < shape[axis],
+    );
     show(tools, [shape, slice, zoomed], () => [
       shape.length >= 2 && [axisPicker(0, "Rows"), axisPicker(1, "Columns")],
       h("code", {}, `[${slice.spans.map(spanText).join(", ")}]`),
@@ -110,18 +178,29 @@ export function heatCard() {
     ]);
     // Not rebuilt for a new index: that would drop a slider in mid-drag.
     show(selector, [shape, slice.axes, slice.spans.map(([start, stop]) => stop - start > 1)], () =>
-      shape.map((size, axis) => size > 1 && !slice.axes.includes(axis) && indexPicker(axis, size)));
+      shape.map((size, axis) => size > 1 && !slice.axes.includes(axis) && indexPicker(axis, size)),
+    );
     const indices = slice.spans.filter((_, axis) => shape[axis] > 1 && !slice.axes.includes(axis));
     selector.querySelectorAll("input:not([type=checkbox])").forEach((input, i) => {
       if (input !== document.activeElement) input.value = indices[i >> 1][0];
     });
-    const more = stats.nan + stats.pos_inf + stats.neg_inf - tensor.nonfinite.length;
-    show(positions, [tensor.nonfinite, more], () => tensor.nonfinite.length > 0 && [
-      h("span.muted", {}, "Not finite at"),
-      tensor.nonfinite.map(({ index, value }) =>
-        h("button.chip", { title: value, onclick: () => moveTo(around(index.map((at) => [at, at + 1]))) }, `[${index.join(", ")}]`)),
-      more > 0 && h("span.muted", {}, `and ${count(more)} more`),
-    ]);
+    const more = (stats.nan || infinities(stats)) - tensor.nonfinite.length;
+    show(
+      positions,
+      [tensor.nonfinite, more],
+      () =>
+        tensor.nonfinite.length > 0 && [
+          h("span.muted", {}, stats.nan ? "NaN at" : "Infinite at"),
+          tensor.nonfinite.map(({ index, value }) =>
+            h(
+              "button.chip",
+              { title: value, onclick: () => moveTo(around(index.map((at) => [at, at + 1]))) },
+              `[${index.join(", ")}]`,
+            ),
+          ),
+          more > 0 && h("span.muted", {}, `and ${count(more)} more`),
+        ],
+    );
   }
 
   function drawCells(width) {
@@ -134,16 +213,45 @@ export function heatCard() {
     const color = (value) => shade(signed ? 0.5 + (value / largest || 0) / 2 : value / largest);
     const cellWidth = Math.min(width / values[0].length, 110);
     const lowest = cellWidth >= TEXT_WIDTH && values.length <= 32 ? TEXT_HEIGHT : SMALLEST_CELL;
-    const cellHeight = Math.min(Math.max(Math.floor(HEIGHT / values.length), lowest), values.length > 1 ? 30 : 56);
+    const cellHeight = Math.min(
+      Math.max(Math.floor(HEIGHT / values.length), lowest),
+      values.length > 1 ? 30 : 56,
+    );
     const isReal = dtype !== "string" && dtype !== "bool" && !dtype.startsWith("complex");
-    const short = (row, column) => (isReal ? number(Number(values[row][column].toPrecision(dtype.includes("float") ? 3 : 17))) : grid.text[row][column].slice(0, 16));
-    cells.draw({ values, color, cellWidth, cellHeight, text: grid.text && cellWidth >= TEXT_WIDTH && cellHeight >= TEXT_HEIGHT && short });
-    rowAxis.replaceChildren(...(slice.axes[0] === undefined ? [] : indexLabels(grid.row_edges, cellHeight, "top", 40)));
-    columnAxis.replaceChildren(...(slice.axes[1] === undefined ? [] : indexLabels(grid.column_edges, cellWidth, "left", 80)));
+    const short = (row, column) =>
+      isReal
+        ? number(Number(values[row][column].toPrecision(dtype.includes("float") ? 3 : 17)))
+        : grid.text[row][column].slice(0, 16);
+    cells.draw({
+      values,
+      color,
+      cellWidth,
+      cellHeight,
+      text: grid.text && cellWidth >= TEXT_WIDTH && cellHeight >= TEXT_HEIGHT && short,
+    });
+    rowAxis.replaceChildren(
+      ...(slice.axes[0] === undefined ? [] : indexLabels(grid.row_edges, cellHeight, "top", 40)),
+    );
+    columnAxis.replaceChildren(
+      ...(slice.axes[1] === undefined ? [] : indexLabels(grid.column_edges, cellWidth, "left", 80)),
+    );
     footer.replaceChildren(
-      legend(signed ? "signed" : "magnitude", dtype === "string" ? "Length" : isReal ? "Value" : "Magnitude", signed ? -largest : 0, largest),
-      h("span.muted", {}, !grid.text ? "A cell shows the worst of its values. Click or drag to zoom."
-        : place().pause ? "Click a value to edit it." : "Point for exact values, drag to zoom."));
+      legend(
+        signed ? "signed" : "magnitude",
+        dtype === "string" ? "Length" : isReal ? "Value" : "Magnitude",
+        signed ? -largest : 0,
+        largest,
+      ),
+      h(
+        "span.muted",
+        {},
+        !grid.text
+          ? "A cell shows the worst of its values. Click or drag to zoom."
+          : place().pause
+            ? "Click a value to edit it."
+            : "Point for exact values, drag to zoom.",
+      ),
+    );
   }
 
   /** `selection` are the parameters that name the tensor; `version` changes with its value. */
@@ -154,13 +262,17 @@ export function heatCard() {
     const state = JSON.stringify([version, wanted, width]);
     if (state === drawn) return;
     const twoAxes = wanted.axes[0] !== undefined && { row_axis: wanted.axes[0], column_axis: wanted.axes[1] };
-    grid = await get("tensor/grid", {
-      ...selection,
-      ...twoAxes,
-      box: wanted.spans.map(spanText).join(),
-      rows: 128,
-      columns: Math.min(Math.max(Math.floor(width / SMALLEST_CELL), 1), 256),
-    }, signal);
+    grid = await get(
+      "tensor/grid",
+      {
+        ...selection,
+        ...twoAxes,
+        box: wanted.spans.map(spanText).join(),
+        rows: 128,
+        columns: Math.min(Math.max(Math.floor(width / SMALLEST_CELL), 1), 256),
+      },
+      signal,
+    );
     [tensor, slice, drawn] = [found, wanted, state];
     drawControls();
     drawCells(width);

@@ -10,40 +10,71 @@ function jobRow(job) {
   const pause = live.status.pauses.find(({ publisher }) => publisher === job.publisher);
   const [state, words] = pause
     ? ["held", `paused at ${title(pause)} for ${Math.max(Math.round(live.status.time - pause.since), 0)} s`]
-    : job.connected ? ["live", "running"] : ["idle", "disconnected"];
+    : job.connected
+      ? ["live", "running"]
+      : ["idle", "disconnected"];
   return [
-    h("a", { href: link("health", { run: job.run, rank: job.rank }) }, job.run), job.rank,
-    [h(`span.dot.${state}`), words], count(job.step), number(Math.round(job.rate * 10) / 10), count(job.received), loss(job.dropped),
+    h("a", { href: link("health", { run: job.run, rank: job.rank }) }, job.run),
+    job.rank,
+    [h(`span.dot.${state}`), words],
+    count(job.step),
+    number(Math.round(job.rate * 10) / 10),
+    count(job.received),
+    loss(job.dropped),
     h("span.muted", {}, [job.host, job.pid && `pid ${job.pid}`, job.protocol].filter(Boolean).join(" · ")),
   ];
 }
 
 const runRow = (info) => [
   h("a", { href: link("health", { run: info.run, rank: null }) }, info.run),
-  new Date(info.started * 1000).toLocaleString(), count(info.ranks.length),
+  new Date(info.started * 1000).toLocaleString(),
+  count(info.ranks.length),
   info.first_step === null ? "–" : `${count(info.first_step)} to ${count(info.last_step)}`,
-  count(info.events), loss(info.dropped), count(info.evicted_values), count(info.evicted_events),
+  count(info.events),
+  loss(info.dropped),
+  count(info.evicted_values),
+  count(info.evicted_events),
 ];
 
 export function runsView() {
   const element = h("div.stack");
-  const refresh = () => show(element, [live.status, live.recorded], () => [
-    card("Jobs", h("span.mono.muted", {}, live.status.urls.join("  ")), live.status.jobs.length
-      ? table(["Run", "Rank", "State", "Step", "Tensors/s", "Received", "Dropped", "Process"], live.status.jobs.map(jobRow))
-      : h("p.muted", {}, "No job has connected to this listener. Start one, and it appears here.")),
-    card("Recorded runs", h("span.mono.muted", {}, live.status.record ?? "temporary history"),
-      table(["Run", "Started", "Ranks", "Steps", "Tensors", "Dropped", "Values evicted", "Tensors evicted"], live.recorded.toReversed().map(runRow))),
-  ]);
+  const refresh = () =>
+    show(element, [live.status, live.recorded], () => [
+      card(
+        "Jobs",
+        h("span.mono.muted", {}, live.status.urls.join("  ")),
+        live.status.jobs.length
+          ? table(
+              ["Run", "Rank", "State", "Step", "Tensors/s", "Received", "Dropped", "Process"],
+              live.status.jobs.map(jobRow),
+            )
+          : h("p.muted", {}, "No job has connected to this listener. Start one, and it appears here."),
+      ),
+      card(
+        "Recorded runs",
+        h("span.mono.muted", {}, live.status.record ?? "temporary history"),
+        table(
+          ["Run", "Started", "Ranks", "Steps", "Tensors", "Dropped", "Values evicted", "Tensors evicted"],
+          live.recorded.toReversed().map(runRow),
+        ),
+      ),
+    ]);
   return { element, refresh };
 }
 
 export function welcome() {
   const url = live.status.urls.find((address) => address.startsWith("unix:")) ?? live.status.urls[0];
-  const element = empty("Waiting for a job",
+  const element = empty(
+    "Waiting for a job",
     h("p", {}, "Start a PyTorch script with no change to its code:"),
     h("pre", {}, `dbgstream run --url ${url} --trap train.py`),
     h("p", {}, "Or tap any array yourself:"),
-    h("pre", {}, `dbg = dbgstream.connect_sync(${JSON.stringify(url)})\nx = dbg.tap("dense/out", x)\ndbg.step()`),
-    h("p", {}, "Its tensors appear here as soon as it connects."));
+    h(
+      "pre",
+      {},
+      `dbg = dbgstream.connect_sync(${JSON.stringify(url)})\nx = dbg.tap("dense/out", x)\ndbg.step()`,
+    ),
+    h("p", {}, "Its tensors appear here as soon as it connects."),
+  );
   return { element, refresh() {} };
 }
