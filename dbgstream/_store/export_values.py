@@ -22,6 +22,7 @@ from .._core.events import IDENTITY, OPAQUE, UNINITIALIZED, Note, TensorEvent
 from .._wire import dump
 from .export_job import ExportJob
 from .npy import storable
+from .selection import step_range
 
 LABELS = ("name", "slot", "op", "device", "dtype", "run", "rank", "step", "iteration", "wall_time")
 
@@ -165,7 +166,26 @@ def write_tfdbg(job: ExportJob, path: Path) -> None:
 
 
 def _dump_notes(job: ExportJob, run: str, rank: int) -> list[Note]:
-    # Of every step, because a graph is sent only once.
-    graphs = [note for note in job.source.notes("graph", run=run, rank=rank) if note.blob]
-    runs = job.source.notes("run", run=run, rank=rank, step=job.filters["step"])
-    return list(heapq.merge(graphs, runs, key=attrgetter("wall_time")))
+    """The chosen steps' metadata, and their graphs alone: TensorFlow's reader would take any.
+
+    A graph is sent just once, before the first step with its feeds, fetches and targets.
+    """
+    graphs, runs = (job.source.notes(kind, run=run, rank=rank) for kind in ("graph", "run"))
+    steps = step_range(job.filters["step"])
+    chosen: dict[int, Note] = {}
+    by_call: dict[str, list[Note]] = {}
+    latest: list[Note] = []
+    fresh: list[Note] = []
+    for note in heapq.merge(graphs, runs, key=attrgetter("wall_time")):
+        if note.kind == "graph":
+            fresh.append(note)
+            continue
+        call = repr([note.data.get(key) for key in ("input_names", "output_names", "target_nodes")])
+        if fresh:
+            by_call[call] = latest = fresh
+            fresh = []
+        if note.step in steps:
+            chosen |= {id(needed): needed for needed in (*by_call.get(call, latest), note)}
+    notes = list(chosen.values()) or fresh or latest
+    whole = (note for note in notes if note.blob or note.kind == "run")
+    return sorted(whole, key=attrgetter("wall_time"))

@@ -146,6 +146,21 @@ def test_a_dump_has_the_graph_and_metadata_of_the_chosen_steps(tmp_path):
     assert (value.value.tolist(), variable.missing) == ([1], "uninitialized")
 
 
+@pytest.mark.parametrize(
+    ("step", "expected"), [(0, "a"), (1, "b"), (2, "a"), (3, "b"), (4, "b"), (None, "ab")]
+)
+def test_a_dump_has_only_the_graphs_that_its_steps_ran(tmp_path, step, expected):
+    sent = []
+    for number, fetch in enumerate("ababc"):
+        when = {"run": "run", "step": number, "wall_time": float(number)}
+        if number < 2:
+            sent.append(Note("graph", {}, b"\x0a\x03\x0a\x01" + fetch.encode(), **when))
+        sent += [Note("run", {"output_names": [fetch]}, **when), tensor(fetch, 1, **when)]
+    dump = export(record(tmp_path / "r", sent), tmp_path / "dump", "tfdbg", step=step).path
+    graphs = [item.blob for item in read_dump(dump) if getattr(item, "kind", "") == "graph"]
+    assert "".join(chr(graph[-1]) for graph in graphs) == expected
+
+
 def test_tables_hold_every_event(tmp_path):
     sent = [
         tensor("a", [[-1.0, np.nan, 3.0]], step=2, iteration=0, wall_time=0.1, device="/cpu:0"),
