@@ -3,7 +3,7 @@
 import asyncio
 import weakref
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from .._core.errors import Error, InvalidArgument, Unsupported
 from .._core.events import Name
 from .._publish import Publisher
 from ._graph import Graph
-from ._graphdef_writer import write_graph
+from ._graphdef_writer import outlines
 from ._nodes import Node, Output
 from ._plan import Plan
 from ._run import Run
@@ -32,7 +32,7 @@ _last_steps: weakref.WeakKeyDictionary[Publisher, int] = weakref.WeakKeyDictiona
 class _Prepared:
     plan: Plan
     gates: Gates | None = None
-    declaration: tuple[list[Name], bytes | None] | None = None  # until it is made
+    undeclared: list[tuple[list[Name], bytes | None]] = field(default_factory=list)
 
 
 class Executor:
@@ -84,9 +84,9 @@ class Executor:
         prepared = await self._prepare(wanted, frozenset(fed), ends, chosen)
         step = 0
         if publisher is not None:
-            if prepared.declaration:
-                publisher.declare(prepared.declaration[0], graph=prepared.declaration[1])
-                prepared.declaration = None
+            for declared, outline in prepared.undeclared:
+                publisher.declare(declared, graph=outline)
+            prepared.undeclared = []
             await publisher.ready()
             step = self._take_step(publisher)
             names = ([x.name for x in group] for group in (fed, wanted, ends))
@@ -127,8 +127,7 @@ class Executor:
             if self.publisher is None:
                 return _Prepared(plan)
             gates = Gates(self.publisher, self.graph, plan, watches)
-            names = [probe.declaration() for probe in gates.probes]
-            return _Prepared(plan, gates, (names, self._outline()))
+            return _Prepared(plan, gates, self._declarations(gates))
 
         key = (fetches, feeds, targets, watches, self.graph._version)
         prepared = self._prepared.pop(key, None) or await asyncio.to_thread(prepare)
@@ -137,12 +136,17 @@ class Executor:
             del self._prepared[next(iter(self._prepared))]
         return prepared
 
-    def _outline(self) -> bytes | None:
-        """The whole graph, since a dump directory has one for all of its runs."""
+    def _declarations(self, gates: Gates) -> list[tuple[list[Name], bytes | None]]:
+        """Names and their GraphDef: of all nodes, as a dump directory has one for all its runs."""
+        names = [probe.declaration() for probe in gates.probes]
         try:
-            return b"".join(write_graph(self.graph, outline=True))
+            graphs = outlines(self.graph)
         except Unsupported:
-            return None
+            return [(names, None)]
+        by_device: dict[str, list[Name]] = {}
+        for name in names:
+            by_device.setdefault(name.device, []).append(name)
+        return [(own, graphs.get(device)) for device, own in by_device.items()]
 
     def _take_step(self, publisher: Publisher) -> int:
         if self._advance_step and _last_steps.get(publisher) == publisher.current_step:

@@ -15,6 +15,7 @@ import onnxruntime
 from .._core import arrays
 from .._core.errors import InvalidArgument
 from ._kernels.layout import one_or_all
+from ._values import ARRAYS
 
 _SHAPES_KEPT = 4
 _THREADED_ELEMENTS = 1 << 14
@@ -72,7 +73,7 @@ class _Kernel:
 
     def __call__(self, *values: Any) -> Any:
         feeds = dict(zip(self._names, map(_to_runtime, values), strict=True))
-        large = sum(getattr(value, "size", 0) for value in values) > _THREADED_ELEMENTS
+        large = sum([getattr(value, "size", 0) for value in values]) > _THREADED_ELEMENTS
         key = (self._node, large, *map(_type_key, values, self._types))
         if not self._shaped:
             with contextlib.suppress(Exception):  # a real fault is raised again below
@@ -152,7 +153,7 @@ def _spells_a_shape(value: Any) -> bool:
 def _is_tensor(value: Any, declared: Any) -> bool:
     """An optional that holds a tensor looks like one, and only its declaration tells."""
     optional = declared is not None and declared.HasField("optional_type")
-    return isinstance(value, np.ndarray | np.generic) and not optional
+    return isinstance(value, ARRAYS) and not optional
 
 
 def _type_key(value: Any, declared: Any) -> object:
@@ -183,7 +184,7 @@ def _without_shapes(declared: Any) -> Any:
 
 
 def _to_runtime(value: Any) -> Any:
-    if not isinstance(value, np.ndarray | np.generic):
+    if not isinstance(value, ARRAYS):
         return value
     array = np.asarray(value)
     if array.dtype == object:

@@ -18,8 +18,8 @@ from ._plan import Frame, Plan, Step
 from ._steps import DEAD, Registers
 from ._watches import Gates
 
-# How long the event loop may wait for its turn. A rule takes a few turns to arrive.
-_SLICE_SECONDS = 0.0005
+# How long the event loop may wait for its turn.
+_SLICE_SECONDS = 0.001
 
 # What a generator yields: something to await on the event loop, or this, to go on in a thread.
 _TO_THREAD = None
@@ -31,6 +31,7 @@ class Run:
         self.registers: Registers = [DEAD] * plan.size
         self._root, self._gates, self._step = plan.root, gates, step
         self._deadline = perf_counter() + _SLICE_SECONDS
+        self._sending = False
         self._abandoned = threading.Event()
 
     async def finish(self) -> None:
@@ -61,7 +62,10 @@ class Run:
         return _finished
 
     async def _take_turns(self) -> None:
-        await asyncio.sleep(0)
+        # A rule needs several passes to land. But while tensors flow, each pass costs a batch.
+        for _ in range(1 if self._sending else 4):
+            await asyncio.sleep(0)
+        self._sending = False
         self._deadline = perf_counter() + _SLICE_SECONDS
 
     def _frame(self, frame: Frame, iteration: int | None) -> Iterator[Request]:
@@ -86,6 +90,7 @@ class Run:
                     if gates and gates.stale():
                         yield self._take_turns
             if step.open:
+                self._sending = True
                 for probe in step.open:
                     if regs[probe.register] is not DEAD:
                         yield functools.partial(probe.emit, regs, self._step, iteration)

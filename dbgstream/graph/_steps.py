@@ -14,7 +14,7 @@ import numpy as np
 from .._core import arrays, dtypes
 from .._core.errors import Error, InvalidArgument
 from ._nodes import Node
-from ._values import family
+from ._values import ARRAYS, family
 
 Registers = list[Any]
 # Returns True, having done nothing, if the work is too long for the event loop.
@@ -160,7 +160,7 @@ class KernelCall:
                 result = function(*values)
             except Exception as error:
                 raise self._failure(error) from error
-            if isinstance(result, _ARRAYS) and result.dtype is storage and storage is not _TEXT:
+            if isinstance(result, ARRAYS) and result.dtype is storage and storage is not _TEXT:
                 regs[target] = result
                 regs[token] = LIVE
             else:
@@ -200,7 +200,6 @@ class KernelCall:
         return InvalidArgument(f"{failed}: {type(error).__name__}: {error}")
 
 
-_ARRAYS = (np.ndarray, np.generic)
 _STORAGE = {name: dtype.numpy for name, dtype in dtypes.BY_NAME.items() if dtype.numpy is not None}
 _TEXT = _STORAGE["string"]
 
@@ -213,7 +212,7 @@ def _conformed(value: Any, dtype: str) -> Any:
     """A result in its declared dtype. NumPy widens freely, so within a family it is cast."""
     if dtype not in _STORAGE:
         # An ONNX model need not say what an inner tensor is.
-        return value if not dtype and isinstance(value, _ARRAYS) else Opaque(value)
+        return value if not dtype and isinstance(value, ARRAYS) else Opaque(value)
     if value is None:
         raise InvalidArgument(f"the kernel returned None, not {dtype}")
     found, array = arrays.normalize(value)

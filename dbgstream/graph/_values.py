@@ -11,6 +11,7 @@ from .._core.errors import InvalidArgument, Unsupported
 # None is an unknown rank, and a None inside is an unknown size.
 StaticShape = tuple[int | None, ...] | None
 
+ARRAYS = (np.ndarray, np.generic)
 TENSORFLOW_NAMES = {"float32": "float", "float64": "double", "float16": "half"}
 _ALIASES = {alias: name for name, alias in TENSORFLOW_NAMES.items()}
 _PYTHON_TYPES = {float: "float32", int: "int32", complex: "complex64"}
@@ -65,7 +66,7 @@ def family(dtype: str) -> str:
 
 
 def as_tensor(value: Any, dtype: str | None = None) -> tuple[str, Array]:
-    """Dtype name and array, perhaps a view. A conversion may round, but changes no value."""
+    """Dtype name and array, perhaps a view. A conversion may round floats, and nothing more."""
     if value is None:
         raise InvalidArgument("None is not a tensor")
     try:
@@ -81,8 +82,12 @@ def as_tensor(value: Any, dtype: str | None = None) -> tuple[str, Array]:
     if storage is not None and source in ("bool", "int", "float", target) and target != "string":
         with np.errstate(all="ignore"):
             converted = array.astype(storage)
-            if target in ("float", "complex") or np.array_equal(converted, array):
-                return dtype, converted
+            if target not in ("float", "complex"):
+                kept = np.array_equal(converted, array)
+            else:
+                kept = np.array_equal(np.isfinite(converted), np.isfinite(array))
+        if kept:
+            return dtype, converted
     raise InvalidArgument(f"these {found} values cannot be held as {dtype}")
 
 

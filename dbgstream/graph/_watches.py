@@ -99,8 +99,7 @@ class Probe:
             op=self.op.name,
             device=self.output.node.assigned_device,
             iteration=iteration,
-            # They differ only while runs overlap, and the publisher is faster without.
-            step=None if step == publisher.current_step else step,
+            step=step,
             gated=self.gated,
             urls=self.urls,
         )
@@ -131,8 +130,9 @@ class Gates:
         self, publisher: Publisher, graph: Graph, plan: Plan, watches: Sequence[Watch] | None
     ) -> None:
         self._publisher, self._epoch = publisher, -1
-        by_step: dict[Step, list[Probe]] = {}
-        for watch in [Watch("*")] if watches is None else dict.fromkeys(watches):
+        # By all that tells probes apart, so that overlapping patterns send a tensor once.
+        by_step: dict[Step, dict[object, Probe]] = {}
+        for watch in [Watch("*")] if watches is None else watches:
             for url in watch.urls or ():
                 if parse_url(url).url not in publisher.urls:
                     raise InvalidArgument(
@@ -144,14 +144,15 @@ class Gates:
                 for op in ops:
                     if not op.compute or not output.dtype or is_real(output.dtype):
                         probe = Probe(publisher, output, register, op, watch)
-                        by_step.setdefault(step, []).append(probe)
+                        key = (output, op.name, *op.attrs.items(), probe.gated, probe.urls)
+                        by_step.setdefault(step, {})[key] = probe
                     elif not by_pattern:
                         raise InvalidArgument(
                             f"{op.name} needs real numbers, but {output.name!r} is {output.dtype}"
                         )
         self._steps = sorted(by_step, key=lambda step: step.node._index if step.node else 0)
         for step, probes in by_step.items():
-            step.probes = probes
+            step.probes = list(probes.values())
         self.probes = [probe for step in self._steps for probe in step.probes]
 
     def stale(self) -> bool:
