@@ -1,5 +1,6 @@
 """What dbgstream and its peers add to a training step of a small transformer, on one thread."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -67,13 +68,14 @@ class Job:
 
 
 @contextmanager
-def listener_process(socket):
+def listener_process(home):
     command = [sys.executable, "-c", "from dbgstream._cli import main; main()", "serve"]
-    command += ["--port", "0", "--socket", socket, "--no-web", "--log-level", "error"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+    command += ["--port", "0", "--no-web", "--log-level", "error"]
+    environment = os.environ | {"DBGSTREAM_HOME": home}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
         try:
             process.stdout.readline()
-            yield f"unix://{socket}"
+            yield f"unix://{home}/listener.sock"
         finally:
             process.terminate()
 
@@ -91,7 +93,7 @@ def main():
 
     with ExitStack() as stack:
         directory = stack.enter_context(tempfile.TemporaryDirectory())
-        url = stack.enter_context(listener_process(f"{directory}/listener.sock"))
+        url = stack.enter_context(listener_process(directory))
         portal = stack.enter_context(start_blocking_portal())
         client = stack.enter_context(portal.wrap_async_context_manager(dbgstream.Client(url)))
         outputs = [name or "output" for name, _ in job.model.named_modules()]

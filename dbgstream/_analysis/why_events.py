@@ -16,6 +16,7 @@ _FED = re.compile(r"(?i)_?(placeholder\w*|arg|input|iteratorgetnext\w*)")
 _STORED = re.compile(r"(?i)const(ant)?|initializer|parameter|(read)?var(iable)?\w*")
 _SELECTS = re.compile(r"(?i)where|select\w*|fill|constantofshape|trilu")
 _BACKWARD = re.compile(r"(^|/)(gradients(_\d+)?|gradient_tape)/|/grad$")
+_RESULT = re.compile(r"(?i)^output|loss")
 _RUN_UP_STEPS = 20
 _STEP_EVENTS = 1_000_000
 
@@ -209,8 +210,12 @@ class _Job:
         return bool(list(habit))
 
     def _reaches_result(self, seen: _Seen) -> bool:
-        scalar = seen.stats.count == 1 and seen.stats.neg_inf
-        return bool(seen.stats.pos_inf or scalar) and seen.event.name not in self.consumed
+        name, scalar = seen.event.name, seen.stats.count == 1
+        if not (seen.stats.pos_inf or (scalar and seen.stats.neg_inf)):
+            return False
+        if self.inputs:
+            return name not in self.consumed
+        return scalar or bool(_RESULT.search(name)) or self._kind(seen) == "Parameter"
 
     def _kind(self, seen: _Seen) -> str:
         return self.kinds.get(seen.event.name, "")

@@ -18,9 +18,9 @@ from typer import Argument, Option
 from .._core.errors import Error, InvalidArgument, RecordingError, Unavailable
 from .._core.rules import Rule
 from .options import Url, user_path
-from .sources import open_source
+from .sources import RUNS, open_source
 from .terminal import warn
-from .why import RUNS, story
+from .why import story
 
 if TYPE_CHECKING:
     from .._listen import Client, Listener
@@ -35,7 +35,7 @@ async def run(
     command: Annotated[
         list[str],
         Argument(
-            metavar="SCRIPT [ARGS]...",
+            metavar="SCRIPT",
             help="A Python script, -m MODULE, or a launcher such as torchrun, with its arguments.",
         ),
     ],

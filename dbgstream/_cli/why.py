@@ -1,7 +1,6 @@
 """`dbgstream why`."""
 
 from contextlib import ExitStack
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import typer
@@ -10,14 +9,11 @@ from .._core.errors import Unavailable
 from .describe import BAD
 from .exits import Code
 from .options import Json, Records, Run, Token, Url
-from .sources import open_source
+from .sources import RUNS, open_source
 from .terminal import Part, print_json, say, warn
 
 if TYPE_CHECKING:
     from .._analysis.why import Finding
-
-# Where `dbgstream run` records unless it is told otherwise.
-RUNS = Path("dbgstream-runs")
 
 
 def why(
@@ -39,6 +35,7 @@ def why(
         except Unavailable:
             if url or not RUNS.is_dir():
                 raise
+            warn(f"No listener is running; reading {RUNS}.")
             source = stack.enter_context(open_source([RUNS], None, None))
         finding = find(source, run=run)
     if as_json:

@@ -1,6 +1,5 @@
 """`attach`, and the handle that undoes it."""
 
-import atexit
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -12,7 +11,6 @@ from .._core.errors import InvalidArgument
 from .._core.events import check_index, check_text
 from .._publish import SyncPublisher, connect_sync
 from . import _intercept
-from ._harmless import harmless
 from ._session import SESSIONS, Session
 from ._trap import Trap
 
@@ -37,15 +35,13 @@ class Attachment:
         self._model = self._session.add(model, prefix, take_over)
         _attached[self._key] = self
         _intercept.install()
-        # Exit handlers run last first, so the trap has its say before the publisher closes.
-        atexit.register(self._finish)
+        publisher.add_barrier(_intercept.settle)
 
     def detach(self) -> None:
         """Reports what the trap has not yet, and lets go. Closes a publisher that it opened."""
         if _attached.get(self._key) is not self:
             return
         del _attached[self._key]
-        atexit.unregister(self._finish)
         session = self._session
         session.remove(self._model)
         for optimizer in self._optimizers:
@@ -61,11 +57,6 @@ class Attachment:
 
     def __exit__(self, *exception: object) -> None:
         self.detach()
-
-    @harmless
-    def _finish(self) -> None:
-        if self._session.trap:
-            self._session.trap.finish()
 
 
 def attach(

@@ -10,7 +10,9 @@ import torch
 from ._leaves import numbers_of
 from ._silence import compiler_has_run
 from ._sites import GRAD, Call, Site, Slot
-from ._tape import LOSS, PARAMETER, PARAMETER_GRADIENT, Probe, Tape
+from ._tape import INPUT, LOSS, PARAMETER, PARAMETER_GRADIENT, Probe, Tape
+
+_COMPILED = "The trap cannot see inside compiled code: replay it eagerly."
 
 
 @dataclass
@@ -90,13 +92,16 @@ def spoils_weights(probe: Probe, habitual: set[str]) -> bool:
 
 
 def blame_forward(first: Probe, tape: Tape, habitual: set[str]) -> Verdict:
-    walk = _Walk(tape, habitual)
     call = first.call
+    walk = _Walk(tape, habitual, call)
     if call is None:  # the loss, computed outside the model
         call = walk.last_tainted(tape.roots)
         if call is None:
             summary = f"the loss is {word(first)}, though the model's output is not."
             details = ["Look at the code that computes the loss, and at the targets."]
+            if not tape.roots:
+                summary = f"the loss is {word(first)}, and no call of the model was seen."
+                details = [_COMPILED] if compiler_has_run() else []
             outputs = [probe for root in tape.roots[-1:] for probe in root.outputs]
             cause = "nan" if has_nan(first) else "overflow"
             return Verdict(
@@ -125,10 +130,14 @@ def blame_forward(first: Probe, tape: Tape, habitual: set[str]) -> Verdict:
         verdict.summary = f"{spoiled.name} already held {word(spoiled)} when {who(site)} ran."
     elif inline_before is not None:
         verdict.details.append(f"It is in its own code, before it calls {inline_before.site.name}.")
+    elif getattr(site.module(), "_forward_hooks", None):
+        verdict.details.append(
+            "It is in its own code, or in a forward hook that the job put on it."
+        )
     elif call.children:
         verdict.details.append("It is in its own code, not in a module that it calls.")
     elif getattr(site.module(), "_modules", None) and compiler_has_run():
-        verdict.details.append("The trap cannot see inside compiled code: replay it eagerly.")
+        verdict.details.append(_COMPILED)
     if verdict.cause == "overflow" and made is not first:
         place = "the loss" if first.call is None else first.name
         verdict.details.append(f"It {'became NaN in' if has_nan(first) else 'reached'} {place}.")
@@ -189,8 +198,13 @@ def _blame_data(call: Call, probe: Probe, first: Probe) -> Verdict:
 class _Walk:
     """Follows bad values back through the tree of calls. Each move goes to an earlier moment."""
 
-    def __init__(self, tape: Tape, habitual: set[str]) -> None:
+    def __init__(self, tape: Tape, habitual: set[str], maker: Call | None) -> None:
         self._roots = [root for root in tape.roots if not root.recomputed]
+        # With infinities in the data itself, as after the log of silence, no pattern is a mask.
+        data = (
+            _main_input(maker.outermost()) if maker and "Softmax" not in maker.site.kind else None
+        )
+        self._bad_data = data is not None and has_infinity(data)
         self._habitual = habitual
         self._tainted: dict[Probe, bool] = {}
         self._habitual_memory = {
@@ -237,9 +251,17 @@ class _Walk:
             return probe.name in self._habitual
         if _has_positive_infinity(probe) or probe.shape.numel() == 1:
             return False
-        if probe.tensor.data_ptr() in self._habitual_memory or _has_masked_row(probe):
+        if probe.tensor.data_ptr() in self._habitual_memory:
             return True
-        return bool((_wide(probe).nan_to_num(neginf=0.0) == 0).all())
+        beside = probe.role == INPUT and probe.call and probe is not _main_input(probe.call)
+        if beside and not probe.live:
+            return True
+        additive = bool((_wide(probe).nan_to_num(neginf=0.0) == 0).all())
+        return not self._bad_data and (additive or _has_masked_row(probe))
+
+
+def _main_input(call: Call) -> Probe | None:
+    return call.inputs[0] if call.inputs else None
 
 
 def _spoiled_state(call: Call, habitual: set[str]) -> Probe | None:

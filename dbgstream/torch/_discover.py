@@ -47,6 +47,11 @@ class _Discovery(_intercept.Finder):
         if not parameters & attached:  # the model is called only from compiled code
             self._attach_owners(parameters)
 
+    def code_compiled(self) -> None:
+        if not SESSIONS and not self._optimizers and not self._searches:
+            # A compiled function may be all that will ever call the model.
+            self._attach_owners({id(p) for root in _outermost_modules() for p in root.parameters()})
+
     @harmless
     def optimizer_made(self, optimizer: Any) -> None:
         self._optimizers.add(optimizer)

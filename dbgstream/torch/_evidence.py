@@ -1,6 +1,8 @@
 """A verdict as a report with tensors: writing it up, sending it, and loading it to replay."""
 
+import bisect
 import inspect
+import itertools
 import math
 import os
 import time
@@ -21,6 +23,7 @@ from .._core.stats import summarize
 from ._blame import Verdict, input_name
 from ._harmless import log
 from ._leaves import numbers_of
+from ._silence import listed
 from ._sites import GRAD, Site
 from ._tape import INPUT, PARAMETER, Probe, Tape
 
@@ -33,6 +36,7 @@ EVIDENCE_BYTES = limits.GIB
 SENDING_SECONDS = 60
 STALL_SECONDS = 10
 _PARAMETERS = 1000
+_EXAMINED_BYTES = 4 * limits.GIB  # a whole model can be to blame, and the job waits
 _TEXT = 1000
 _TORCH = os.path.dirname(torch.__file__)
 
@@ -50,7 +54,8 @@ class Case:
 def build_case(verdict: Verdict, step: int, tape: Tape, history: History) -> Case:
     values: dict[str, Any] = {}
     details = list(verdict.details)
-    room = EVIDENCE_BYTES
+    # The rank where the fault began has the evidence; a thousand others need send none.
+    room = 0 if verdict.cause == "received" else EVIDENCE_BYTES
 
     def exhibit(probe: Probe) -> Exhibit:
         nonlocal room
@@ -80,8 +85,8 @@ def build_case(verdict: Verdict, step: int, tape: Tape, history: History) -> Cas
     if root is not None and root is not call:
         others += root.inputs
     evidence = tuple(map(exhibit, others))
-    parameters = tuple(map(exhibit, _state_of(site)))
     tensor = exhibit(first)
+    parameters = tuple(map(exhibit, _state_of(site)))
     if any(item.stats is None for item in inputs):
         details.append("Inputs that were not kept need a larger keep_bytes.")
     elsewhere = call is None or call.caller[0].startswith(_TORCH)
@@ -107,7 +112,7 @@ def build_case(verdict: Verdict, step: int, tape: Tape, history: History) -> Cas
 def send_case(case: Case, publisher: "SyncPublisher") -> None:
     """Sends one tensor at a time, so that none is dropped for want of room, and the report last."""
     finding = replace(case.finding, run=publisher.run, rank=publisher.rank)
-    saved = set()
+    saved = []
     deadline = time.monotonic() + SENDING_SECONDS
     listening = _drained(publisher, list(publisher.urls))
     for name, array in case.values.items():
@@ -115,21 +120,20 @@ def send_case(case: Case, publisher: "SyncPublisher") -> None:
         publisher.tap(name, array, op=EVIDENCE, step=finding.step, gated=False)
         listening = _drained(publisher, listening) if time.monotonic() < deadline else []
         if any(publisher.counters(url).dropped == dropped[url] for url in listening):
-            saved.add(name)
+            saved.append(name)
 
     def marked(exhibits: tuple[Exhibit, ...]) -> tuple[Exhibit, ...]:
         return tuple(replace(item, saved=item.name in saved) for item in exhibits)
 
     everything = (*finding.inputs, *finding.evidence, *finding.parameters)
-    unsaved = [item.name for item in everything if item.stats and item.name not in saved]
-    detail = f"{len(saved)} tensors were saved, under the op {EVIDENCE}."
-    if unsaved and not listening:
-        detail = f"No listener confirmed {len(unsaved)} tensors of the evidence, from {unsaved[0]}."
-    elif unsaved:
-        detail += f" {len(unsaved)} were too large or were dropped, from {unsaved[0]}."
+    unsaved = [item.name for item in everything if item.name not in saved]
+    details = [f"Saved under the op {EVIDENCE}: {listed(saved)}."] if saved else []
+    if unsaved and case.values:
+        reason = "Too large to save, or lost" if listening else "No listener confirmed"
+        details.append(f"{reason}: {listed(unsaved)}.")
     finding = replace(
         finding,
-        details=(*finding.details, detail),
+        details=(*finding.details, *details),
         tensor=marked((finding.tensor,))[0] if finding.tensor else None,
         inputs=marked(finding.inputs),
         parameters=marked(finding.parameters),
@@ -210,12 +214,18 @@ def _state_of(site: Site | None) -> list[Probe]:
             if name.rpartition(".")[2] not in owner._non_persistent_buffers_set:
                 tensors[name] = buffer
     numbers = ((name, numbers_of(tensor)) for name, tensor in list(tensors.items())[:_PARAMETERS])
-    return [Probe(name, PARAMETER, None, tensor) for name, tensor in numbers if tensor is not None]
+    probes = [
+        Probe(name, PARAMETER, None, tensor) for name, tensor in numbers if tensor is not None
+    ]
+    sizes = list(itertools.accumulate(probe.tensor.nbytes for probe in probes))
+    for probe in probes[bisect.bisect(sizes, _EXAMINED_BYTES) + 1 :]:
+        probe.tensor = None
+    return probes
 
 
 def _source(site: Site | None) -> str:
     module = site.module() if site else None
-    forward = inspect.getattr_static(type(module), "forward", None)
+    forward = inspect.getattr_static(module, "forward", None)
     code = getattr(inspect.unwrap(forward) if callable(forward) else None, "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}" if code else ""
 

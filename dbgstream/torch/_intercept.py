@@ -6,6 +6,7 @@ see no keyword inputs, and make torch.compile warn.
 """
 
 import functools
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -34,6 +35,9 @@ class Finder:
     def optimizer_stepping(self, optimizer: Any) -> None:
         pass
 
+    def code_compiled(self) -> None:
+        pass
+
 
 finder = Finder()
 
@@ -50,6 +54,8 @@ def install() -> None:
         return
     _wrap(torch.nn.Module, "__call__", _around_module)
     _wrap(torch.autograd, "_engine_run_backward", _around_backward)
+    _wrap(torch, "compile", _around_compile)
+    _hear_of_compilations()
     _wrap(torch.amp.GradScaler, "scale", _around_scale)
     _wrap(torch.amp.GradScaler, "update", _around_update)
     _undo.append(register_optimizer_step_pre_hook(_before_update).remove)
@@ -76,8 +82,6 @@ def _wrap(owner: Any, name: str, around: Callable[[Any], Any]) -> None:
 def _around_module(original: Any) -> Any:
     def __call__(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if _is_compiling():
-            if _is_dynamo_compiling():
-                _being_compiled()
             return original(module, *args, **kwargs)
         call = _enter(module, args, kwargs)
         if call is None:
@@ -95,11 +99,10 @@ def _around_module(original: Any) -> Any:
 @harmless
 def _enter(module: Any, args: Any, kwargs: Any) -> Call | None:
     parent = _thread.call
-    site = SITES.get(id(module))
-    wrapped = None
+    site, known = SITES.get(id(module)), module
     if site is None:
-        wrapped = module._modules["_orig_mod"] if "_orig_mod" in module._modules else None
-        known = module if wrapped is None else wrapped
+        if "_orig_mod" in module._modules:  # what torch.compile returns
+            known = module._orig_mod
         if id(known) not in SITES:
             if parent is None:
                 finder.module_called(known)
@@ -112,7 +115,7 @@ def _enter(module: Any, args: Any, kwargs: Any) -> Call | None:
         return None
     call = site.session.enter(site, parent, args, kwargs)
     if call is not None:
-        call.stand_in = wrapped is not None
+        call.stand_in = known is not module
         _thread.call = call
     return call
 
@@ -123,13 +126,28 @@ def _leave(call: Call, output: Any) -> Any:
     return call.site.session.leave(call, output)
 
 
-def _being_compiled() -> None:
+def _around_compile(original: Any) -> Any:
+    def compile(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if not _is_compiling():
+            _hear_of_compilations()
+        return result
+
+    return compile
+
+
+@harmless
+def _hear_of_compilations() -> None:
+    """Compiled code calls nothing of ours. The compiler forgets callbacks when it is reset."""
+    compiler = sys.modules.get("torch._dynamo")
+    if compiler and _compiled not in compiler.callback_handler.end_callbacks:
+        compiler.on_compile_end(_compiled)
+
+
+@harmless
+def _compiled(details: Any) -> None:
+    finder.code_compiled()
     _tell(Session.warn_of_compilation)
-
-
-# What torch.compiler.assume_constant_result sets, without its import of the whole compiler:
-# the function runs once while a graph is traced, and leaves nothing in it.
-_being_compiled._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _around_backward(original: Any) -> Any:
@@ -181,6 +199,11 @@ def _outside_graph(function: Any) -> Any:
 def _tell_of_optimizer(method: Any, optimizer: Any) -> None:
     finder.optimizer_stepping(optimizer)
     _tell(method, optimizer)
+
+
+def settle() -> None:
+    """For a publisher to call when the job steps, flushes or closes it."""
+    _tell(Session.settle)
 
 
 @harmless

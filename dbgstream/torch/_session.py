@@ -1,5 +1,7 @@
 """Everything that is attached to one publisher: its names, its steps, its watches and its trap."""
 
+import os
+import threading
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -42,7 +44,7 @@ class Model:
         self.sites: dict[int, Site] = {}
 
     def scan(self, take_over: bool = False) -> list[Name]:
-        """Follows changes to the model, and returns the names that it offers now."""
+        """Follows changes to the model, and returns the names that are new."""
         root, names, found, seen = self.root(), [], {}, set()
         for path, module in () if root is None else root.named_modules():
             key, owner = id(module), SITES.get(id(module))
@@ -54,15 +56,16 @@ class Model:
                 site = Site(module, name, f"{name}." if path else self.scope, self.session)
                 # Before the module's id can be given to another object.
                 site.module = weakref.ref(module, lambda _, key=key: SITES.pop(key, None))  # type: ignore[misc]
+                names += [Name(name, kind=site.kind), Name(name + GRAD, kind=site.kind)]
             found[key] = SITES[key] = site
-            names += [Name(name, kind=site.kind), Name(name + GRAD, kind=site.kind)]
             old, site.slots = {slot.key: slot for slot in site.slots}, []
             for attribute, parameter in module._parameters.items():
                 if parameter is not None and id(parameter) not in seen:
                     seen.add(id(parameter))
                     slot = old.get(attribute) or Slot(site, attribute, site.scope + attribute)
                     site.slots.append(slot)
-                    names += _names_of(slot.name, "Parameter", parameter, with_gradient=True)
+                    if attribute not in old:
+                        names += _names_of(slot.name, "Parameter", parameter)
         self.forget(keep=found)
         return names
 
@@ -82,7 +85,6 @@ class Session:
         self.silence = Silence(publisher)
         self.watches = Watches(publisher, self.silence, self.follow_gates)
         self.trap: Trap | None = None
-        self._declared: set[str] = set()
         self._strangers: weakref.WeakSet[type] = weakref.WeakSet()
         self._epoch = -1
         self._step = -1
@@ -92,7 +94,7 @@ class Session:
     def add(self, root: Any, prefix: str, take_over: bool) -> Model:
         model = Model(root, prefix, self)
         self.models.append(model)
-        self._declare(model.scan(take_over), again=True)
+        self.publisher.declare(model.scan(take_over))
         self._epoch = -1
         if compiler_has_run():
             self.warn_of_compilation()
@@ -140,7 +142,7 @@ class Session:
             call.survey = site.outermost_calls % _SURVEY_EVERY < 2
             site.outermost_calls += 1
             self._notice_step()
-            self.watches.begin_pass(self.slots, step)
+            self.watches.begin_pass(self.slots)
             self.silence.begin_call()
         if not recomputed:
             if site.counted_step != step:
@@ -172,7 +174,7 @@ class Session:
     def before_backward(self, outputs: Any) -> None:
         self.follow_gates()
         if self.trap and not tracer():
-            self.trap.before_backward(outputs)
+            self.trap.before_backward(outputs, self.slots)
 
     def after_backward(self) -> None:
         if self.trap and not tracer():
@@ -198,7 +200,7 @@ class Session:
             self._advance()
         self._updating.append(id(optimizer))
         self.follow_gates()
-        self.watches.begin_pass(self.slots, self.publisher.current_step)
+        self.watches.begin_pass(self.slots)
         if self.trap:
             self.trap.before_update(optimizer, self.slots)
 
@@ -213,6 +215,12 @@ class Session:
         if self.clock.completes_step(optimizer):
             self._advance()
 
+    def settle(self) -> None:
+        self.follow_gates()
+        self.watches.choose_stance(may_restore=False)  # this may not be the job's own thread
+        if self.trap:
+            self.trap.check()
+
     def warn_of_compilation(self) -> None:
         self.silence.warn_of_compilation()
 
@@ -226,11 +234,12 @@ class Session:
         step = self.publisher.current_step
         if step != self._step:
             self.silence.end_step(self._step)
-            self.watches.begin_step(self.slots)
+            self.watches.begin_step()
             self._step = step
 
     def _scan(self) -> None:
-        self._declare([name for model in self.models for name in model.scan()])
+        if new := [name for model in self.models for name in model.scan()]:
+            self.publisher.declare(new)
         sites = [site for model in self.models for site in model.sites.values()]
         self.slots = [slot for site in sites for slot in site.slots]
         self.watches.follow_gates(sites, self.slots)
@@ -240,18 +249,22 @@ class Session:
         new = [(name, tensor) for name, tensor in tensors if name not in site.outputs]
         if new and len(site.outputs) <= _OUTPUTS_PER_MODULE:
             site.outputs.update(name for name, _ in new)
-            self._declare([n for name, t in new for n in _names_of(name, site.kind, t)])
+            self.publisher.declare([n for name, t in new for n in _names_of(name, site.kind, t)])
             self.watches.follow_new_outputs([name for name, _ in new])
 
-    def _declare(self, names: list[Name], again: bool = False) -> None:
-        if new := [name for name in names if again or name.name not in self._declared]:
-            self._declared.update(name.name for name in new)
-            self.publisher.declare(new)
+
+def _after_fork() -> None:
+    for session in SESSIONS.values():
+        if session.trap:
+            session.trap.lock = threading.RLock()  # whoever held it is not in this process
 
 
-def _names_of(name: str, kind: str, tensor: Any, with_gradient: bool = False) -> list[Name]:
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def _names_of(name: str, kind: str, tensor: Any) -> list[Name]:
     dtype, shape = describe(tensor)
     device = str(local_shard(tensor).device)
-    differentiable = with_gradient or dtype.startswith(("float", "bfloat", "complex"))
+    differentiable = dtype.startswith(("float", "bfloat", "complex"))
     texts = (name, name + GRAD) if differentiable else (name,)
     return [Name(text, device=device, dtype=dtype, shape=shape, kind=kind) for text in texts]

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from .._publish import SyncPublisher
 
 _NOTICES = 100
-_NAMED = 4
+_NAMED = 3
 _REMEDY = (
     "To see inside, attach with uncompile=True (dbgstream run --uncompile), which runs the job "
     "eagerly while such a watch is open, or start the job with TORCHDYNAMO_DISABLE=1."
@@ -21,6 +21,11 @@ _REMEDY = (
 def compiler_has_run() -> bool:
     utilities = sys.modules.get("torch._dynamo.utils")
     return bool(utilities and utilities.counters.get("stats", {}).get("unique_graphs"))
+
+
+def listed(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+    return ", ".join(names[:_NAMED]) + more
 
 
 class Silence:
@@ -74,9 +79,6 @@ class Silence:
             return
         for name in silent:
             self.heard(name)
-        names = ", ".join(silent[:_NAMED])
-        if len(silent) > _NAMED:
-            names += f" and {len(silent) - _NAMED} more"
         if all(name.endswith(GRAD) for name in silent):
             reason = "The backward pass computed no such gradient."
         else:
@@ -86,5 +88,5 @@ class Silence:
                 "several tensors, their names are NAME/*."
             )
         if compiler_has_run() and not self.uncompile:
-            reason += f" A watch also cannot fire inside torch.compile. {_REMEDY}"
-        self.tell(f"Nothing came from {names} in step {step}. {reason}")
+            reason = f"A watch cannot fire inside torch.compile. {_REMEDY} Otherwise: {reason}"
+        self.tell(f"Nothing came from {listed(silent)} in step {step}. {reason}")

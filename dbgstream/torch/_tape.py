@@ -110,15 +110,18 @@ class Tape:
         siblings = call.outer.children if call.outer else self.roots
         siblings.append(call)
         self._calls += 1
-        # Past Trap.enter, Session.enter, _enter, its guard and our Module.__call__.
-        frame = sys._getframe(6)
+        # Past Trap.enter, its lock, Session.enter, _enter, its guard and our Module.__call__.
+        frame = sys._getframe(7)
         call.caller = frame.f_code.co_filename, frame.f_lineno
         call.arguments = (
             [self._hold(item, str(index), call, _DEPTH) for index, item in enumerate(args)],
             {key: self._hold(item, key, call, _DEPTH) for key, item in kwargs.items()},
         )
         if siblings is self.roots and not call.recomputed:
-            self._root_inputs += call.inputs
+            # The latest batch is kept whatever the budget.
+            self._activations += self._root_inputs
+            self._bytes += sum(probe.size for probe in self._root_inputs)
+            self._root_inputs = list(call.inputs)
         else:
             self._activations += call.inputs
 
@@ -152,7 +155,7 @@ class Tape:
         self._unread.append(probe)
         if role == PARAMETER_GRADIENT:
             probe.tensor = None  # holding it would make autograd copy it
-        else:
+        elif role != LOSS:
             probe.size = numbers.nbytes
             self._bytes += probe.size
             (self._gradients if role == GRADIENT else self._activations).append(probe)
@@ -183,15 +186,25 @@ class Tape:
                     probe.tensor = None
         self._activations.extendleft(kept)
 
+    def forget_backward(self) -> None:
+        """Once a backward pass has been read, nothing of it is needed, least of all its graph."""
+        for probe in self._gradients:
+            self._bytes -= probe.size
+            probe.tensor = None
+        for probe in self.probes:
+            probe.node = None
+        self._gradients.clear()
+        self.probes = [probe for probe in self.probes if probe.role == OUTPUT]
+        self.graphs = []
+
     def clear(self) -> None:
         """Calls live on in the hooks of any graph that the job keeps; their tensors must not."""
-        for held in (self._activations, self._gradients, self._root_inputs):
+        self.forget_backward()
+        for held in (self._activations, self._root_inputs):
             for probe in held:
                 probe.tensor = None
             held.clear()
-        for probe in self.probes:
-            probe.node = None
-        self.roots, self.probes, self.graphs = [], [], []
+        self.roots, self.probes = [], []
         self._bytes = self._calls = 0
 
     def _hold(self, value: Any, path: str, call: Call, depth: int) -> Any:
@@ -203,8 +216,8 @@ class Tape:
             probe = Probe(path, INPUT, call, numbers)
             probe.live = value.requires_grad
             if self._last is None or self._last[0] is not value:
-                probe.size = numbers.nbytes if call.outer else 0
-                self._bytes += probe.size
+                probe.size = numbers.nbytes
+                self._bytes += probe.size if call.outer or call.recomputed else 0
             call.inputs.append(probe)
             return probe
         if isinstance(value, _PLAIN):

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -11,7 +11,7 @@ from . import _blame
 from ._blame_backward import blame_gradient
 from ._clock import Clock
 from ._evidence import Case, History, build_case, send_case
-from ._harmless import harmless, log
+from ._harmless import F, harmless, log
 from ._leaves import numbers_of
 from ._sites import GRAD, Call, Hook, Slot
 from ._tape import (
@@ -38,12 +38,23 @@ _graph_task = torch._C._current_graph_task_id
 _current_node = torch._C._current_autograd_node
 
 
+def _locked(method: F) -> F:
+    """The job may run the model on several threads."""
+
+    def locked(trap: "Trap", *arguments: Any) -> None:
+        with trap.lock:
+            method(trap, *arguments)
+
+    return cast(F, locked)
+
+
 class Trap:
     def __init__(self, publisher: "SyncPublisher", clock: Clock, keep_bytes: int) -> None:
         self._publisher = publisher
         self._clock = clock
         self._tape = Tape(keep_bytes)
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
+        self._open_roots = 0
         self._history: History = deque(maxlen=_RUN_UP_STEPS + 1)
         self._step = publisher.current_step
         self._hooks: dict[Slot, dict[int, tuple[Any, Any]]] = {}
@@ -55,13 +66,16 @@ class Trap:
         self._skips = 0
         self._scaler: Any = None
         self._loss_is_scaled = False
-        self._spent = False  # no gradient is still to come for what is on the tape
+        self._awaits_backward = False  # else nothing on the tape is of use to a later pass
         self._losses: list[Any] = []
 
+    @_locked
     def enter(self, call: Call, args: Any, kwargs: Any, slots: list[Slot]) -> None:
         if call.parent is None and not call.recomputed:
-            if self._spent or self._tape.too_long or call.step != self._step:
+            idle = not self._awaits_backward and not self._open_roots
+            if idle or self._tape.too_long or call.step != self._step:
                 self._start_over()
+            self._open_roots += 1
             self._hook_parameters(slots)
         self._tape.enter(call, args, kwargs)
         if call.parent is None and call.recomputed:
@@ -70,6 +84,7 @@ class Trap:
                 if type(item) is torch.Tensor and item.requires_grad and item.grad_fn is None:
                     self._hook(item, f"{call.site.name}/input/{index}", call)
 
+    @_locked
     def leave(self, call: Call, tensors: list[tuple[str, Any]]) -> None:
         if not call.taped:  # it began before the trap was set
             return
@@ -84,14 +99,17 @@ class Trap:
         # Lazy parameters exist only now, and sharded ones are whole only during the call.
         self._hook_parameters(call.site.slots)
         if call.outer is None and not call.recomputed:
-            self._spent = not differentiable and len(tape.roots) == 1
-            self._check_unless_update_follows(differentiable)
-            if self._spent:
+            self._awaits_backward |= differentiable
+            self._open_roots -= call.parent is None
+            if not self._awaits_backward and not self._open_roots:
                 self._start_over()
+            elif self._reads_after_each_pass():
+                self.check()
         if tape.over_budget:
             self.check()
             tape.shrink(call.outer)
 
+    @_locked
     def gradient(self, name: str, role: int, call: Call | None, tensor: Any, hooked: bool) -> None:
         tape = self._tape
         if self._losses:
@@ -107,30 +125,37 @@ class Trap:
         self._scaler, self._loss_is_scaled = scaler, True
         self._losses = [loss] if isinstance(loss, torch.Tensor) else []
 
-    def before_backward(self, outputs: Any) -> None:
+    @_locked
+    def before_backward(self, outputs: Any, slots: list[Slot]) -> None:
+        if not self._tape.roots:
+            self._follow_step()
+            self._hook_parameters(slots)
         tensors = [output for output in outputs if isinstance(output, torch.Tensor)]
         self._tape.graphs += [tensor.grad_fn for tensor in tensors if tensor.grad_fn]
         if _graph_task() == -1 and not self._loss_is_scaled:
             # Kept until a gradient shows that this backward pass is about our model.
             self._losses = tensors
 
+    @_locked
     def after_backward(self) -> None:
         if _graph_task() == -1:
             self._losses, self._loss_is_scaled = [], False
-            self._spent = True
-            self._check_unless_update_follows(True)
-            if not self._tape.probes:
-                self._tape.clear()
+            self._awaits_backward = False
+            if self._reads_after_each_pass():
+                self.check()
+                self._tape.forget_backward()
 
+    @_locked
     def before_update(self, optimizer: Any, slots: list[Slot]) -> None:
+        self._follow_step()
         self.check()
-        self._hook_parameters(slots)
         new = [slot for slot in _slots_of(optimizer, slots) if slot.name not in self._updated]
         for probe in self._weigh(new):
             self._updated.add(probe.name)
             if math.isinf(probe.norm):
                 self._habitual.add(probe.name)
 
+    @_locked
     def after_update(self, optimizer: Any, slots: list[Slot]) -> None:
         self.check()  # an optimizer with a closure has run the model since
         slots = _slots_of(optimizer, slots)
@@ -151,6 +176,7 @@ class Trap:
             self._last_bad_step = self._step
         self._start_over()
 
+    @_locked
     def update_skipped(self) -> None:
         self.check()
         self._skips += 1
@@ -165,6 +191,7 @@ class Trap:
         self._suspended = None
         self._start_over()
 
+    @_locked
     def finish(self) -> None:
         self._start_over()
         for hooked in self._hooks.values():
@@ -172,13 +199,13 @@ class Trap:
                 _remove(handles)
         self._hooks.clear()
 
+    @_locked
     def check(self) -> None:
-        with self._lock:
-            probes = self._tape.read()
-            self._remember(probes)
-            unusual = [probe for probe in probes if not math.isfinite(probe.norm)]
-            if unusual:
-                self._judge(unusual)
+        probes = self._tape.read()
+        self._remember(probes)
+        unusual = [probe for probe in probes if not math.isfinite(probe.norm)]
+        if unusual:
+            self._judge(unusual)
 
     def _judge(self, unusual: list[Probe]) -> None:
         tape = self._tape
@@ -210,21 +237,25 @@ class Trap:
         if any(probe.dtype is torch.float16 for probe in gradients):
             # Some libraries scale the loss themselves. Their overflows begin as infinities.
             return _blame.has_infinity(gradients[0])
-        return bool(self._updated) and not any(math.isnan(probe.norm) for probe in gradients)
+        will_update = self._clock.running or bool(self._updated)
+        return will_update and not any(math.isnan(probe.norm) for probe in gradients)
 
-    def _check_unless_update_follows(self, training: bool) -> None:
-        # Reading makes the host wait for an accelerator, but costs nothing on the CPU.
-        if not (training and self._clock.running) or self._tape.on_cpu:
-            self.check()
+    def _reads_after_each_pass(self) -> bool:
+        """Reading costs nothing on the CPU. Elsewhere it waits for the update, if one will come."""
+        return not self._clock.running or self._tape.on_cpu
+
+    def _follow_step(self) -> None:
+        """For a model that only compiled code calls, so that no forward pass has been seen."""
+        if not self._tape.roots and self._step != self._publisher.current_step:
+            self._start_over()
 
     def _start_over(self) -> None:
-        with self._lock:
-            self.check()
-            self._tape.clear()
-            self._spent = False
-            step = self._publisher.current_step
-            if step != self._step:
-                self._step, self._tape.position = step, 0
+        self.check()
+        self._tape.clear()
+        self._awaits_backward = False
+        step = self._publisher.current_step
+        if step != self._step:
+            self._step, self._tape.position = step, 0
 
     def _is_armed(self) -> bool:
         recovered = self._last_bad_step is None or abs(self._step - self._last_bad_step) > 1

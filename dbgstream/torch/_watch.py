@@ -40,6 +40,7 @@ class Watches:
     def follow_gates(self, sites: list[Site], slots: list[Slot]) -> None:
         outputs = self._open_among(name for site in sites for name in site.outputs)
         self.open = outputs | self._open_among(slot.name for slot in slots)
+        self._sent_parameters &= self.open
         self._outputs_open = bool(outputs)
         self._gradients_open = any(name.endswith(GRAD) for name in outputs)
         self._expect()
@@ -52,18 +53,18 @@ class Watches:
             self._gradients_open |= any(name.endswith(GRAD) for name in opened)
             self._expect()
 
-    def begin_step(self, slots: list[Slot]) -> None:
+    def begin_step(self) -> None:
         self._sent_parameters.clear()
         self._edits.clear()
         while self._leaf_hooks:
             self._leaf_hooks.pop().remove()
         for slot in self._parameter_hooks:
             slot.backwards = 0
-        self._choose_stance()
+        self.choose_stance()
 
-    def begin_pass(self, slots: list[Slot], step: int) -> None:
+    def begin_pass(self, slots: list[Slot]) -> None:
         """Sends each open parameter once a step, before the step uses it if it can."""
-        self._choose_stance()
+        self.choose_stance()
         if not self.open:
             return
         self.hook_parameters(slots)
@@ -76,10 +77,17 @@ class Watches:
 
     def hook_parameters(self, slots: list[Slot]) -> None:
         for slot, (parameter, handle) in list(self._parameter_hooks.items()):
-            if slot.name + GRAD not in self.open or slot.get() is not parameter:
+            current = slot.get()
+            # During a pass, a whole copy that gets no `.grad` stands in for a sharded parameter.
+            gathered = local_shard(parameter) is not parameter and local_shard(current) is current
+            if slot.name + GRAD not in self.open or not (current is parameter or gathered):
                 handle.remove()
                 del self._parameter_hooks[slot]
-        for slot in slots if self.open else ():
+        if self.open:
+            self._hook_new_parameters(slots)
+
+    def _hook_new_parameters(self, slots: list[Slot]) -> None:
+        for slot in slots:
             if slot.name + GRAD in self.open and slot not in self._parameter_hooks:
                 parameter = slot.get()
                 if takes_hooks(parameter):
@@ -101,13 +109,8 @@ class Watches:
             # All gradients, not only open ones: a pause may open the next or step to it.
             if self._gradients_open and result.requires_grad:
                 self._hook_gradient(name + GRAD, result, call)
-        self.hook_parameters_of(call.site)
+        self._hook_new_parameters(call.site.slots)  # lazy ones exist only now
         return edits
-
-    def hook_parameters_of(self, site: Site) -> None:
-        """For lazy parameters, which the call has only now created."""
-        if site.calls == 1 and any(slot not in self._parameter_hooks for slot in site.slots):
-            self.hook_parameters(site.slots)
 
     def tap(self, name: str, tensor: Any, number: int | None) -> Any:
         self._silence.heard(name)
@@ -132,7 +135,7 @@ class Watches:
 
     def close(self) -> None:
         self._outputs_open = False
-        self.begin_step([])
+        self.begin_step()
 
     def _open_among(self, names: Iterable[str]) -> set[str]:
         is_open = self._publisher.is_open
@@ -171,13 +174,13 @@ class Watches:
                 return restore(tensor, edited)
         return tensor
 
-    def _choose_stance(self) -> None:
+    def choose_stance(self, may_restore: bool = True) -> None:
         eager = self._silence.uncompile and self._outputs_open
         # The stance cannot change inside compiled code; the next chance will do.
         with suppress(RuntimeError):
             if eager and self._stance is None:
                 self._stance = torch.compiler.set_stance("force_eager")
-            elif not eager and self._stance is not None and not _in_full_graph():
+            elif not eager and self._stance is not None and may_restore and not _in_full_graph():
                 self._stance.__exit__(None, None, None)
                 self._stance = None
 

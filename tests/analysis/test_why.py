@@ -172,6 +172,12 @@ def test_without_a_graph_the_order_of_arrival_decides(recorded):
     assert "first of the watched tensors" in str(finding)
 
 
+def test_without_a_graph_an_infinity_counts_in_a_loss_but_not_on_the_way(recorded):
+    assert why(recorded(event("gate", INF, 1), event("loss", 1))) is None
+    source = recorded(event("gate", INF, 1, step=1), event("loss", INF, step=1))
+    assert blamed(why(source)) == (1, "gate", "forward", "overflow")
+
+
 def test_a_bad_gradient_is_blamed_on_the_module_that_computed_it(recorded):
     finding = why(recorded(event("c/grad", 1), event("b/grad", 1), event("a/grad", NAN)))
     assert (finding.module, finding.pass_, finding.name) == ("b", "backward", "a/grad")

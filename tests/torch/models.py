@@ -169,6 +169,14 @@ class Attention(nn.Module):
         return self.weigh(self.mask(self.query(x) @ x.mT, allowed)) @ x
 
 
+class Biased(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+
+    def forward(self, x, bias):
+        return log_of_negative((super().forward(x) + bias).softmax(-1))
+
+
 class Loop(nn.Module):
     def __init__(self, times):
         super().__init__()

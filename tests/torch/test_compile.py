@@ -83,6 +83,17 @@ def test_uncompile_gives_values_while_the_watch_is_open(rig, backend, form):
     assert len(backend.graphs) == 2
 
 
+def test_uncompile_follows_the_callers_steps_without_an_optimizer(rig, backend):
+    model = models.mlp()
+    rig.attach(model, uncompile=True)
+    run = compiled("function", model, backend)
+    run(models.batch())
+    rig.watch("act")
+    rig.dbg.step()
+    run(models.batch())
+    assert [(event.step, event.name) for event in rig.events()] == [(1, "act")]
+
+
 @pytest.mark.parametrize("build", ["Net", "Breaks"])
 def test_the_graphs_are_those_of_the_plain_model(rig, backend, build):
     def operations():
@@ -125,3 +136,13 @@ def test_the_trap_saves_the_inputs_of_a_compiled_model(rig, backend):
     assert blamed(finding) == (0, "output", "forward", "nan")
     assert "inside compiled code" in str(finding)
     assert finding.inputs[0].saved
+
+
+def test_a_model_that_only_compiled_code_calls_is_trapped_at_the_right_step(rig, backend):
+    model = models.mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    rig.attach(model, optimizer=optimizer, trap=True)
+    run = compiled("function", model, backend)
+    models.train(run, optimizer, 4, lambda step, x: step == 2 and x.fill_(torch.nan))
+    assert blamed(rig.why())[::2] == (2, "forward")
+    assert "compiled code" in str(rig.why())

@@ -84,6 +84,18 @@ def test_models_and_optimizers_are_found_and_a_running_listener_is_used(station)
     assert not os.path.exists("dbgstream-runs")
 
 
+@pytest.mark.peer("torch")
+def test_a_model_that_only_a_compiled_function_calls_is_listed_with_a_notice():
+    code = (
+        "import torch; model = torch.nn.Sequential(torch.nn.Linear(2, 2));"
+        "torch.compile(lambda x: model(x) + 1, backend='eager')(torch.ones(2))"
+    )
+    assert cli("run", "-c", code).returncode == 0
+    with dbgstream.Recording("dbgstream-runs") as recording:
+        assert "0.weight" in [name.name for name in recording.names()]
+        assert "cannot fire" in recording.notes("notice")[0].data["text"]
+
+
 def test_the_script_runs_as_it_would_under_python(tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text("print('their own')")

@@ -4,6 +4,7 @@ import inspect
 import json
 import logging
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -137,6 +138,17 @@ def test_bad_data_is_blamed_on_the_data(rig, trapped, value):
     assert finding.tensor.stats.nonfinite == 1
 
 
+def test_a_row_of_minus_infinity_in_the_data_is_no_mask(rig, trapped):
+    models.train(*trapped(models.Net()), 1, lambda step, x: x[0, 0].fill_(-math.inf))
+    assert blamed(rig.why()) == (0, "input", "forward", "data")
+
+
+def test_a_bias_with_a_mask_in_it_is_not_blamed_for_anothers_nan(rig, trapped):
+    model, _ = trapped(models.Biased())
+    model(models.batch(), torch.rand(5, 4).masked_fill(torch.eye(5, 4) > 0, -math.inf))
+    assert blamed(rig.why()) == (0, "output", "forward", "nan")
+
+
 def test_missing_values_that_the_model_fills_in_are_no_alarm(rig, trapped):
     model = models.Fork()
     model.first.register_forward_pre_hook(lambda module, args: args[0].nan_to_num())
@@ -228,6 +240,16 @@ def test_harmless_extremes_are_no_alarm(rig, trapped, harmless):
     assert rig.why() is None
 
 
+def test_an_infinite_gradient_that_is_clipped_away_is_no_alarm(rig, trapped):
+    model, optimizer = trapped(nn.Sequential(nn.Linear(1, 1), models.Apply(torch.sqrt)))
+    model[0].weight.data.fill_(0), model[0].bias.data.fill_(0)
+    model(torch.ones(1)).backward()
+    assert model[0].bias.grad.isinf()
+    nn.utils.clip_grad_value_(model.parameters(), 1.0)
+    optimizer.step()
+    assert rig.why() is None
+
+
 def train_in_float16(model, optimizer, scaler, steps):
     scales = []
     for _ in range(steps):
@@ -313,6 +335,17 @@ def test_a_nan_from_one_model_is_not_the_next_ones_data(rig):
     assert blamed(rig.why()) == (0, "generator.1", "backward", "nan")
 
 
+def test_one_bad_request_among_many_threads_is_found(rig):
+    model = models.Net().eval()
+    requests = [models.batch() for _ in range(200)]
+    requests[150][1, 2, 3] = math.nan
+    rig.attach(model, trap=True)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(torch.no_grad()(model), requests))
+    assert blamed(rig.why()) == (0, "input", "forward", "data")
+    assert_same(rig.value("input/0", op=EVIDENCE), requests[150])
+
+
 @pytest.mark.parametrize("fault", ["log_of_negative", "root_of_zero"])
 def test_a_small_budget_keeps_the_blame_and_says_what_it_let_go(rig, trapped, fault):
     model, optimizer = trapped(models.Net(), keep_bytes=2000)
@@ -322,6 +355,18 @@ def test_a_small_budget_keeps_the_blame_and_says_what_it_let_go(rig, trapped, fa
     assert (finding.step, finding.module) == (1, "blocks.0.spot")
     assert finding.inputs[0].saved == (fault == "log_of_negative")
     assert ("keep_bytes" in str(finding)) == (fault == "root_of_zero")
+
+
+def test_batches_that_never_get_a_backward_pass_stay_within_the_budget(rig):
+    from torch.multiprocessing.reductions import StorageWeakRef
+
+    model, storages = models.mlp(), []
+    rig.attach(model, trap=True, keep_bytes=10_000)
+    for _ in range(200):
+        x = torch.randn(25, 4)
+        storages.append(StorageWeakRef(x.untyped_storage()))
+        model(x)
+    assert sum(not storage.expired() for storage in storages) <= 10_000 // x.nbytes
 
 
 def test_evidence_larger_than_the_queue_arrives_whole(rig):
