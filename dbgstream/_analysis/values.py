@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from types import EllipsisType
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from .._core import arrays, dtypes
@@ -69,6 +68,8 @@ def parse_constant(text: str, dtype: str) -> Array:
 
 def convert(array: Array, dtype: str) -> Array:
     """`array` as `dtype`. Floats may round; any other change of a value is refused."""
+    import ml_dtypes  # slow to load, and only edits need it
+
     storage = dtypes.named(dtype).numpy
     if storage is None or object in (storage, array.dtype) or array.dtype.kind in "SU":
         if dtype != "string":

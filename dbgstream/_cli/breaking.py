@@ -4,8 +4,11 @@ The prompt has the main thread, so that Ctrl-C and line editing work as they do 
 The connection lives on a second thread, and the rule with it: however we leave, the job goes on.
 """
 
+import io
+import signal
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -44,9 +47,9 @@ def break_(
     """Pause jobs at a tensor, to inspect and edit it."""
     rule = Rule(pattern, "break", when, every, slot, op, run, rank)
     filters = {name: value for name, value in rule_fields(rule).items() if name != "mode"}
-    _edit_lines()
     code = Code.OK
     with (
+        _keyboard() if sys.stdin.isatty() else _piped(),
         start_blocking_portal() as portal,
         entered(portal, connect(url, token)) as client,
         entered(portal, client.breakpoints(**filters)) as pauses,
@@ -65,9 +68,15 @@ def break_(
     raise typer.Exit(code)
 
 
-def _edit_lines() -> None:
-    if not sys.stdin.isatty():
-        return
+@contextmanager
+def _piped() -> Iterator[None]:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace", newline=None)
+    yield
+
+
+@contextmanager
+def _keyboard() -> Iterator[None]:
     with suppress(ImportError):  # some builds of Python have no readline
         import readline
 
@@ -76,6 +85,14 @@ def _edit_lines() -> None:
 
         readline.set_completer(complete)
         readline.parse_and_bind("tab: complete")
+    # Python's readline misses a Ctrl-C that lands just as it prints the prompt, until some other
+    # signal interrupts its wait. The job would stay held.
+    signal.signal(signal.SIGALRM, lambda *_: None)
+    signal.setitimer(signal.ITIMER_REAL, 0.2, 0.2)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 class _Session:
@@ -112,8 +129,7 @@ class _Session:
     def _next_pause(self) -> "Pause":
         async def wait() -> "Pause":
             async for pause in self._pauses:
-                if not pause.ended:
-                    return pause
+                return pause
             raise Unavailable("the listener has closed, or this breakpoint's rule was removed")
 
         waiting = self._portal.start_task_soon(wait)

@@ -56,7 +56,9 @@ def parse_steps(text: str) -> range:
 Pattern = Annotated[
     str,
     Argument(
-        metavar="PATTERN", help="Tensor names, where * matches any text. Quote it: 'dense/*'."
+        metavar="PATTERN",
+        callback=lambda value: value.strip(),
+        help="Tensor names, where * matches any text. Quote it: 'dense/*'.",
     ),
 ]
 Url = Annotated[

@@ -130,7 +130,7 @@ async def serve(
     from .._listen import Listener
     from .._wire.addresses import default_socket, stored_token
 
-    rules = [Rule(pattern, "values") for pattern in watch or ()]
+    rules = [Rule(pattern.strip(), "values") for pattern in watch or ()]
     listener = Listener(
         port,
         _bare(host),

@@ -46,7 +46,10 @@ def show(
             where = values.parse_index(attached)
         key = _choose(source, candidates, step)
         history, listed = History(rows), []
-        for event in source.events(**key, step=step, values=False):
+        # A slice is printed without the history, which can be long.
+        newest = where is not None and iteration is None and not as_json
+        limit = 1 if newest else None
+        for event in source.events(**key, step=step, values=False, reverse=newest, limit=limit):
             if iteration in (None, event.iteration):
                 history.add(event)
                 if as_json:

@@ -97,18 +97,18 @@ async def unwatch(
 
 
 def _pick(rules: Sequence[ActiveRule], which: str | None, rule_id: int | None) -> list[ActiveRule]:
-    number = str(rule_id) if which is None else which.strip()
-    by_number = [rule for rule in rules if str(rule.id) == number]
-    by_pattern = [rule for rule in rules if rule.pattern == which and not rule.attached]
+    typed = str(rule_id) if which is None else which.strip()
+    by_number = [rule for rule in rules if str(rule.id) == typed]
+    by_pattern = [rule for rule in rules if which and rule.pattern == typed and not rule.attached]
     # The modules of a PyTorch Sequential are named 0, 1, 2.
     if by_number and by_pattern and by_number != by_pattern:
         raise InvalidArgument(
-            f"{number} is both a rule's number and the pattern of rule {by_pattern[0].id}: "
-            f"use --id {number} or --id {by_pattern[0].id}"
+            f"{typed} is both a rule's number and the pattern of rule {by_pattern[0].id}: "
+            f"use --id {typed} or --id {by_pattern[0].id}"
         )
     if not by_number and not by_pattern:
         listed = ", ".join(f"{rule.id} ({rule.pattern!r})" for rule in rules[:20])
-        raise NotFound(f"no rule is {number!r}; there is {listed or 'none'}")
+        raise NotFound(f"no rule is {typed!r}; there is {listed or 'none'}")
     return by_number or by_pattern
 
 

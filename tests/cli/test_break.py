@@ -33,7 +33,7 @@ def scripted(job, in_thread):
     [
         (["fix"], [[1, 0, 3], [4, 5, 0]]),
         (["  FIX  -1e2 \r", ""], [[1, -100, 3], [4, 5, -100]]),
-        (["set 7"], [[7] * 3] * 2),
+        (["\ufeffset 1\rset 7"], [[7] * 3] * 2),
         (["set [0,1] 2", "set[1, -1] = 6"], [[1, 2, 3], [4, 5, 6]]),
         (["set [:, 1:] [[0, 1], [2, 3]]"], [[1, 0, 1], [4, 2, 3]]),
         (["set [[1, 2, 3], [4, 5, NaN]]"], [[1, 2, 3], [4, 5, np.nan]]),
@@ -165,3 +165,23 @@ def test_the_listener_going_away_ends_the_session(serve, spawn, in_thread, pause
         terminal.expect("this pause has ended")
         terminal.send("c")
     assert terminal.wait() == 3
+
+
+def test_ranks_come_to_the_prompt_in_turn(live, spawn, in_thread):
+    def rank(number):
+        with dbgstream.connect_sync(run="ddp", rank=number) as job:
+            job.ready()
+            return job.tap("x", np.float32(-1))
+
+    terminal = spawn("break", "x", "--count", 3, terminal=True)
+    terminal.expect("Waiting for x")
+    ranks = [in_thread(rank, number) for number in range(3)]
+    eventually(lambda: len(cli_json("status")["pauses"]) == 3)
+    for _ in ranks:
+        number = terminal.expect(r"Paused run ddp, rank (\d)")[1]
+        for line in (f"set {number}", "c"):
+            terminal.expect(PROMPT)
+            terminal.send(line)
+    assert terminal.wait() == 0
+    assert [future.result(DEADLINE) for future in ranks] == [0, 1, 2]
+    assert f"Also held: run ddp, rank {number}" in terminal.text

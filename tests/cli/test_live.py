@@ -25,7 +25,7 @@ def test_ls_lists_names_that_were_never_opened(job):
         ["dense/out", "float32[2,3]"],
         ["loss", "float64[]", "stats"],
     ]
-    (name,) = cli_json("ls", "dense*")
+    (name,) = cli_json("ls", " dense* \r")
     assert (name["name"], name["shape"], name["run"]) == ("dense/out", [2, 3], "train")
 
 

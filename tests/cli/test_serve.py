@@ -1,6 +1,7 @@
 import asyncio
 import re
 import signal
+import socket
 import stat
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 import trustme
 
 import dbgstream
-from tests.cli.support import cli, cli_json, eventually, strict_json
+from tests.cli.support import cli, cli_json, strict_json
 
 
 def publish(name, value, url=None, times=1):
@@ -41,8 +42,7 @@ def test_the_token_outlives_the_listener_and_is_not_logged(serve, short_home):
     tokens = []
     for _ in range(2):
         server = serve("--json", "--log-level", "DEBUG", web=True)
-        link = strict_json(eventually(lambda s=server: re.search(r"\{.*\}\n", s.text))[0])["page"]
-        tokens.append(link.partition("token=")[2])
+        tokens.append(server.expect(r'"page": "http://\S+token=(\w+)"')[1])
         cli("status", "--url", server.url)
         cli("status", "--url", server.url, "--token", "wrong", code=4)
         assert server.stop() == 0
@@ -91,6 +91,16 @@ def test_it_serves_and_stops_with_its_output_stuck_or_closed(serve, closed):
     assert server.process.wait(60) == 0
 
 
+def test_ipv6(spawn):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("this machine has no IPv6 loopback")
+    server = spawn("serve", "--host", "[::1]", "--port", 0, "--no-web")
+    address = server.expect(r"grpc://(\[::1\]:\d+)\n")[1]
+    assert cli_json("status", "--url", address)["urls"][0] == f"grpc://{address}"
+
+
 def test_tls(serve, tmp_path, monkeypatch):
     authority = trustme.CA()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
@@ -125,6 +135,7 @@ def test_the_size_cap(serve, tmp_path):
     [
         (["--max-size", "1,5GB"], 2, "like 500MB or 1.5GiB"),
         (["--port", "70000"], 2, "from 0 to 65535"),
+        (["--host", ""], 2, "the host is empty"),
         (["--watch", ""], 2, "the pattern is empty"),
         (["--break-timeout", "-1"], 2, "break_timeout"),
         (["--tls-key", "key.pem"], 2, "needs --tls-cert"),
