@@ -4,6 +4,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+import dbgstream
+
 pytest_plugins = ["pytester"]
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -28,3 +30,30 @@ def private_environment(monkeypatch, tmp_path_factory):
     for name in [name for name in os.environ if name.startswith("DBGSTREAM_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("DBGSTREAM_HOME", str(home))
+
+
+@pytest.fixture
+async def listener():
+    async with dbgstream.Listener(port=0) as listening:
+        yield listening
+
+
+@pytest.fixture
+async def events(listener):
+    async with listener.subscribe("*") as subscription:
+        yield subscription
+
+
+@pytest.fixture(params=["native", "tfdbg"])
+def protocol(request):
+    return request.param
+
+
+@pytest.fixture(params=["listener", "client"])
+async def control(request, listener):
+    """The listener itself, and a client of it: they must behave alike."""
+    if request.param == "listener":
+        yield listener
+    else:
+        async with dbgstream.Client(listener.url, token=listener.token) as client:
+            yield client

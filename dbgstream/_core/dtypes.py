@@ -1,8 +1,10 @@
 """The dtypes that can travel, by NumPy name, and their TensorFlow numbers."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
+from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,10 +13,21 @@ from .errors import Unsupported
 Array = NDArray[Any]
 
 
-class DType(NamedTuple):
+@dataclass(frozen=True)
+class DType:
     name: str
     code: int  # TensorFlow's DataType; 0 where it has none
-    numpy: np.dtype[Any] | None  # None for opaque handles
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any] | None:
+        """How its elements are stored; None for opaque handles."""
+        if self.name in ("resource", "variant"):
+            return None
+        if self.name == "string":
+            return np.dtype(object)
+        # ml_dtypes takes longer to import than all the rest, and most jobs never need it.
+        stored = self.name.removeprefix("q")
+        return np.dtype(getattr(np, stored, None) or getattr(import_module("ml_dtypes"), stored))
 
 
 # In the order of TensorFlow's numbers, from 1.
@@ -27,27 +40,11 @@ _TENSORFLOW_NAMES = (
 )
 _OTHER_NAMES = ("float8_e3m4", "float8_e4m3", "float8_e8m0fnu", "float6_e2m3fn", "float6_e3m2fn")
 
-
-def _storage(name: str) -> np.dtype[Any] | None:
-    if name in ("resource", "variant"):
-        return None
-    if name == "string":
-        return np.dtype(object)
-    return np.dtype(getattr(ml_dtypes, name, name.removeprefix("q")))
-
-
-BY_CODE = {
-    code: DType(name, code, _storage(name)) for code, name in enumerate(_TENSORFLOW_NAMES, 1)
-}
-BY_NAME = {dtype.name: dtype for dtype in BY_CODE.values()} | {
-    name: DType(name, 0, _storage(name)) for name in _OTHER_NAMES
-}
-# Fixed-width dtypes in native byte order: arrays of these are sent as they are.
-PLAIN = {
-    dtype.numpy: dtype.name
-    for dtype in BY_NAME.values()
-    if dtype.numpy is not None and dtype.numpy.name == dtype.name
-}
+BY_CODE = {code: DType(name, code) for code, name in enumerate(_TENSORFLOW_NAMES, 1)}
+BY_NAME = {dtype.name: dtype for dtype in BY_CODE.values()}
+BY_NAME |= {name: DType(name, 0) for name in _OTHER_NAMES}
+# The dtypes met so far whose arrays are sent as they are: fixed width, in native byte order.
+PLAIN: dict[np.dtype[Any], str] = {}
 
 
 def named(name: str) -> DType:
@@ -68,6 +65,7 @@ def name_of(dtype: np.dtype[Any]) -> str:
         quantized = BY_NAME.get(dtype.names[0])
         if quantized and quantized.name.startswith("q") and quantized.numpy == dtype[0]:
             return quantized.name
-    if dtype.newbyteorder("=") in PLAIN:
-        return PLAIN[dtype.newbyteorder("=")]
+    native = dtype.newbyteorder("=")
+    if native.name in BY_NAME and BY_NAME[native.name].numpy == native:
+        return PLAIN.setdefault(native, native.name)
     raise Unsupported(f"unsupported dtype {dtype}")

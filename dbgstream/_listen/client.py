@@ -88,6 +88,7 @@ class Client(Control):
         raise Unavailable(f"{self._address.target} did not answer in {self._connect_timeout:g} s")
 
     async def _open(self, method: str, headers: dict[str, str] | None = None) -> Stream:
+        await tasks.let_others_settle()  # a loop that has stood still learns of a closed socket
         if self._shared is None or self._shared.closed:
             self._shared = await self._dial()
         return self._shared.open(native.CONTROL + method, headers)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+import anyio
+
 from .._core.errors import Closed
 
 T = TypeVar("T")
@@ -29,6 +31,7 @@ class Workers:
         try:
             self._pool.shutdown(wait=False, cancel_futures=True)
             running = map(asyncio.wrap_future, list(self._running))
-            await asyncio.gather(*running, return_exceptions=True)
+            with anyio.CancelScope(shield=True):
+                await asyncio.gather(*running, return_exceptions=True)
         finally:
             self._pool.shutdown()

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from ssl import SSLContext
 from typing import Any
@@ -179,27 +179,33 @@ class BasePublisher:
             for link in self._links:
                 pool.start_soon(sender.serve, link, lingers)
 
-    async def _on_every_link(self, method: str) -> None:
+    async def _on_every_link(self, action: Callable[[Link], Awaitable[None]]) -> None:
         """All get their chance before the first error is raised."""
-        calls = [getattr(link, method)() for link in self._board.links]
-        if len(calls) == 1:
-            await calls[0]
-            return
-        for outcome in await asyncio.gather(*calls, return_exceptions=True):
-            if outcome is not None:
-                raise outcome
+
+        async def attempt(link: Link) -> None:
+            try:
+                await action(link)
+            except Error as error:
+                errors.append(error)
+
+        errors: list[Error] = []
+        async with anyio.create_task_group() as group:
+            for link in self._board.links:
+                group.start_soon(attempt, link)
+        if errors:
+            raise errors[0]
 
     async def _ready(self) -> None:
         self._check_open()
         if not all(link.connected for link in self._links):
-            await self._on_every_link("ready")
+            await self._on_every_link(Link.ready)
 
     async def _flush(self, timeout: float | None) -> None:
         self._check_open()
         if timeout is not None:
             check_seconds("timeout", timeout)
         with anyio.move_on_after(timeout) as scope:
-            await self._on_every_link("flush")
+            await self._on_every_link(Link.flush)
         if scope.cancelled_caught:
             behind = [link.address.url for link in self._links if link.outbox.queued_bytes]
             raise FlushTimeout(
@@ -241,7 +247,7 @@ class BasePublisher:
         self._emitter.closed = "the publisher is closed"
         try:
             with anyio.move_on_after(self._options.close_timeout, shield=True), suppress(Error):
-                await self._on_every_link("flush")
+                await self._on_every_link(Link.flush)
         finally:
             await self._stop_pool()
         try:

@@ -20,7 +20,7 @@ from .._wire.entries import Entry
 from .._wire.messages import parse, v1
 from .._wire.ring import Ring
 from .._wire.stream import Stream
-from .._wire.tasks import race
+from .._wire.tasks import breathe, race
 from .link import Link
 from .session import HANDSHAKE_SECONDS, Session
 from .switchboard import Key
@@ -46,7 +46,7 @@ class NativeSession(Session):
         # Numbers of batches on the data stream; and, for those that end a parcel, its last seq.
         self._written = self._acknowledged = self._last_with_names = 0
         self._parcel_ends: deque[tuple[int, int]] = deque()
-        self._is_writing_names = False
+        self._is_writing_names = True
 
     def gate(self, name: str, slot: int, op: str) -> Gate:
         gate = self._rules.gate(name, slot, op)
@@ -144,6 +144,7 @@ class NativeSession(Session):
 
     async def _write(self, stream: Stream) -> None:
         link, encoder = self._link, Encoder(ring=self.ring is not None)
+        await self._write_names(stream)
         while True:
             if self._new_keys:
                 await self._write_names(stream)
@@ -154,7 +155,7 @@ class NativeSession(Session):
                     self._written += 1
                 self._parcel_ends.append((self._written, parcel.last_seq))
                 del parcel, message  # or they would outlive their acknowledgement
-                await asyncio.sleep(0)
+                await breathe()
             elif not self._new_keys:
                 await link.work.wait()
                 continue
@@ -171,7 +172,7 @@ class NativeSession(Session):
         for message in encode_names(key.name for key in keys):
             await stream.send(*message)
             self._last_with_names = self._written = self._written + 1
-            await asyncio.sleep(0)
+            await breathe()
         self._is_writing_names = False
         self._link.changed.notify()
 

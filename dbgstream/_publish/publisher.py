@@ -1,12 +1,12 @@
 """The publisher for async code."""
 
-import asyncio
 from collections.abc import Iterable, Sequence
 from time import perf_counter
 from types import TracebackType
 from typing import Self, TypeVar
 
 from .._core.events import IDENTITY
+from .._wire.tasks import let_others_settle
 from .base import BasePublisher
 from .emitter import Call
 from .outbox import STRICT, UNGATED
@@ -41,9 +41,7 @@ class Publisher(BasePublisher):
 
     async def _give_turn(self) -> None:
         """Lets the senders run, even in a job whose only awaits are its taps."""
-        # A rule needs several passes of the loop to land, and a connection many.
-        for _ in range(1 if perf_counter() < self._next_turn + 4 * _SLICE_SECONDS else 8):
-            await asyncio.sleep(0)
+        await let_others_settle()
         self._next_turn = perf_counter() + _SLICE_SECONDS
 
     async def tap(

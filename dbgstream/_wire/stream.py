@@ -169,8 +169,8 @@ class Stream:
             raise errors.ProtocolError("the peer ended the call without a message")
         return message
 
-    def interrupt(self, error: errors.Error) -> None:
-        """Makes `receive` raise where it would have waited."""
+    def interrupt(self, error: errors.Error | None) -> None:
+        """Makes `receive` raise where it would have waited. None takes that back."""
         self._interruption = error
         self.changed.notify()
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import anyio
 
+_MOST_PASSES = 16
+
 
 class Signal:
     """Wakes those who wait, so that they look at some state again. For one event loop."""
@@ -44,9 +46,33 @@ class Signal:
         return True
 
 
+# Wake-ups and pauses for breath so far, on any loop. Only ever a hint.
+_activity = 0
+
+
 def _wake(waiter: "asyncio.Future[None]") -> None:
+    global _activity
     if not waiter.done():
+        _activity += 1
         waiter.set_result(None)
+
+
+async def breathe() -> None:
+    """Lets other tasks run, in the middle of work."""
+    global _activity
+    _activity += 1
+    await asyncio.sleep(0)
+
+
+async def let_others_settle() -> None:
+    """Yields while our tasks are busy: one message takes several passes of the loop."""
+    idle = 0
+    for _ in range(_MOST_PASSES):
+        before = _activity
+        await asyncio.sleep(0)
+        idle = idle + 1 if before == _activity else 0
+        if idle == 2:  # sockets are read after the ready tasks, so one pass shows nothing
+            return
 
 
 async def stop(*tasks: "asyncio.Task[Any]") -> None:
