@@ -209,6 +209,9 @@ def _conclude(record: Path | None, url: str, name: str) -> None:
     from .._analysis.why import why
 
     with open_source([record] if record else None, None if record else url, None) as source:
+        if name not in [info.run for info in source.runs()]:
+            warn("dbgstream: the trap was never set, for the program called no PyTorch model.")
+            return
         finding = why(source, run=name)
     for line in story(finding) if finding else ():
         warn(line)

@@ -8,6 +8,7 @@ see no keyword inputs, and make torch.compile warn.
 import functools
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,7 @@ from ._sites import Call
 
 _is_compiling = torch.compiler.is_compiling
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+_HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
 _undo: list[Callable[[], None]] = []
 
 
@@ -186,7 +188,7 @@ def _before_update(optimizer: Any, args: Any, kwargs: Any) -> None:
 
 @not_compiled
 def _after_update(optimizer: Any, args: Any, kwargs: Any) -> None:
-    _outside_graph(_tell)(Session.after_update, optimizer)
+    _outside_graph(_tell_of_optimizer)(Session.after_update, optimizer)
 
 
 @not_compiled
@@ -197,8 +199,12 @@ def _outside_graph(function: Any) -> Any:
 
 @harmless
 def _tell_of_optimizer(method: Any, optimizer: Any) -> None:
-    finder.optimizer_stepping(optimizer)
-    _tell(method, optimizer)
+    # A subclass's `step` that calls its base's runs the hooks twice. The stack tells, and unlike
+    # a count of ours it is right again after a step has raised.
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is _HOOKED_STEP)
+    if sum(frame.f_locals.get("self") is optimizer for frame in frames) <= 1:
+        finder.optimizer_stepping(optimizer)
+        _tell(method, optimizer)
 
 
 def settle() -> None:

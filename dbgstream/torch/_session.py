@@ -89,7 +89,6 @@ class Session:
         self._epoch = -1
         self._step = -1
         self._updates = 0  # optimizer steps since a loss was last scaled
-        self._updating: list[int] = []
 
     def add(self, root: Any, prefix: str, take_over: bool) -> Model:
         model = Model(root, prefix, self)
@@ -195,20 +194,14 @@ class Session:
                 self._advance()
 
     def before_update(self, optimizer: Any) -> None:
-        # A subclass's `step` that calls its base's runs the hooks twice.
-        if self._updating.count(id(optimizer)) == 0 and self.clock.overdue(optimizer):
+        if self.clock.overdue(optimizer):
             self._advance()
-        self._updating.append(id(optimizer))
         self.follow_gates()
         self.watches.begin_pass(self.slots)
         if self.trap:
             self.trap.before_update(optimizer, self.slots)
 
     def after_update(self, optimizer: Any) -> None:
-        if id(optimizer) in self._updating:
-            self._updating.remove(id(optimizer))
-        if id(optimizer) in self._updating:
-            return
         self._updates += 1
         if self.trap:
             self.trap.after_update(optimizer, self.slots)

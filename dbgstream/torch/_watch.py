@@ -120,7 +120,8 @@ class Watches:
             device += f" {'x'.join(map(repr, tensor.placements))} of {list(tensor.shape)}"
         result = self._publisher.tap(name, tensor, device=device, iteration=number)
         for slot, part in enumerate(_stored_parts(local), 1):
-            self._publisher.tap(name, part, slot=slot, device=device, iteration=number)
+            if self._publisher.tap(name, part, slot, device=device, iteration=number) is not part:
+                self._silence.tell(f"An edit of {name} was not applied: it is sparse or nested.")
         return result
 
     def tap_in_place(self, name: str, tensor: Any, number: int | None) -> None:

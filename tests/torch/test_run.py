@@ -108,6 +108,10 @@ def test_the_script_runs_as_it_would_under_python(tmp_path):
     assert result.stdout == "their own\n" * 2 + f"__main__ {arguments} {tmp_path} typed\n"
 
 
+def test_a_trap_with_no_model_says_so():
+    assert "called no PyTorch model" in cli("run", "--trap", "-c", "pass").stderr
+
+
 def test_a_module_and_a_program_can_be_run():
     assert cli("run", "-m", "json.tool", input="[1]").stdout.split() == ["[", "1", "]"]
     crash = cli("run", sys.executable, "-c", "import os; os.kill(os.getpid(), 9)")

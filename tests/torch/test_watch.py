@@ -259,6 +259,16 @@ def test_a_step_that_calls_its_base_counts_once(rig):
     assert rig.dbg.current_step == 3
 
 
+def test_steps_go_on_after_one_has_raised(rig):
+    model = models.mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    rig.attach(model, optimizer=optimizer)
+    with pytest.raises(ZeroDivisionError):
+        optimizer.step(lambda: 1 / 0)
+    models.train(model, optimizer, 2)
+    assert rig.dbg.current_step == 2
+
+
 def test_modules_added_later_are_found(rig):
     model = models.mlp()
     rig.attach(model)
