@@ -40,9 +40,13 @@ class Job:
     def label(self) -> str:
         return f"{self.run} rank {self.rank}"
 
+    @property
+    def origin(self) -> tuple[str, int, str]:
+        return self.run, self.rank, self.publisher
+
     def notice(self, text: str) -> None:
         if len(self.notices) < _MOST_NOTICES:
-            self.notices[text] = None
+            self.notices[text.encode(errors="replace").decode()] = None
 
     def account(self, events: Sequence[TensorEvent], notes: Iterable[Note]) -> None:
         self._roll()

@@ -4,7 +4,9 @@ import logging
 import mmap
 import secrets
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
 import anyio
 
@@ -29,10 +31,28 @@ _HELLO_SECONDS = 60
 _RULES_PER_MESSAGE = 100
 
 
+@dataclass
+class _Visit:
+    """One Attach call, and the calls that carry its ticket."""
+
+    job: Job
+    ring: mmap.mmap | None
+    users: int = 0
+
+    def __enter__(self) -> Self:
+        self.users += 1
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.users -= 1
+        if self.ring and not self.users:
+            self.ring.close()
+
+
 class NativeService:
     def __init__(self, hub: Hub, shared_memory: bool) -> None:
         self._hub, self._shared_memory = hub, shared_memory
-        self._tickets: dict[str, tuple[Job, mmap.mmap | None]] = {}
+        self._tickets: dict[str, _Visit] = {}
 
     def handlers(self) -> dict[str, Handler]:
         methods = {"Attach": self._attach, "Publish": self._publish, "Pause": self._pause}
@@ -62,15 +82,16 @@ class NativeService:
         if self._shared_memory and is_local and hello.ring_descriptor is not None:
             ring = map_ring(hello.pid, hello.ring_descriptor, hello.ring_secret)
         ticket = secrets.token_hex(16)
-        self._tickets[ticket] = job, ring
+        self._tickets[ticket] = visit = _Visit(job, ring)
         job.connections, job.step, job.rules_version = job.connections + 1, step, -1
         log.info("%s connected from %s, pid %d", job.label, job.host, job.pid)
         try:
             welcome = v1.Welcome(native.VERSION, ticket, ring is not None)
-            await race(
-                partial(self._follow_progress, stream, job),
-                partial(self._send_rules, stream, job, welcome),
-            )
+            with visit:
+                await race(
+                    partial(self._follow_progress, stream, job),
+                    partial(self._send_rules, stream, job, welcome),
+                )
         finally:
             del self._tickets[ticket]
             job.connections -= 1
@@ -104,20 +125,21 @@ class NativeService:
                 if rulebook.version == version:
                     await stream.send()
 
-    def _admit(self, stream: Stream) -> tuple[Job, mmap.mmap | None]:
+    def _admit(self, stream: Stream) -> _Visit:
         try:
             return self._tickets[stream.headers.get(native.TICKET, "")]
         except KeyError:
             raise Unavailable("the call has no ticket of a live Attach call") from None
 
     async def _publish(self, stream: Stream) -> None:
-        job, ring = self._admit(stream)
-        lane, decoder = Lane(job, resends=True), Decoder((job.run, job.rank, job.publisher), ring)
+        visit = self._admit(stream)
+        lane, decoder = Lane(visit.job, resends=True), Decoder(visit.job.origin, visit.ring)
         try:
-            await race(
-                partial(self._read_batches, stream, lane, decoder),
-                partial(self._keep_acknowledging, stream, lane),
-            )
+            with visit:
+                await race(
+                    partial(self._read_batches, stream, lane, decoder),
+                    partial(self._keep_acknowledging, stream, lane),
+                )
         except Error:
             await self._acknowledge_the_rest(stream, lane)
             raise
@@ -154,8 +176,8 @@ class NativeService:
             raise lane.error
 
     async def _pause(self, stream: Stream) -> None:
-        job, _ = self._admit(stream)
-        reader, event = native.TensorReader((job.run, job.rank, job.publisher)), None
+        job = self._admit(stream).job
+        reader, event = native.TensorReader(job.origin), None
         while event is None:
             part = await native.receive(stream, v1.Hold)
             event = reader.add(part.batch)

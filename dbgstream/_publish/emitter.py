@@ -187,18 +187,13 @@ class Emitter:
         if strength == BREAK and not may_wait:
             return None
         header, size = sample.describe(key.name, stamp.device, strength)
-        while not (has_room := link.outbox.reserve(size)) and (self._waits or stamp.flags & STRICT):
+        while not (seq := self._enqueue(link, key, sample, header, size, stamp)):
+            if not (self._waits or stamp.flags & STRICT):
+                link.outbox.drop(stamp.step)
+                break
             if not may_wait:
                 return None
             await self.on_loop(link.wait_for_room())
-        if has_room:
-            seq = self._enqueue(link, sample, header, size, stamp)
-            small = header.form == VALUE and size < SMALLEST
-            if small and type(sample.value) is np.ndarray and sample.value.dtype in dtypes.PLAIN:
-                key.last_array = header, sample.value.dtype
-        else:
-            seq = 0
-            link.outbox.drop(stamp.step)
         if strength != BREAK:
             return sample
         entry = header, seq, *stamp[1:4], sample.snapshot(header)
@@ -214,13 +209,22 @@ class Emitter:
         link.outbox.put_note(_EDIT, stamp.step, pack_note(where))
         return edited
 
-    def _enqueue(self, link: Link, sample: Sample, header: Header, size: int, stamp: _Stamp) -> int:
-        session = link.session
+    def _enqueue(
+        self, link: Link, key: Key, sample: Sample, header: Header, size: int, stamp: _Stamp
+    ) -> int:
+        """The entry's seq, or 0 if there is no room."""
+        session, outbox, value = link.session, link.outbox, sample.value
+        small = header.form == VALUE and size < SMALLEST
+        if small and type(value) is np.ndarray and value.dtype in dtypes.PLAIN:
+            key.last_array = header, value.dtype
+        seq = 0
         try:
-            data = sample.snapshot(header, session.ring)
-            if session.is_choosy:
-                session.check((header, 0, *stamp[1:4], data))
-        except BaseException:
-            link.outbox.unreserve(size)
-            raise
-        return link.outbox.put(header, *stamp[1:4], data, stamp.flags, reserved=True)
+            if outbox.reserve(sample, size):
+                data = sample.snapshot(header, session.ring)
+                if session.is_choosy:
+                    session.check((header, 0, *stamp[1:4], data))
+                seq = outbox.put(header, *stamp[1:4], data, stamp.flags, sample)
+        finally:
+            if not seq:
+                outbox.unreserve(sample)
+        return seq

@@ -86,7 +86,8 @@ class Link:
 
     def acknowledge(self, seq: int) -> None:
         self.outbox.acknowledge(seq)
-        self._stuck_since = self.failure = None
+        if seq or self.outbox.acknowledged == self.outbox.seq:  # names alone are no progress
+            self._stuck_since = self.failure = None
         self.changed.notify()
 
     def end(self) -> None:

@@ -140,7 +140,10 @@ class NativeSession(Session):
                     await race(partial(self._read_acks, stream), partial(self._write, stream))
             except RecordingError as error:  # rules and pauses go on while its disk is full
                 self._link.fail(error)
-                await asyncio.sleep(native.HEARTBEAT_SECONDS)
+            except (ProtocolError, LimitExceeded) as error:  # it would refuse that batch for ever
+                self._link.outbox.write_off_oldest()
+                self._link.fail(error)
+            await asyncio.sleep(native.HEARTBEAT_SECONDS)
 
     async def _write(self, stream: Stream) -> None:
         link, encoder = self._link, Encoder(ring=self.ring is not None)

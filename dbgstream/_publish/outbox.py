@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from .._core import limits
 from .._core.arrays import Bytes
+from .._core.errors import Closed
 from .._wire.batch import ENTRIES, PAYLOAD_BYTES
 from .._wire.entries import NOTE, Entry, Header, pack_note
 from .._wire.ring import Slot
@@ -36,14 +37,12 @@ class Counters:
 class Parcel:
     """Entries that travel as one batch."""
 
-    __slots__ = ("cost", "entries", "flags", "lost", "note_cost", "notes", "slots", "weight")
-
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.flags: dict[int, int] = {}  # by seq, where there are any
         self.lost: set[int] = set()
-        self.slots: list[Slot] = []
-        self.cost = self.weight = self.notes = self.note_cost = 0
+        self.slots: dict[int, Slot] = {}
+        self.count = self.cost = self.weight = self.notes = self.note_cost = 0
 
     @property
     def last_seq(self) -> int:
@@ -61,6 +60,7 @@ class Outbox:
         self._open = Parcel()
         self._sealed: deque[Parcel] = deque()
         self._in_flight: deque[Parcel] = deque()
+        self._claims: dict[object, int] = {}
         self._note_bytes = self._gap = self._gap_step = 0
         self._wake_at = math.inf
         self._abandoned = False
@@ -68,17 +68,19 @@ class Outbox:
     def has_room(self) -> bool:
         return self.queued_bytes < self.max_bytes
 
-    def reserve(self, size: int) -> bool:
+    def reserve(self, claim: object, size: int) -> bool:
         """Claims room before a tensor is copied, so that threads cannot overshoot together."""
         with self._lock:
             if self.queued_bytes >= self.max_bytes:
                 return False
+            self._claims[claim] = size + OVERHEAD
             self.queued_bytes += size + OVERHEAD
             return True
 
-    def unreserve(self, size: int) -> None:
+    def unreserve(self, claim: object) -> None:
+        """Does nothing if `put` has used the claim, or if it was never made."""
         with self._lock:
-            self.queued_bytes -= size + OVERHEAD
+            self.queued_bytes -= self._claims.pop(claim, 0)
 
     def put(
         self,
@@ -88,31 +90,45 @@ class Outbox:
         wall_time: float,
         data: Bytes | Slot,
         flags: int,
-        reserved: bool = False,
+        claim: object = None,
     ) -> int:
         """The entry's seq, or 0 if there is no room."""
         weight = size = len(data)
+        cost, is_note = size + OVERHEAD, header.form == NOTE
+        reserved = claim is not None
+        if reserved and type(data) is Slot:
+            weight = size // 4  # it stays out of the message, but the listener copies it
         with self._lock:
-            if not reserved:
-                if self.queued_bytes >= self.max_bytes:
-                    return 0
-                self.queued_bytes += size + OVERHEAD
-            elif type(data) is Slot:
-                weight = size // 4  # it stays out of the message, but the listener copies it
-            parcel = self._open
-            full = parcel.weight + weight > PAYLOAD_BYTES or len(parcel.entries) == ENTRIES
-            if full and parcel.entries:
-                self._sealed.append(parcel)
-                parcel = self._open = Parcel()
+            if reserved and self._abandoned:
+                raise Closed("the publisher is closed")
+            if not (reserved or is_note) and self.queued_bytes >= self.max_bytes:
+                return 0
+            while (parcel := self._open).count and (
+                parcel.weight + weight > PAYLOAD_BYTES or parcel.count == ENTRIES
+            ):
+                fresh = Parcel()
+                if parcel is self._open:
+                    self._open = fresh
+                    self._sealed.append(parcel)
+            # No call until the append: signal handlers, which may tap or raise, run at calls.
             self.seq = seq = self.seq + 1
-            parcel.entries.append((header, seq, step, iteration, wall_time, data))
-            parcel.cost += size + OVERHEAD
+            parcel.count += 1
+            parcel.cost += cost
             parcel.weight += weight
+            if reserved:
+                del self._claims[claim]
+            else:
+                self.queued_bytes += cost
+            if weight < size:
+                parcel.slots[seq] = data  # type: ignore[assignment]
             if flags:
                 parcel.flags[seq] = flags
-            if reserved and type(data) is Slot:
-                parcel.slots.append(data)
-            if parcel.cost < self._wake_at and not full:
+            if is_note:
+                parcel.notes += 1
+                parcel.note_cost += cost
+                self._note_bytes += cost
+            parcel.entries.append((header, seq, step, iteration, wall_time, data))
+            if parcel.cost < self._wake_at and not (self._sealed and self._wake_at < math.inf):
                 return seq
             self._wake_at = math.inf
         self.wake()
@@ -120,15 +136,9 @@ class Outbox:
 
     def put_note(self, header: Header, step: int, data: bytes) -> int:
         with self._lock:
-            if self._note_bytes >= _NOTE_ROOM and header is not _GAP:
+            if self._abandoned or (self._note_bytes >= _NOTE_ROOM and header is not _GAP):
                 return 0
-            cost = len(data) + OVERHEAD
-            self._note_bytes += cost
-            self.queued_bytes += cost
-            seq = self.put(header, step, -1, time.time(), data, 0, reserved=True)
-            self._open.notes += 1
-            self._open.note_cost += cost
-            return seq
+            return self.put(header, step, -1, time.time(), data, 0)
 
     def drop(self, step: int) -> None:
         with self._lock:
@@ -141,7 +151,7 @@ class Outbox:
     def mark_gap(self) -> None:
         """Tells the listener of the drops since the last time, at their place in the stream."""
         with self._lock:
-            if self._gap and not self._abandoned:
+            if self._gap:
                 count, self._gap = self._gap, 0
                 self.put_note(_GAP, self._gap_step, pack_note({"dropped": count}))
 
@@ -180,6 +190,13 @@ class Outbox:
                 chosen = parcel.entries[max(first - start, 0) : max(last - start + 1, 0)]
                 parcel.lost.update(entry[1] for entry in chosen if entry[0].form != NOTE)
 
+    def write_off_oldest(self) -> None:
+        with self._lock:
+            if self._in_flight:
+                last = self._in_flight[0].last_seq
+                self.write_off(self.acknowledged + 1, last)
+                self.acknowledge(last)
+
     def acknowledge(self, seq: int) -> None:
         with self._lock:
             self.acknowledged = max(self.acknowledged, seq)
@@ -190,7 +207,8 @@ class Outbox:
                 self.lost_strict += sum(parcel.flags.get(n, 0) & STRICT for n in parcel.lost)
                 self.queued_bytes -= parcel.cost
                 self._note_bytes -= parcel.note_cost
-                for slot in parcel.slots:
+                # After giving up, the listener may yet read the ring, so nothing is reused.
+                for slot in () if self._abandoned else parcel.slots.values():
                     slot.ring.release(slot)
             self.mark_gap()
 
@@ -201,7 +219,6 @@ class Outbox:
             while self.take():
                 pass
             self.write_off(self.acknowledged + 1, self.seq)
-            # The ring is not reused after this, so a listener that still reads it is safe.
             self.max_bytes = 0
             self.acknowledge(self.seq)
             return self.dropped - before

@@ -33,7 +33,8 @@ class Sample:
             except Unsupported as error:
                 if self._strict:
                     raise
-                self._problem = f"{UNSUPPORTED}: {error}"[: limits.NAME_BYTES // 4]
+                text = f"{UNSUPPORTED}: {error}"[: limits.NAME_BYTES // 4]
+                self._problem = text.encode(errors="replace").decode()
         return self._array
 
     def stats(self) -> Stats | None:
@@ -46,7 +47,10 @@ class Sample:
         key, array = (name.name, name.slot, name.op, device), self.array()
         if array is None:
             dtype, shape = frameworks.describe(self.value)
+            arrays.check_shape(shape or ())
             return Header(*key, dtype[:200], shape or (), entries.NOTHING, self._problem), 0
+        if not array.size:
+            arrays.check_shape(array.shape)
         if strength == STATS:
             header = Header(*key, self._dtype, array.shape, entries.STATS, STATS_ONLY)
             return header, entries.STATS_BYTES

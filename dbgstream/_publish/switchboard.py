@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from .._core import frameworks, limits
-from .._core.errors import InvalidArgument
+from .._core.errors import InvalidArgument, LimitExceeded
 from .._core.events import IDENTITY, Name, check_index, check_text
 from .._core.rules import SHUT, Gate
 from .._wire.entries import Header
@@ -145,6 +145,8 @@ def _checked(name: Name) -> Name:
         check_text(field, getattr(name, field))
     for source in name.inputs:
         check_text("an input", source)
+    if sum(map(len, name.inputs)) + len(name.inputs) > limits.CONTROL_MESSAGE_BYTES:
+        raise LimitExceeded(f"the inputs of {name.name!r} are past the control message size limit")
     slot, shape = check_index("slot", name.slot), name.shape
     if shape is not None:
         shape = tuple(-1 if size is None else check_index("a size", size, -1, 62) for size in shape)

@@ -53,7 +53,7 @@ class Ring:
             os.ftruncate(self.descriptor, _ALIGN + size)
             # A file that shrank under the listener's mapping would kill it with SIGBUS.
             fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
-            self.memory = mmap.mmap(self.descriptor, _ALIGN + size)
+            self.memory: mmap.mmap | bytearray = mmap.mmap(self.descriptor, _ALIGN + size)
         except BaseException:
             os.close(self.descriptor)
             raise
@@ -68,14 +68,16 @@ class Ring:
             index = next((i for i, (a, b) in enumerate(self._free) if b - a >= span), None)
             if index is None:
                 return None
-            start, end = self._free[index]
+            (start, end), memory = self._free[index], self.memory
             self._free[index : index + 1] = [(start + span, end)] if start + span < end else []
-        np.ndarray(array.shape, array.dtype, self.memory, start)[...] = array
+        np.ndarray(array.shape, array.dtype, memory, start)[...] = array
         return Slot(self, start, array.nbytes)
 
     def release(self, slot: Slot) -> None:
         start, end = slot.offset, slot.offset + _span(slot.size)
         with self._lock:
+            if not self.memory:
+                return
             first = last = bisect.bisect(self._free, (start, end))
             if last < len(self._free) and self._free[last][0] == end:
                 end, last = self._free[last][1], last + 1
@@ -84,7 +86,9 @@ class Ring:
             self._free[first:last] = [(start, end)]
 
     def close(self) -> None:
-        """The mapping goes with the last reference, since a thread may still be copying."""
+        """Lets go of the mapping instead of closing it, since a thread may still be copying."""
+        with self._lock:
+            self._free, self.memory = [], bytearray()
         os.close(self.descriptor)
 
 

@@ -51,7 +51,7 @@ _STATUSES: dict[type[errors.Error], Status] = {
     errors.Closed: Status.UNAVAILABLE,
     Unimplemented: Status.UNIMPLEMENTED,
 }
-_BY_NAME = {kind.__name__: kind for kind in _STATUSES}
+_BY_NAME = {kind.__name__: kind for kind in _STATUSES} | {"Closed": errors.Unavailable}
 _FOREIGN = {
     str(Status.UNIMPLEMENTED.value): Unimplemented,
     str(Status.UNAVAILABLE.value): errors.Unavailable,
