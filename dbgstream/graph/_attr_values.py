@@ -10,25 +10,13 @@ from .._core import arrays, dtypes
 from .._core.dtypes import Array
 from .._core.errors import ProtocolError, Unsupported
 from .._wire import proto
+from .._wire.listed_values import listed_values
 from .._wire.messages import parse, tf
 from ._kernel_def import dtype_code
 from ._op_def import Attr
 from ._values import StaticShape, as_shape, fully_known
 
 _CACHED_BYTES = 256
-# Where a tensor of each dtype lists its elements, and as what. Others use `int_val`.
-_TYPED_FIELDS = {
-    "float32": ("float_val", "f4"),
-    "float64": ("double_val", "f8"),
-    "complex64": ("scomplex_val", "f4"),
-    "complex128": ("dcomplex_val", "f8"),
-    "int64": ("int64_val", "i8"),
-    "uint32": ("uint32_val", "u4"),
-    "uint64": ("uint64_val", "u8"),
-    "bool": ("bool_val", "?"),
-    "float16": ("half_val", "u2"),
-    "bfloat16": ("half_val", "u2"),
-}
 
 
 def _read_dtype(code: int) -> str:
@@ -53,27 +41,7 @@ def _read_tensor(tensor: tf.TensorProto) -> Array:
         raise ProtocolError("a constant's shape is not known")
     if tensor.tensor_content and dtype != "string":
         return arrays.from_bytes(dtype, shape, tensor.tensor_content)
-    count, listed = arrays.check_shape(shape), _listed_elements(tensor, dtype)
-    arrays.check_size(count * listed.itemsize)
-    if len(listed) > max(count, 1):
-        raise ProtocolError(f"length {len(listed)} disagrees with shape {shape}")
-    if len(listed) == 1:
-        return np.broadcast_to(listed.reshape(()), shape)
-    return np.concatenate([listed, listed[-1:].repeat(count - len(listed))]).reshape(shape)
-
-
-def _listed_elements(tensor: tf.TensorProto, dtype: str) -> Array:
-    """At least one. The last stands for all that are left out, and zero for none at all."""
-    storage = dtypes.named(dtype).numpy
-    if storage is None or tensor.tensor_content:
-        raise Unsupported(f"a {dtype} constant in this form is not supported")
-    if dtype == "string":
-        return arrays.strings(tensor.string_val or [b""], (-1,))
-    field, element = _TYPED_FIELDS.get(dtype, ("int_val", storage.name))
-    data = tensor.float8_val or np.array(getattr(tensor, field)).astype(element).tobytes()
-    if len(data) % storage.itemsize:
-        raise ProtocolError(f"a {dtype} constant ends inside an element")
-    return np.frombuffer(data or bytes(storage.itemsize), storage)
+    return listed_values(tensor, dtype, shape)
 
 
 def _write_tensor(array: Array) -> tf.TensorProto:

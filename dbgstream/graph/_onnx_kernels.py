@@ -5,7 +5,7 @@ import ctypes
 import functools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ from ._kernels.layout import one_or_all
 from ._values import ARRAYS
 
 _SHAPES_KEPT = 4
+# What a model may spend on packed weights, which save a tenth of a transformer's time.
+_PACKED_THREADS, _PACKED_BYTES = 512, 256 << 20
 _THREADED_ELEMENTS = 1 << 14
 _COMPUTE_BOUND = re.compile("MatMul|Gemm|Conv|Einsum|Attention|LSTM|GRU|RNN|^(If|Loop|Scan)$")
 _NUMPY_HAS = {"bool", "string", "float", "double", "float16"} | {
@@ -38,8 +40,12 @@ class Sessions:
         shell.functions.extend(model.functions)
         self._shell = shell.SerializeToString()
         self._shared: dict[object, _Session] = {}
+        self._spare_threads, self._spare_bytes = _PACKED_THREADS, _PACKED_BYTES
 
-    def kernel(self, source: Any, inputs: Sequence[str], types: Sequence[Any]) -> "_Kernel":
+    def kernel(
+        self, source: Any, inputs: Sequence[str], types: Sequence[Any], constants: Sequence[Any]
+    ) -> Callable[..., Any]:
+        """`types` and `constants` have an entry for each input, or None."""
         node = onnx.NodeProto.FromString(source.SerializeToString())
         names = list(inputs)
         # Subgraphs refer to tensors by name, and a seeded node has a generator of its own.
@@ -50,7 +56,17 @@ class Sessions:
             node.output[:] = [name and f"out{index}" for index, name in enumerate(node.output)]
             node.name = node.doc_string = ""
             node.ClearField("metadata_props")
-        return _Kernel(self._shell, node.SerializeToString(), names, types, self._shared)
+        kernel = _Kernel(self._shell, node.SerializeToString(), names, types, self._shared)
+        if node.op_type == "MatMul" and len(constants) == 2 and self._affords(constants[1]):
+            return kernel.with_packed(constants[1])
+        return kernel
+
+    def _affords(self, weights: Any) -> bool:
+        if weights is None or weights.dtype != np.float32 or weights.size < _THREADED_ELEMENTS:
+            return False
+        self._spare_threads -= os.cpu_count() or 1
+        self._spare_bytes -= weights.nbytes
+        return self._spare_threads >= 0 and self._spare_bytes >= 0
 
 
 class _Kernel:
@@ -70,16 +86,24 @@ class _Kernel:
         self._shell, self._node, self._names, self._types = shell, node, names, types
         self._shared = shared
         self._shaped: dict[object, _Session] = {}
+        self._direct: dict[object, _Session] = {}  # proven, and for values that need no converting
 
     def __call__(self, *values: Any) -> Any:
-        feeds = dict(zip(self._names, map(_to_runtime, values), strict=True))
         large = sum([getattr(value, "size", 0) for value in values]) > _THREADED_ELEMENTS
+        kinds = (large, *[getattr(value, "dtype", None) for value in values])
+        if direct := self._direct.get(kinds):
+            arguments = zip(self._names, map(np.asarray, values), strict=True)
+            return one_or_all(direct.run(dict(arguments)))
+        feeds = dict(zip(self._names, map(_to_runtime, values), strict=True))
         key = (self._node, large, *map(_type_key, values, self._types))
         if not self._shaped:
             with contextlib.suppress(Exception):  # a real fault is raised again below
                 if key not in self._shared:
                     self._shared[key] = _Session(self._model(values), large)
-                return one_or_all(self._shared[key].run(feeds))
+                results = self._shared[key].run(feeds)
+                if all(isinstance(value, ARRAYS) and _is_native(value) for value in values):
+                    self._direct[kinds] = self._shared[key]
+                return one_or_all(results)
         key += tuple(getattr(value, "shape", None) for value in values)
         sizes = {name: feeds.pop(name) for name in list(feeds) if _spells_a_shape(feeds[name])}
         key += tuple(value.tobytes() for value in sizes.values())
@@ -87,6 +111,25 @@ class _Kernel:
         results = session.run(feeds)
         self._shaped = dict([*self._shaped.items(), (key, session)][-_SHAPES_KEPT:])
         return one_or_all(results)
+
+    def with_packed(self, weights: Any) -> Callable[..., Any]:
+        """For a MatMul: a session of its own lays the weights out once, not in every run."""
+
+        @functools.cache
+        def packed() -> _Session:
+            model = self._model([weights, weights])
+            name = model.graph.input.pop().name
+            stored = model.graph.initializer.add(name=name, dims=weights.shape)
+            stored.data_type, stored.data_location = stored.FLOAT, stored.EXTERNAL
+            stored.external_data.add(key="location", value=name)
+            return _Session(model, True, {name: weights})
+
+        def run(x: Any, y: Any) -> Any:
+            if y is not weights:  # fed or edited
+                return self(x, y)
+            return packed().run({self._names[0]: np.asarray(x)})[0]
+
+        return run
 
     def _model(self, values: Sequence[Any], sizes: dict[str, Any] | None = None) -> Any:
         """With `sizes`, which become constants, it is for inputs of just these shapes."""
@@ -117,7 +160,7 @@ def _share_one_arena() -> None:
 
 
 class _Session:
-    def __init__(self, model: Any, large: bool) -> None:
+    def __init__(self, model: Any, large: bool, external: dict[str, Any] | None = None) -> None:
         _share_one_arena()
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # errors are raised, and need no logging as well
@@ -126,19 +169,30 @@ class _Session:
         options.add_session_config_entry("session.use_env_allocators", "1")
         # Every session has its own threads. So they are few, and they rest between its runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        # In small blocks, so that no share of the work waits for a thread that wakes late.
+        options.add_session_config_entry("session.dynamic_block_base", "4")
         if not large:
             options.intra_op_num_threads = 1
         elif not _COMPUTE_BOUND.search(model.graph.node[0].op_type):
             options.intra_op_num_threads = min(4, os.cpu_count() or 1)
+        # Held, since the options refer to them without owning them.
+        self._external = list(
+            map(onnxruntime.OrtValue.ortvalue_from_numpy, (external or {}).values())
+        )
+        if external:
+            options.add_external_initializers(list(external), self._external)
         self._session = onnxruntime.InferenceSession(
             model.SerializeToString(), options, ["CPUExecutionProvider"]
         )
+        self._outputs = [output.name for output in self._session.get_outputs()]
         kinds = [output.type for output in self._session.get_outputs()]
+        self._numeric = all(x.startswith("tensor(") and "string" not in x for x in kinds)
         self._raw = any(x.startswith("tensor(") and x[7:-1] not in _NUMPY_HAS for x in kinds)
 
     def run(self, feeds: dict[str, Any]) -> list[Any]:
         if not self._raw:
-            return list(map(_from_runtime, self._session.run(None, feeds)))
+            results: list[Any] = self._session.run(self._outputs, feeds)
+            return results if self._numeric else list(map(_from_runtime, results))
         wrapped = {
             name: onnxruntime.OrtValue.ortvalue_from_numpy(x) if isinstance(x, np.ndarray) else x
             for name, x in feeds.items()
@@ -183,6 +237,10 @@ def _without_shapes(declared: Any) -> Any:
     return kind
 
 
+def _is_native(array: Any) -> bool:
+    return bool(array.dtype.isbuiltin == 1 and array.dtype != object)
+
+
 def _to_runtime(value: Any) -> Any:
     if not isinstance(value, ARRAYS):
         return value
@@ -190,7 +248,7 @@ def _to_runtime(value: Any) -> Any:
     if array.dtype == object:
         texts = [item.decode() if isinstance(item, bytes) else item for item in array.flat]
         return np.array(texts, object).reshape(array.shape)
-    if array.dtype.isbuiltin == 1:
+    if _is_native(array):
         return array
     # The dtypes of ml_dtypes go in and out as ONNX stores them: those under 8 bits are packed.
     tensor = onnx.numpy_helper.from_array(array)

@@ -16,6 +16,7 @@ from .._core.dtypes import Array
 from .._core.errors import Error, InvalidArgument, ProtocolError, Unsupported
 from .._core.events import check_text
 from ._graph import Graph
+from ._kernels.shapes import constant
 from ._nodes import Node, Output
 from ._onnx_kernels import Sessions, subgraphs
 from ._order import topological
@@ -185,7 +186,8 @@ class _Reader:
             a.name: onnx.helper.get_attribute_value(a) for a in source.attribute if a.type in _PLAIN
         }
         node = self.add(name, op, inputs, outputs, attrs)
-        node._kernel = self._sessions.kernel(source, inputs, list(map(self._types.get, inputs)))
+        types, constants = map(self._types.get, inputs), map(constant, node.inputs)
+        node._kernel = self._sessions.kernel(source, inputs, list(types), list(constants))
 
 
 _PLAIN = tuple(

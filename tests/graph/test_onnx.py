@@ -133,6 +133,20 @@ async def test_external_data_is_read_and_its_absence_is_named(write):
         Graph.load(path)
 
 
+async def test_large_weights_can_be_fed_although_their_node_has_packed_them(write):
+    import onnx
+
+    weights, x = np.arange(200 * 200, dtype="f").reshape(200, 200) % 7, np.ones((3, 200), "f")
+
+    def add_matrix(graph):
+        graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+
+    path = write("g (float[3, 200] x) => (float[3, 200] y) { y = MatMul(x, w) }", edit=add_matrix)
+    executor = Executor(Graph.load(path))
+    for feeds, sign in (({"x": x}, 1), ({"x": x, "w": -weights}, -1), ({"x": x}, 1)):
+        np.testing.assert_array_equal(await executor.run("y", feeds), sign * x @ weights)
+
+
 async def test_sparse_initializers_are_dense_constants(write):
     import onnx
 

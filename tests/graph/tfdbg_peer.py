@@ -57,7 +57,8 @@ def dump_loads_with_its_graph():
     device = loaded.dumped_tensor_data[0].device_name
     assert loaded.node_op_type("loop/body/inc", device) == "Add"
     assert loaded.node_inputs("out", device_name=device) == ["loop/Exit", "out/input_1"]
-    assert [run.output_names for run in loaded.core_metadata] == [["out:0"], ["if/Merge:0"]]
+    runs = {run.global_step: run.output_names for run in loaded.core_metadata}
+    assert runs == {0: ["out:0"], 1: ["if/Merge:0"]}
 
 
 def debug_ops_equal_tensorflows():
