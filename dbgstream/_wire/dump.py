@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-from .._core.errors import Error, LimitExceeded, NotFound
+from .._core.errors import Error, LimitExceeded, NotFound, ProtocolError, RecordingError
 from .._core.events import Item, Note, TensorEvent
 from . import debug_nodes, tfdbg
 from .batch import Message
@@ -19,12 +19,14 @@ _DEVICE = "_tfdbg_device_"
 _GRAPH = "_tfdbg_graph_"
 _METADATA = "_tfdbg_core_metadata_"
 _TIME = re.compile(r"_([0-9]+)(?:-([0-9]+))?$")
+_DEVICE_PART = re.compile(r"(device)_(.+)_([0-9]+)|(.+?)_(.+)")
 _BLOCK_BYTES = 4096
+_LATEST = 1 << 62
 
 
 def escape(part: str) -> str:
     """One safe part of a path. The event inside the file keeps the true name."""
-    safe = quote(part, safe=" !$&'()+,:;=@[]^{}")
+    safe = quote(part, safe=" !$&'()+,:;=>@[]^{}")
     if not safe.strip(".") or safe.startswith("_tfdbg_"):
         safe = "%" + safe
     if len(safe) > 150:
@@ -69,14 +71,17 @@ class DumpWriter:
             self._create(path, time, tfdbg.encode_metadata(metadata, time))
 
     def _create(self, stem: Path, time: int, message: Message) -> None:
-        size = -(-sum(map(len, message)) // _BLOCK_BYTES) * _BLOCK_BYTES
+        directories = [self._root / directory for directory in reversed(stem.parents[:-1])]
+        absent = list(itertools.takewhile(lambda path: not path.is_dir(), reversed(directories)))
+        size = (len(absent) + -(-sum(map(len, message)) // _BLOCK_BYTES)) * _BLOCK_BYTES
         if self._max_bytes is not None and self._written + size > self._max_bytes:
             raise LimitExceeded(f"{self._root} has reached its size cap of {self._max_bytes} bytes")
+        if absent or not directories:
+            self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for directory in reversed(absent):
+            directory.mkdir(mode=0o700, exist_ok=True)
         # Readers put events in order by the times in their file names.
-        self._latest = max(time, self._latest + 1)
-        self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for directory in reversed(stem.parents[:-1]):
-            (self._root / directory).mkdir(mode=0o700, exist_ok=True)
+        self._latest = max(min(time, _LATEST), self._latest + 1)
         for attempt in itertools.count():
             path = self._root / f"{stem}_{self._latest}{f'-{attempt}' if attempt else ''}"
             try:
@@ -109,7 +114,7 @@ def read_dump(
     step = 0
     for _, _, path in sorted(timed):
         try:
-            for item in tfdbg.Decoder(bare_graphs=True).decode(path.read_bytes()):
+            for item in _read_file(path):
                 if not isinstance(item, Note):
                     if not item.has_step:
                         item.event.step = step
@@ -127,6 +132,19 @@ def read_dump(
             on_error(type(error)(f"{path}: {error}"))
 
 
+def _read_file(path: Path) -> list[tfdbg.Tensor | Note]:
+    try:
+        items = tfdbg.Decoder(bare_graphs=True).decode(path.read_bytes())
+    except OSError as error:
+        raise RecordingError(error.strerror) from None
+    if not items:  # as the last file of a job that crashed may be
+        raise ProtocolError("truncated: the file holds no event")
+    return items
+
+
 def _device_of(directory: str) -> str:
-    parts = unquote(directory.removeprefix(_DEVICE)).split(",")
-    return "/".join(part.replace("_", ":", 2 if "device_" in part else 1) for part in parts)
+    def with_colons(part: str) -> str:
+        found = _DEVICE_PART.fullmatch(part)
+        return ":".join(filter(None, found.groups())) if found else part
+
+    return "/".join(map(with_colons, unquote(directory.removeprefix(_DEVICE)).split(",")))

@@ -5,16 +5,28 @@ import math
 import struct
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from .._core import arrays, dtypes, limits
 from .._core.arrays import Bytes, Shape
+from .._core.dtypes import Array, DType
 from .._core.errors import LimitExceeded, ProtocolError, Unsupported
-from .._core.events import OPAQUE, UNINITIALIZED, UNSUPPORTED, Note, TensorEvent, split_key
+from .._core.events import (
+    IDENTITY,
+    OPAQUE,
+    UNINITIALIZED,
+    UNSUPPORTED,
+    Note,
+    TensorEvent,
+    split_key,
+)
 from . import proto
 from .batch import Message
 from .entries import json_object
+from .listed_values import listed_values
+from .messages import parse, tf
 from .proto import BYTES, FIXED64, MANY, VARINT
 
 SERVICE = "/tensorflow.EventListener/"
@@ -22,13 +34,15 @@ CHUNK_BYTES = 4_096_000
 DISABLED, READ_ONLY, READ_WRITE = 1, 2, 3
 Key = tuple[str, int, str]  # name, slot, op
 
+_STRING = 7
 _DOUBLE = struct.Struct("<d")
 _EVENT = {1: FIXED64, 2: VARINT, 4: BYTES, 5: BYTES, 6: BYTES}
 _VALUE = {7: BYTES, 8: BYTES, 9: BYTES}
 _TENSOR = {1: VARINT, 2: BYTES, 4: BYTES, 8: MANY}
-# float_val and its like, packed. Debuggers never use them.
+# float_val and its like, packed. TensorFlow's debugger never uses them, but other clients may.
 _TYPED_VALUES = (5, 6, 7, 9, 10, 11, 12, 13, 16, 17, 18)
 _TENSOR_OR_TYPED = {**_TENSOR, **dict.fromkeys(_TYPED_VALUES, MANY)}
+_MOST_LISTED = 1 << 16  # betterproto reads them one by one, on the event loop
 
 
 def micros(seconds: float) -> int:
@@ -39,8 +53,8 @@ def _stamp(time: int) -> bytes:
     return b"\x09" + _DOUBLE.pack(time)
 
 
-def _nested(field: int, parts: Message) -> Message:
-    return [proto.head(field, sum(map(len, parts))), *parts]
+def _nested(number: int, parts: Message) -> Message:
+    return [proto.head(number, sum(map(len, parts))), *parts]
 
 
 def check_sendable(event: TensorEvent, chunked: bool = True) -> None:
@@ -69,12 +83,12 @@ def _contents(event: TensorEvent, limit: int) -> list[Message]:
     chunks: list[Message] = [[]]
     size = 0
     for item in event.value.flat:
-        field = proto.blob(8, item)
-        if chunks[-1] and size + len(field) > limit:
+        encoded = proto.blob(8, item)
+        if chunks[-1] and size + len(encoded) > limit:
             chunks.append([])
             size = 0
-        chunks[-1].append(field)
-        size += len(field)
+        chunks[-1].append(encoded)
+        size += len(encoded)
     return chunks
 
 
@@ -192,7 +206,7 @@ def _read_shape(data: bytes) -> tuple[Shape, int]:
 
 @lru_cache(maxsize=1 << 14)
 def _read_key(data: bytes) -> Key:
-    text = proto.text(data)
+    text = ":".join(proto.text(part) for part in data.rsplit(b":", 2))
     key = split_key(text)
     if key is None:
         raise ProtocolError(f"the watch key {text[:200]!r} is not name:slot:op")
@@ -206,30 +220,60 @@ def _small(data: Bytes, what: str) -> bytes:
     return bytes(data)
 
 
+@dataclass
+class _Partial:
+    form: tuple[object, ...]
+    pieces: dict[int, Any] = field(default_factory=dict)
+    size: int = 0
+
+
 class _Chunks:
     """The pieces of unfinished tensors and graphs on one stream, which may interleave."""
 
     def __init__(self) -> None:
-        self.open: dict[object, tuple[int, dict[int, Any]]] = {}
-        self._sizes: dict[object, int] = {}
+        self.open: dict[object, _Partial] = {}
+        self._size = 0
 
-    def add(self, key: object, index: int, count: int, piece: Any, size: int) -> list[Any] | None:
+    def add(
+        self, key: object, index: int, count: int, piece: Any, size: int, form: object = None
+    ) -> list[Any] | None:
+        """All the pieces, once they are here. They must agree on `count` and `form`."""
         if count > limits.CHUNKS:
             raise LimitExceeded(f"{count} chunks is past the chunk limit {limits.CHUNKS}")
-        expected, pieces = self.open.setdefault(key, (count, {}))
-        if count != expected or index >= count or index in pieces:
+        partial = self.open.setdefault(key, _Partial((count, form)))
+        if partial.form != (count, form) or index >= count or index in partial.pieces:
             raise ProtocolError(f"chunk {index} of {count} does not fit those of {key} so far")
         if len(self.open) > limits.UNFINISHED_CHUNKED:
             raise LimitExceeded(
                 f"the stream is past the limit of {limits.UNFINISHED_CHUNKED} unfinished tensors"
             )
-        self._sizes[key] = self._sizes.get(key, 0) + size
-        arrays.check_size(sum(self._sizes.values()))
-        pieces[index] = piece
-        if len(pieces) < count:
+        arrays.check_size(self._size + size)
+        self._size += size
+        partial.size += size
+        partial.pieces[index] = piece
+        if len(partial.pieces) < count:
             return None
-        del self.open[key], self._sizes[key]
-        return [pieces[number] for number in range(count)]
+        self._size -= self.open.pop(key).size
+        return [partial.pieces[number] for number in range(count)]
+
+    def size_of(self, key: object) -> int:
+        return self.open[key].size
+
+
+def _read_listed(data: Bytes, dtype: str, shape: Shape) -> tuple[Array | None, str | None]:
+    if math.prod(shape) > _MOST_LISTED or len(data) > 20 * _MOST_LISTED:
+        return None, f"{UNSUPPORTED}: more than {_MOST_LISTED} values outside tensor_content"
+    listed = listed_values(parse(tf.TensorProto, data), dtype, shape)
+    return arrays.from_bytes(dtype, shape, listed.tobytes()), None
+
+
+def _read_strings(pieces: list[Any], shape: Shape, count: int) -> Array:
+    items = [bytes(item) for piece in pieces for item in piece]
+    if len(items) != count:
+        raise ProtocolError(f"length {len(items)} disagrees with shape {shape} of strings")
+    value = arrays.strings(items, shape)
+    value.flags.writeable = False
+    return value
 
 
 class Tensor(NamedTuple):
@@ -239,10 +283,13 @@ class Tensor(NamedTuple):
 
 
 class Decoder:
-    """For one stream, or for dump files. Graphs and core metadata become notes."""
+    """For one stream, or for dump files. Graphs and core metadata become notes.
 
-    def __init__(self, bare_graphs: bool = False) -> None:
-        self._bare_graphs = bare_graphs
+    If it is `forgiving`, a tensor past a limit is no error: it has no value, and says why.
+    """
+
+    def __init__(self, bare_graphs: bool = False, forgiving: bool = False) -> None:
+        self._bare_graphs, self._forgiving = bare_graphs, forgiving
         self._chunks = _Chunks()
 
     @property
@@ -277,46 +324,64 @@ class Decoder:
             raise ProtocolError("a graph lacks its prefix HASH,DEVICE,TIME|INDEX|COUNT|") from None
         piece = data[len(label) + len(index) + len(count) + 3 :]
         pieces = self._chunks.add(label, position, total, piece, len(piece))
-        if pieces is None:
-            return []
-        return [Note("graph", {"device": device}, b"".join(pieces), wall_time=time / 1e6)]
+        if pieces is not None:
+            return [Note("graph", {"device": device}, b"".join(pieces), wall_time=time / 1e6)]
+        if self._chunks.size_of(label) > limits.GRAPH_BYTES:
+            raise LimitExceeded(f"a graph is past the graph size limit {limits.GRAPH_BYTES}")
+        return []
 
     def _tensor(self, data: Bytes, time: float, step: int | None) -> Tensor | None:
         found = proto.read(data, _VALUE, "tensor event")
-        key = _read_key(_small(found.get(7, b""), "a watch key"))
         plugin = _read_plugin(_small(found.get(9, b""), "a tensor's metadata"))
         tensor = proto.read(found.get(8, b""), _TENSOR_OR_TYPED, "tensor")
-        shape, count = _read_shape(_small(tensor.get(2, b""), "a shape"))
         code = tensor.get(1, 0) % 100  # references to variables are 100 higher
         dtype = dtypes.BY_CODE.get(code)
-        is_text = dtype is not None and dtype.name == "string"
-        pieces: Any = [tensor.get(8, ()) if is_text else tensor.get(4, b"")]
+        key = value = None
+        shape: Shape = ()
+        try:
+            key = _read_key(_small(found.get(7, b""), "a watch key"))
+            shape, count = _read_shape(_small(tensor.get(2, b""), "a shape"))
+            missing = _why_no_value(code, dtype, count)
+        except LimitExceeded as error:
+            if not self._forgiving:
+                raise
+            key = key or (str(found[7][:200], "utf-8", "replace") + "...", 0, IDENTITY)
+            missing = f"{UNSUPPORTED}: {error}"
+        is_text = code == _STRING
+        pieces: Any = [b"" if missing else tensor.get(8 if is_text else 4, b"")]
         if plugin.chunks > 1:
-            if dtype and dtype.numpy is not None:
-                arrays.check_size(count * dtype.numpy.itemsize)
-            where = plugin.device, key, time
-            pieces = self._chunks.add(where, plugin.index, plugin.chunks, pieces[0], len(data))
+            where, size = (plugin.device, key, time), 0 if missing else len(data)
+            pieces = self._chunks.add(
+                where, plugin.index, plugin.chunks, pieces[0], size, (code, shape)
+            )
             if pieces is None:
                 return None
-        value = missing = None
-        if dtype is None:
-            missing = f"{UNSUPPORTED}: TensorFlow dtype {code}" if code else UNINITIALIZED
-        elif dtype.numpy is None:
-            missing = OPAQUE
-        elif count and not any(pieces):
-            typed = not tensor.keys().isdisjoint(_TYPED_VALUES)
-            missing = f"{UNSUPPORTED}: values outside tensor_content" if typed else UNINITIALIZED
-        elif is_text:
-            items = [bytes(item) for piece in pieces for item in piece]
-            if len(items) != count:
-                raise ProtocolError(f"length {len(items)} disagrees with shape {shape} of {key[0]}")
-            value = arrays.strings(items, shape)
-            value.flags.writeable = False
-        else:
-            value = arrays.from_bytes(dtype.name, shape, b"".join(pieces))
+        if dtype and not missing:
+            if any(pieces) or not count:
+                value = (
+                    _read_strings(pieces, shape, count)
+                    if is_text
+                    else arrays.from_bytes(dtype.name, shape, b"".join(pieces))
+                )
+            elif not (tensor.get(4) or any(map(tensor.get, (8, *_TYPED_VALUES)))):
+                missing = UNINITIALIZED
+            elif is_text or plugin.chunks > 1 or 8 in tensor:
+                missing = f"{UNSUPPORTED}: its values are in the wrong field"
+            else:
+                value, missing = _read_listed(found[8], dtype.name, shape)
+        has_step = step is not None and step < 1 << 62  # and so not negative
         event = TensorEvent(
             *(*key, plugin.device, dtype.name if dtype else "", shape, missing),
-            *(plugin.run, plugin.rank, "", proto.signed(step or 0), plugin.iteration),
+            *(plugin.run, plugin.rank, "", (step or 0) * has_step, plugin.iteration),
             *(0, time / 1e6, value),
         )
-        return Tensor(event, plugin.gated, step is not None)
+        return Tensor(event, plugin.gated, has_step)
+
+
+def _why_no_value(code: int, dtype: DType | None, count: int) -> str | None:
+    if dtype is None:
+        return f"{UNSUPPORTED}: TensorFlow dtype {code}" if code else UNINITIALIZED
+    if dtype.numpy is None:
+        return OPAQUE
+    arrays.check_size(count * dtype.numpy.itemsize)
+    return None
