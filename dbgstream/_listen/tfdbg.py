@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import partial
 from weakref import WeakKeyDictionary
 
+import anyio
+
 from .._core import limits
 from .._core.arrays import Bytes
 from .._core.errors import Error, LimitExceeded, ProtocolError, Unavailable
@@ -26,13 +28,20 @@ from .workers import Workers
 
 log = logging.getLogger("dbgstream")
 
-_NUDGE_SECONDS = 1.0
+_NUDGE_SECONDS, _NEXT_NUDGE_SECONDS = 1.0, 0.002
+_LAST_RUN_SECONDS = 1.5
 _MOST_OWED = 256
 _MOST_HELD_GRAPHS = 1024
+_MOST_HELD_BYTES = 256 * limits.MIB
 # Past this a message may hold millions of strings, which would stall the event loop.
 _DECODED_IN_A_THREAD = 2 * limits.MIB
 _MESSAGE_COST = 8 * limits.KIB
 _PATH_NOTICE = "TensorFlow's gates and breakpoints do not work on a URL with a path"
+_NO_GRAPH_NOTICE = (
+    "it sent its graph before this listener started, so patterns open only the names that "
+    "have arrived since; watch others by their exact names"
+)
+_EAGER_NOTICE = "it sends tensors outside a session run, where gates and breakpoints do not work"
 
 
 class _JobState:
@@ -43,6 +52,7 @@ class _JobState:
         self.gates: dict[tfdbg.Key, Gate] = {}
         self.declared: dict[tfdbg.Key, Name] = {}  # in graphs, until their first tensor
         self.described: set[tfdbg.Key] = set()
+        self.has_graph = self.runs_overlap = False
 
 
 class TfdbgService:
@@ -102,12 +112,15 @@ class _EventStream:
 
     def __init__(self, service: TfdbgService, stream: Stream) -> None:
         self._service, self._hub, self._stream = service, service.hub, stream
-        self._decoder = tfdbg.Decoder()
+        # TensorFlow itself, whose run would fail with the stream.
+        self._is_tensorflow = "grpc-c++/" in stream.headers.get("user-agent", "")
+        self._is_ours = False
+        self._decoder = tfdbg.Decoder(forgiving=self._is_tensorflow)
         self._lane: Lane | None = None
         self._state = _JobState()
         self._talk = Conversation(self._state.book)
         self._has_gates = True
-        self._step = self._messages = 0
+        self._step = self._messages = self._runs = 0
         # Graphs come before the metadata that says whose they are.
         self._graphs: list[tuple[Note, list[tuple[Name, bool]]]] = []
         self._names: list[Name] = []
@@ -128,7 +141,7 @@ class _EventStream:
             await self._stream.send(owed if isinstance(owed, bytes) else b"")
         if self._lane:
             await self._lane.settle()
-            last_word = self._has_gates and self._talk.close_run(self._rules(), self._step)
+            last_word = self._has_gates and self._talk.close_run(self._rules(), self._gate_step)
             if last_word:
                 await self._stream.send(last_word)
             if self._lane.error:
@@ -137,11 +150,22 @@ class _EventStream:
     def _join(self, metadata: dict[str, object]) -> Job:
         if self._lane is None:
             job, self._state = self._service.meet(self._stream, metadata)
-            self._lane, self._talk = Lane(job, resends=False), Conversation(self._state.book)
-            self._has_gates = not metadata.get("grpc_path") or "publisher" in metadata
+            # TensorFlow's streams lack metadata only in eager mode, or where runs overlap.
+            continues = self._state.runs_overlap or not self._is_tensorflow
+            self._lane = Lane(job, resends=False)
+            self._talk = Conversation(self._state.book, continues)
+            self._is_ours = "publisher" in metadata
+            self._has_gates = self._is_ours or not metadata.get("grpc_path")
+            if not (metadata or continues or self._graphs):
+                job.notice(_EAGER_NOTICE)
             self._step = job.step
             job.connections += 1
         return self._lane.job
+
+    @property
+    def _gate_step(self) -> int | None:
+        """Our publisher does not wait for each step's gates, so `every` cannot shut them."""
+        return None if self._is_ours else self._step
 
     def _rules(self) -> RuleSet:
         rules = self._hub.rulebook.set_for_job(self._join({}))
@@ -155,6 +179,19 @@ class _EventStream:
             self._service.submit(self._lane, self._state, names, items)
 
     async def _read(self) -> None:
+        try:
+            await self._read_to_end()
+        except Unavailable:
+            if self._stream.lost or not (self._is_tensorflow and self._runs):
+                raise
+            # The listener is closing. A run that ends in time lives to meet the next one.
+            self._stream.interrupt(None)
+            with anyio.move_on_after(_LAST_RUN_SECONDS) as grace:
+                await self._read_to_end()
+            if grace.cancelled_caught:
+                raise
+
+    async def _read_to_end(self) -> None:
         message: Bytes | None
         while (message := await self._stream.receive()) is not None:
             burst = 0
@@ -198,24 +235,27 @@ class _EventStream:
             log.warning("dbgstream: cannot read a graph, so its gates stay shut: %s", error)
             names = []
         self._graphs.append((note, names))
-        if self._lane or len(self._graphs) > _MOST_HELD_GRAPHS:
+        held = sum(len(graph.blob) for graph, _ in self._graphs)
+        if self._lane or len(self._graphs) > _MOST_HELD_GRAPHS or held > _MOST_HELD_BYTES:
             self._adopt_graphs()
         self._owe(b"")
 
     def _adopt_graphs(self) -> list[tfdbg.Key]:
         keys = []
-        graphs, self._graphs = self._graphs, []
-        for note, names in graphs:
+        for note, names in self._graphs:
             job = self._join({})
+            self._state.has_graph = True
+            job.notices.pop(_NO_GRAPH_NOTICE, None)
             self._items.append(replace(note, step=self._step))
             for name, gated in names:
                 keys.append(key := (name.name, name.slot, name.op))
                 self._state.book.learn(key, gated)
-                if key not in self._state.described:
+                if key not in self._state.described and key in self._state.book.gated:
                     self._names.append(name)
                     self._state.declared[key] = name
                 if gated and not self._has_gates:
                     job.notice(_PATH_NOTICE)
+        self._graphs = []
         return keys
 
     def _on_metadata(self, note: Note) -> None:
@@ -224,9 +264,14 @@ class _EventStream:
         new_keys = self._adopt_graphs()
         self._items.append(replace(note, step=self._step))
         job.rules_version = self._hub.rulebook.version
-        self._owe(
-            self._talk.open_run(self._rules(), self._step, new_keys) if self._has_gates else b""
-        )
+        self._runs += 1
+        self._state.runs_overlap |= self._runs > 1
+        if not self._has_gates:
+            self._owe(b"")
+            return
+        if self._is_tensorflow and not self._state.has_graph:
+            job.notice(_NO_GRAPH_NOTICE)
+        self._owe(self._talk.open_run(self._rules(), self._gate_step, new_keys))
 
     def _on_tensor(self, tensor: tfdbg.Tensor) -> None:
         event, rules = tensor.event, self._rules()
@@ -238,11 +283,11 @@ class _EventStream:
         if key not in state.described:
             self._describe(key, event)
         gate = state.gates.get(key) or state.gates.setdefault(key, rules.gate(*key))
-        if self._has_gates and self._talk.awaits_reply(key):
+        if self._has_gates and self._talk.awaits_reply(key, not self._is_ours):
             breaking = gate.breaking_rules(event.step, lambda: event.stats)
             self._owe((event, breaking))
         # The job knows only open and shut, so the rest of a rule is applied here.
-        if gate is not SHUT and tensor.gated and state.book.gated.get(key):
+        if gate is not SHUT and tensor.gated and (self._is_ours or state.book.gated.get(key)):
             strength = gate.fixed or gate.decide(event.step, lambda: event.stats)
             if strength == CLOSED:
                 return
@@ -260,16 +305,22 @@ class _EventStream:
 
     async def _reply(self) -> None:
         # A client that has left is noticed by the reader, after all that it sent.
+        patience = _NUDGE_SECONDS
         while True:
             seen = self._messages
-            if await self._changed.until(lambda: self._owed, _NUDGE_SECONDS):
+            if await self._changed.until(lambda: self._owed, patience):
+                patience = _NUDGE_SECONDS
                 owed = self._owed[0]
                 reply = owed if isinstance(owed, bytes) else await self._pause(*owed)
                 self._owed.popleft()
                 self._changed.notify()
             elif seen == self._messages and self._talk.suspects:
                 reply = self._talk.nudge()
+                # There may be thousands more. A needless reply does harm only at a real pause.
+                if not self._talk.has_breakpoints:
+                    patience = _NEXT_NUDGE_SECONDS
             else:
+                patience = min(2 * patience, _NUDGE_SECONDS)
                 continue
             with suppress(Unavailable):
                 await self._stream.send(reply)
@@ -280,4 +331,4 @@ class _EventStream:
         with self._hub.holds.hold(job, event, rules, self._changed) as hold:
             await self._changed.until(lambda: hold.ended, self._hub.break_timeout)
         key = event.name, event.slot, event.op
-        return self._talk.leave_breakpoint(key, self._rules(), self._step)
+        return self._talk.leave_breakpoint(key, self._rules(), self._gate_step)
