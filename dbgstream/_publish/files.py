@@ -4,7 +4,7 @@ import threading
 
 import anyio
 
-from .._core.errors import Error
+from .._core.errors import RecordingError
 from .._core.events import TensorEvent
 from .._core.rules import VALUES, Gate, Trigger
 from .._wire import tfdbg
@@ -67,12 +67,14 @@ class FileSession(Session):
         link.on_loop(link.changed.notify)
 
     def _write(self, entry: Entry) -> None:
-        item, options = from_entry(entry), self._link.options
-        if isinstance(item, TensorEvent):
-            item.run, item.rank = options.run, options.rank
+        link = self._link
         try:
+            item = from_entry(entry)
+            if isinstance(item, TensorEvent):
+                item.run, item.rank = link.options.run, link.options.rank
             self._writer.write(item)
-        except (Error, OSError) as error:
-            reason = error.strerror if isinstance(error, OSError) else error
-            self._link.board.warn(f"dropping tensors for {self._link.address.url}: {reason}")
-            self._link.outbox.write_off(entry[1], entry[1])
+        except Exception as error:  # whatever it is, this thread must go on emptying the queue
+            reason = error.strerror if isinstance(error, OSError) else str(error)
+            link.failure = RecordingError(reason)  # for `Undelivered` to name
+            link.board.warn(f"dropping tensors for {link.address.url}: {reason}")
+            link.outbox.write_off(entry[1], entry[1])

@@ -16,7 +16,7 @@ import anyio
 from .._core import limits
 from .._core.dtypes import Array
 from .._core.errors import Error, LimitExceeded, ProtocolError, Unavailable
-from .._core.events import Name, Note, TensorEvent
+from .._core.events import Note, TensorEvent
 from .._core.rules import BREAK, SHUT, VALUES, Gate, Trigger
 from .._wire import debug_nodes, tfdbg
 from .._wire.batch import Message
@@ -27,7 +27,6 @@ from .._wire.tasks import race
 from .link import Link
 from .outbox import OVERHEAD, UNGATED
 from .session import HANDSHAKE_SECONDS, Session
-from .switchboard import Key
 
 _OPEN, _BREAKING = Gate([Trigger(VALUES)]), Gate([Trigger(BREAK)])
 
@@ -39,11 +38,12 @@ class TfdbgSession(Session):
         self._link, self._connection = link, connection
         self._gates: dict[tfdbg.Key, Gate] = {}
         self._backlog: deque[tuple[Entry, int]] = deque()
-        self._written = link.outbox.acknowledged
+        self._written = self._begun = link.outbox.acknowledged
+        self._overdue = self._abandoned = 0  # seqs that the job has given up waiting for
         self._replies = self._flushes_asked = self._flushes_done = self._flush_seq = 0
         self._flushes_closing = 0
         self._step = -1
-        self._has_new_names = True
+        self._names_sent = 0
         self._graphs: dict[str, bytes] = {}
         self._follows_steps = True
         self._half_closed = False
@@ -51,9 +51,6 @@ class TfdbgSession(Session):
 
     def gate(self, name: str, slot: int, op: str) -> Gate:
         return self._gates.get((name, slot, op), SHUT)
-
-    def announce(self, key: Key) -> None:
-        self._has_new_names = True
 
     def on_step(self) -> None:
         if self._follows_steps:
@@ -72,10 +69,18 @@ class TfdbgSession(Session):
 
     async def wait_for_gates(self, seq: int) -> None:
         self._follows_steps = False  # runs open the streams from now on
-        await self._wait_until_written(seq, self._link.options.connect_timeout)
+        if self._written >= self._overdue:  # a frozen listener costs one wait, not one a run
+            await self._wait_until_written(seq, self._link.options.connect_timeout)
+            if self._written < seq:
+                self._overdue = seq
 
     async def pause(self, entry: Entry, rules: list[int]) -> Array | None:
-        await self._wait_until_written(entry[1], self._link.options.break_timeout)
+        try:
+            await self._wait_until_written(entry[1], self._link.options.break_timeout)
+        finally:
+            if self._written < entry[1]:
+                self._abandoned = entry[1]
+                self._link.work.notify()
         return None
 
     async def _wait_until_written(self, seq: int, timeout: float) -> None:
@@ -95,10 +100,15 @@ class TfdbgSession(Session):
     def _is_flush_due(self) -> bool:
         return self._flushes_asked > self._flushes_done and self._written >= self._flush_seq
 
+    def _has_stepped(self) -> bool:
+        return self._follows_steps and self._step != self._link.board.step
+
     def _has_work(self) -> bool:
         self._refill()
-        stepped = self._follows_steps and self._step != self._link.board.step
-        return bool(self._backlog) or stepped or self._is_flush_due()
+        outbox = self._link.outbox
+        # Only the end of a stream makes room.
+        is_full = self._written > outbox.acknowledged and not outbox.has_room()
+        return bool(self._backlog) or is_full or self._has_stepped() or self._is_flush_due()
 
     async def _keep_streaming(self) -> None:
         link = self._link
@@ -108,12 +118,19 @@ class TfdbgSession(Session):
             try:
                 with self._connection.open(tfdbg.SERVICE + "SendEvents") as stream:
                     await race(partial(self._read, stream), partial(self._feed, stream))
-            except (ProtocolError, LimitExceeded):  # the server would refuse them again
+            except (ProtocolError, LimitExceeded) as error:
+                if self._begun < first:
+                    raise
+                # The server would refuse them again. It still holds the gates that it gave.
+                self._written = max(self._written, self._begun)
                 link.outbox.write_off(first, self._written)
                 link.outbox.acknowledge(self._written)
-                raise
-            self._flushes_done = self._flushes_closing
-            link.acknowledge(self._written)
+                if self._is_flush_due():
+                    self._flushes_done = self._flushes_asked
+                link.fail(error)
+            else:
+                self._flushes_done = self._flushes_closing
+                link.acknowledge(self._written)
 
     async def _read(self, stream: Stream) -> None:
         while (reply := await stream.receive()) is not None:
@@ -133,7 +150,7 @@ class TfdbgSession(Session):
     async def _feed(self, stream: Stream) -> None:
         await self._open(stream)
         link, size = self._link, 0
-        while size < link.options.max_bytes // 2:
+        while size <= link.options.max_bytes // 2:
             await link.work.until(self._has_work)
             if self._is_flush_due() or not self._backlog:
                 break
@@ -144,7 +161,8 @@ class TfdbgSession(Session):
             size += len(entry[5]) + OVERHEAD
             if not await self._send(stream, entry, flags):
                 break
-        is_flush = self._is_flush_due()
+        # After a step, a flush also waits for the gates in the next stream's first reply.
+        is_flush = self._is_flush_due() and not self._has_stepped()
         self._flushes_closing = self._flushes_asked if is_flush else self._flushes_done
         if is_flush:
             await self._send_graphs(stream)
@@ -176,31 +194,44 @@ class TfdbgSession(Session):
 
     async def _send_graphs(self, stream: Stream) -> None:
         board = self._link.board
-        if not self._has_new_names and self._graphs is board.graphs:
+        graphs = board.graphs
+        if len(board.keys) == self._names_sent and graphs is self._graphs:
             return
-        self._has_new_names, self._graphs = False, board.graphs
-        by_device: dict[str, list[Name]] = {}
-        for key in board.all_keys():
-            by_device.setdefault(key.name.device, []).append(key.name)
-        for device, names in by_device.items():
-            if graph := debug_nodes.with_gates(self._graphs.get(device, b""), names):
+        offered = [key.name for key in board.all_keys()]  # which only grows, at its end
+        devices = {name.device for name in offered[self._names_sent :]}
+        devices.update(d for d, graph in graphs.items() if graph is not self._graphs.get(d))
+        self._names_sent, self._graphs = len(offered), graphs
+        for device in sorted(devices):
+            names = [name for name in offered if name.device == device]
+            try:
+                graph = debug_nodes.with_gates(graphs.get(device, b""), names)
+            except Error as error:
+                board.warn(f"the declared graph is no GraphDef, so tfdbg gets only names: {error}")
+                graph = debug_nodes.with_gates(b"", names)
+            if graph:
                 now = tfdbg.micros(time.time())
                 await self._ask(stream, list(tfdbg.encode_graph(graph, device, now)))
 
-    async def _ask(
-        self, stream: Stream, messages: list[Message], timeout: float | None = None
-    ) -> bool:
-        """Replies have no ids: the answer is the first one after the last message."""
-        before = self._replies
+    async def _ask(self, stream: Stream, messages: list[Message], seq: int | None = None) -> bool:
+        """Replies have no ids: the answer is the first one after the last message.
+
+        For the tensor `seq` it waits only as long as a pause may last.
+        """
+        before, link = self._replies, self._link
         for message in messages:
             before = self._replies
             await stream.send(*message)
-        return await self._link.work.until(lambda: self._replies > before, timeout)
+        await link.work.until(
+            lambda: self._replies > before or self._abandoned == seq,
+            None if seq is None else link.options.break_timeout,
+        )
+        return self._replies > before
 
     async def _send(self, stream: Stream, entry: Entry, flags: int) -> bool:
         """False if a breakpoint went unanswered, so that replies are now out of step."""
         event, answered = from_entry(entry), True
         if isinstance(event, TensorEvent):
+            self._begun = event.seq
             stamp = tfdbg.micros(event.wall_time)
             # TensorFlow's server mixes up chunked strings that share a key and a time.
             if event.dtype == "string" and len(entry[5]) > tfdbg.CHUNK_BYTES // 2:
@@ -213,7 +244,7 @@ class TfdbgSession(Session):
                 self._link.outbox.write_off(event.seq, event.seq)
             else:
                 if self.gate(event.name, event.slot, event.op) is _BREAKING:
-                    answered = await self._ask(stream, messages, self._link.options.break_timeout)
+                    answered = await self._ask(stream, messages, event.seq)
                 else:
                     for message in messages:
                         await stream.send(*message)
