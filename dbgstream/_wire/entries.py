@@ -4,6 +4,7 @@ import json
 import math
 import struct
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 from .._core import arrays, limits
@@ -44,10 +45,12 @@ def pack_stats(s: Stats) -> bytes:
 
 def pack_note(data: Mapping[str, Any], blob: bytes = b"") -> bytes:
     try:
-        text = json.dumps(dict(data)).encode()
+        fields = dict(data)
+        text = json.dumps(fields).encode()
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidArgument(f"a note's data must be a mapping that fits JSON: {error}") from None
     _check_note_size(len(text))
+    _check_nesting(fields, "a note")
     return _LENGTH.pack(len(text)) + text + blob
 
 
@@ -56,16 +59,32 @@ def _check_note_size(size: int) -> None:
         raise LimitExceeded(f"a note of {size} bytes is past the note limit {limits.NOTE_BYTES}")
 
 
+def _check_nesting(fields: dict[str, Any], what: str) -> None:
+    """Otherwise the depth of each reader's stack would decide what it can read."""
+    level: list[Any] = [fields]
+    for _ in range(limits.NESTING):
+        members = (parent.values() if isinstance(parent, dict) else parent for parent in level)
+        level = [m for m in chain.from_iterable(members) if isinstance(m, (dict, list, tuple))]
+        if not level:
+            return
+    raise _too_deep(what)
+
+
+def _too_deep(what: str) -> LimitExceeded:
+    return LimitExceeded(f"{what} is past the nesting limit {limits.NESTING}")
+
+
 def json_object(data: Bytes, what: str) -> dict[str, Any]:
     _check_note_size(len(data))
     try:
         parsed = json.loads(bytes(data))
     except RecursionError:
-        raise LimitExceeded(f"{what} is past the nesting limit") from None
+        raise _too_deep(what) from None
     except ValueError as error:
         raise ProtocolError(f"{what} is not JSON: {error}") from None
     if not isinstance(parsed, dict):
         raise ProtocolError(f"{what} is not a JSON object")
+    _check_nesting(parsed, what)
     return parsed
 
 
@@ -106,6 +125,8 @@ def from_entry(entry: Entry) -> TensorEvent | Note:
         raise ProtocolError(f"length {len(data)} disagrees with the form of {header.name!r}")
     elif header.form == STATS:
         stats = Stats(*_STATS.unpack(data))
+        if not stats.nonfinite + stats.zeros <= stats.count < 1 << 63:
+            raise ProtocolError(f"the counts in the statistics of {header.name!r} are impossible")
     first = *header[:6], header.missing or None, *header[8:]
     return TensorEvent(
         *first, step, None if iteration < 0 else iteration, seq, wall_time, value, stats

@@ -1,6 +1,8 @@
 """Keeps a forked child from holding this process's sockets open, which would hide its death."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Protocol
 
 
@@ -9,6 +11,15 @@ class _HasDescriptor(Protocol):
 
 
 not_for_children: set[_HasDescriptor] = set()
+
+
+@contextmanager
+def kept_from_children(holder: _HasDescriptor) -> Iterator[None]:
+    not_for_children.add(holder)
+    try:
+        yield
+    finally:
+        not_for_children.discard(holder)
 
 
 def _disown() -> None:

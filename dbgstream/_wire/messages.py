@@ -1,7 +1,8 @@
 """The generated messages, and the checks that betterproto leaves out."""
 
+import math
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import betterproto2
 
@@ -32,7 +33,9 @@ for _module in (health, tf, v1):
 def parse(kind: type[M], data: Bytes) -> M:
     """Refuses what betterproto would misread, or take minutes or a deep stack to read."""
     try:
-        _check(kind, memoryview(data), 1)
+        # TensorFlow's messages come from the user's own files, and grow with the model.
+        allowance = math.inf if kind.__module__ == tf.__name__ else limits.FIELDS
+        _check(kind, memoryview(data), 1, allowance)
         return kind.parse(bytes(data))
     except IndexError:
         raise ProtocolError(f"truncated {kind.__name__}: it ends inside a field") from None
@@ -54,18 +57,30 @@ _WIRE_TYPES = {
 }
 
 
+class _Field(NamedTuple):
+    wires: frozenset[int] = frozenset(_WIRE_TYPES.values())
+    nested: Any = None  # its class, if it is a message
+    packs: bool = False
+
+
+_UNKNOWN = _Field()
+
+
 @cache
-def _layout(kind: Any) -> dict[int, tuple[set[int], Any]]:
-    """Per field number: the wire types it may have, and its class if it is a message."""
+def _layout(kind: Any) -> dict[int, _Field]:
     layout = {}
     for name, field in kind._betterproto.meta_by_field_name.items():
-        wires = {_WIRE_TYPES[field.proto_type]} | ({proto.BYTES} if field.repeated else set())
-        nested = field.proto_type in (betterproto2.TYPE_MESSAGE, betterproto2.TYPE_MAP)
-        layout[field.number] = wires, kind._betterproto.cls_by_field[name] if nested else None
+        wire = _WIRE_TYPES[field.proto_type]
+        packs = bool(field.repeated) and wire != proto.BYTES
+        is_nested = field.proto_type in (betterproto2.TYPE_MESSAGE, betterproto2.TYPE_MAP)
+        nested = kind._betterproto.cls_by_field[name] if is_nested else None
+        wires = frozenset({wire, proto.BYTES} if packs else {wire})
+        layout[field.number] = _Field(wires, nested, packs)
     return layout
 
 
-def _check(kind: Any, data: memoryview, depth: int) -> None:
+def _check(kind: Any, data: memoryview, depth: int, allowance: float) -> float:
+    """Returns what is left of the allowance of fields. Each packed byte may be one."""
     if depth > limits.NESTING:
         raise LimitExceeded(f"{kind.__name__} is past the nesting limit {limits.NESTING}")
     layout = _layout(kind)
@@ -73,7 +88,7 @@ def _check(kind: Any, data: memoryview, depth: int) -> None:
     while position < len(data):
         tag, start = proto.read_varint(data, position)
         field, wire = tag >> 3, tag & 7
-        wires, nested = layout.get(field, (_WIRE_TYPES.values(), None))
+        wires, nested, packs = layout.get(field, _UNKNOWN)
         if wire not in wires or field == 0:
             raise ProtocolError(f"malformed {kind.__name__}: field {field} has wire type {wire}")
         if wire in (proto.FIXED32, proto.FIXED64):
@@ -83,7 +98,11 @@ def _check(kind: Any, data: memoryview, depth: int) -> None:
             position = start + (number if wire == proto.BYTES else 0)
         if position > len(data):
             raise IndexError
+        allowance -= 1 + packs * (position - start)
+        if allowance < 0:
+            raise proto.too_many_fields(kind.__name__, limits.FIELDS)
         if nested:
-            _check(nested, data[start:position], depth + 1)
+            allowance = _check(nested, data[start:position], depth + 1, allowance)
         unknown += field not in layout
         proto.check_skipped(unknown, kind.__name__)
+    return allowance

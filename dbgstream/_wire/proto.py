@@ -1,5 +1,6 @@
 """Protobuf's wire format, for the messages that are too frequent for betterproto."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -68,8 +69,13 @@ def read_varint(data: Bytes, position: int) -> tuple[int, int]:
     raise ProtocolError("malformed message: a number is longer than 10 bytes")
 
 
-def read(data: Bytes, layout: Mapping[int, int], what: str) -> dict[int, Any]:
-    """The fields that `layout` lists with their kinds, as numbers and slices of `data`."""
+def read(
+    data: Bytes, layout: Mapping[int, int], what: str, most: int = sys.maxsize
+) -> dict[int, Any]:
+    """The fields that `layout` lists with their kinds, as numbers and slices of `data`.
+
+    A field may repeat `most` times: two bytes of it can cost two hundred to hold.
+    """
     found: dict[int, Any] = {}
     position, end, skipped = 0, len(data), 0
     value: Any
@@ -96,7 +102,10 @@ def read(data: Bytes, layout: Mapping[int, int], what: str) -> dict[int, Any]:
             if kind == wire and field not in found:
                 found[field] = value
             elif kind == MANY and wire == BYTES:
-                found.setdefault(field, []).append(value)
+                values = found.setdefault(field, [])
+                values.append(value)
+                if len(values) > most:
+                    raise too_many_fields(what, most)
             elif field == 0 or kind not in (None, wire):
                 raise ProtocolError(f"malformed {what}: field {field} has wire type {wire}")
             else:
@@ -109,6 +118,10 @@ def read(data: Bytes, layout: Mapping[int, int], what: str) -> dict[int, Any]:
     if position > end:
         raise ProtocolError(f"truncated {what}: it ends inside a field, after {end} bytes")
     return found
+
+
+def too_many_fields(what: str, most: int) -> LimitExceeded:
+    return LimitExceeded(f"{what} is past the field limit {most}")
 
 
 def check_skipped(count: int, what: str) -> None:
