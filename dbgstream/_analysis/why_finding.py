@@ -91,7 +91,11 @@ class Finding:
         lines = [f"Step {self.step}{rank}, in {where}: {self.summary}"]
         rows = [("defined at", self.source), ("called from", self.called_from)]
         rows.append(("first bad", str(self.tensor or self.name)))
-        for label, exhibits in (("input", self.inputs), ("parameter", self.parameters)):
+        groups = {"input": self.inputs, "parameter": self.parameters}
+        if not self.inputs:  # the loss and the optimizer have the evidence in their place
+            groups = {"given": self.evidence, **groups}
+        for label, group in groups.items():
+            exhibits = [exhibit for exhibit in group if exhibit.name != self.name]
             worst_first = sorted(exhibits, key=lambda e: not (e.stats and e.stats.nonfinite))
             rows += [(label, str(exhibit)) for exhibit in worst_first[:_SHOWN]]
             if len(exhibits) > _SHOWN:

@@ -98,7 +98,7 @@ def blame_forward(first: Probe, tape: Tape, habitual: set[str]) -> Verdict:
         call = walk.last_tainted(tape.roots)
         if call is None:
             summary = f"the loss is {word(first)}, though the model's output is not."
-            details = ["Look at the code that computes the loss, and at the targets."]
+            details = ["Unless that output is huge, look at the loss's code and at the targets."]
             if not tape.roots:
                 summary = f"the loss is {word(first)}, and no call of the model was seen."
                 details = [_COMPILED] if compiler_has_run() else []

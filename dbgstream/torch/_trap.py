@@ -130,6 +130,8 @@ class Trap:
         if not self._tape.roots:
             self._follow_step()
             self._hook_parameters(slots)
+        if self._suspended and not self._scaler and _graph_task() == -1 and _are_clean(slots):
+            self._count_skip()  # the job's own scaler has thrown the overflow away
         tensors = [output for output in outputs if isinstance(output, torch.Tensor)]
         self._tape.graphs += [tensor.grad_fn for tensor in tensors if tensor.grad_fn]
         if _graph_task() == -1 and not self._loss_is_scaled:
@@ -179,6 +181,10 @@ class Trap:
     @_locked
     def update_skipped(self) -> None:
         self.check()
+        self._count_skip()
+        self._start_over()
+
+    def _count_skip(self) -> None:
         self._skips += 1
         scale = self._scaler.get_scale() if self._scaler else None
         self._publisher.note("skipped", {"scale": scale, "in_a_row": self._skips})
@@ -189,7 +195,6 @@ class Trap:
             detail = f"{self._skips} steps in a row have been skipped{down}."
             self._alarm(self._suspended.with_detail(detail))
         self._suspended = None
-        self._start_over()
 
     @_locked
     def finish(self) -> None:
@@ -330,6 +335,12 @@ class _Seen(Hook):
         if gradient is not None:
             role = GRADIENT if self.call else PARAMETER_GRADIENT
             self.trap.gradient(self.name, role, self.call, gradient, self.hooked)
+
+
+def _are_clean(slots: list[Slot]) -> bool:
+    gradients = (slot.get().grad for slot in slots if takes_hooks(slot.get()))
+    held = (numbers_of(gradient) for gradient in gradients if gradient is not None)
+    return all(numbers is None or numbers.isfinite().all() for numbers in held)
 
 
 def _remove(handles: list[Any]) -> None:

@@ -284,6 +284,23 @@ def test_skipped_steps_that_persist_are_an_alarm(rig, trapped):
     assert len(rig.notes("trap")) == 1
 
 
+@pytest.mark.parametrize(("shrink", "alarms"), [(0.5, 0), (1, 1)])
+def test_a_scaler_of_the_jobs_own_is_treated_alike(rig, trapped, shrink, alarms):
+    model, optimizer = trapped(models.mlp())
+    scale = 2.0**30
+    for _ in range(40):
+        with torch.autocast("cpu", torch.float16):
+            loss = model(models.batch()).float().square().mean()
+        optimizer.zero_grad()
+        (loss * scale).backward()
+        if all(parameter.grad.div_(scale).isfinite().all() for parameter in model.parameters()):
+            optimizer.step()
+        else:
+            scale *= shrink
+    assert len(rig.notes("skipped")) > 10
+    assert len(rig.notes("trap")) == alarms
+
+
 def test_an_overflow_that_the_scaler_is_not_asked_about_is_an_alarm(rig, trapped):
     model, optimizer = trapped(models.mlp())
     with torch.autocast("cpu", torch.float16):
