@@ -136,16 +136,16 @@ class KernelCall:
         self._read = _reader([*sources, *controls])
         self._function = function
         count = len(sources)
-        if controls or not all(source.dtype in _STORAGE for source in node.inputs):
+        if controls or any(_storage(source.dtype) is None for source in node.inputs):
             self._function = lambda *values: function(*map(unwrapped, values[:count]))
 
     def blocking(self, inline: bool) -> Run:
         read, function, token = self._read, self._function, self._token
         limit = INLINE_ELEMENTS if inline else -1
-        single = len(self._targets) == 1 and self._node._dtypes[0] in _STORAGE
-        target, storage = (
-            (self._targets[0], _STORAGE[self._node._dtypes[0]]) if single else (0, DEAD)
-        )
+        # One numeric result of the right dtype is stored without more ado.
+        target, storage = 0, None
+        if len(self._targets) == 1 and self._node._dtypes[0] != "string":
+            target, storage = self._targets[0], _storage(self._node._dtypes[0])
 
         def run(regs: Registers, in_thread: bool = False) -> bool:
             values = read(regs)
@@ -160,7 +160,7 @@ class KernelCall:
                 result = function(*values)
             except Exception as error:
                 raise self._failure(error) from error
-            if isinstance(result, ARRAYS) and result.dtype is storage and storage is not _TEXT:
+            if isinstance(result, ARRAYS) and result.dtype is storage:
                 regs[target] = result
                 regs[token] = LIVE
             else:
@@ -200,8 +200,8 @@ class KernelCall:
         return InvalidArgument(f"{failed}: {type(error).__name__}: {error}")
 
 
-_STORAGE = {name: dtype.numpy for name, dtype in dtypes.BY_NAME.items() if dtype.numpy is not None}
-_TEXT = _STORAGE["string"]
+def _storage(dtype: str) -> np.dtype[Any] | None:
+    return dtypes.named(dtype).numpy if dtype else None
 
 
 def unwrapped(value: Any) -> Any:
@@ -210,7 +210,8 @@ def unwrapped(value: Any) -> Any:
 
 def _conformed(value: Any, dtype: str) -> Any:
     """A result in its declared dtype. NumPy widens freely, so within a family it is cast."""
-    if dtype not in _STORAGE:
+    storage = _storage(dtype)
+    if storage is None:
         # An ONNX model need not say what an inner tensor is.
         return value if not dtype and isinstance(value, ARRAYS) else Opaque(value)
     if value is None:
@@ -219,4 +220,4 @@ def _conformed(value: Any, dtype: str) -> Any:
     whole_number = family(found) == "int" and not hasattr(value, "dtype")
     if family(found) != family(dtype) and not (whole_number and family(dtype) == "float"):
         raise InvalidArgument(f"the kernel returned {found}, not {dtype}")
-    return scalar_form(array.astype(_STORAGE[dtype], copy=False))
+    return scalar_form(array.astype(storage, copy=False))
