@@ -168,9 +168,8 @@ class SyncPublisher(BasePublisher):
         """Queues `value`, waiting for the connection and for room, or raises."""
         call = Call(name, slot, op, device, iteration, wall_time, step, gated, urls)
         flags = STRICT if gated else STRICT | UNGATED
-        if wall_time is urls is None and self._emitter.offer(
-            name, value, slot, op, device, iteration, step, flags
-        ):
+        plain = wall_time is None and urls is None
+        if plain and self._emitter.offer(name, value, slot, op, device, iteration, step, flags):
             return value
         result: T = _complete(self._emitter.publish(call, value))
         return result

@@ -1,0 +1,77 @@
+"""Sets up a virtual environment in this checkout, and then does one job in it.
+
+demo [ARGUMENTS]             install dbgstream and run `dbgstream demo`
+test [--peers] [ARGUMENTS]   run pytest; --peers first installs TensorFlow, PyTorch, JAX and ONNX
+lint                         ruff, mypy, import-linter, and whether generated code is stale
+bench [GROUPS]               run the benchmarks, with the peers
+"""
+
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+ENVIRONMENT = ROOT / os.environ.get("VENV", ".venv")
+
+
+def run(program, *arguments):
+    try:
+        code = subprocess.run([ENVIRONMENT / "bin" / program, *arguments], cwd=ROOT).returncode
+    except KeyboardInterrupt:
+        code = 130
+    if code:
+        sys.exit(code)
+
+
+def install(extras=""):
+    print(f"Installing into {ENVIRONMENT}", file=sys.stderr)
+    if not (ENVIRONMENT / "bin/pip").exists():
+        venv.create(ENVIRONMENT, with_pip=True, symlinks=True)
+    pip = "python", "-m", "pip", "install", "--quiet", "--disable-pip-version-check"
+    if "peers" in extras:
+        run(*pip, "torch==2.13.0")  # first, or another package picks the version
+    run(*pip, "--editable", f".{extras}")
+
+
+def demo(*arguments):
+    install()
+    run("dbgstream", "demo", *arguments)
+
+
+def test(*arguments):
+    install("[test,peers]" if "--peers" in arguments else "[test]")
+    rest = [argument for argument in arguments if argument != "--peers"]
+    run(
+        "python",
+        "-m",
+        "pytest",
+        "--numprocesses=auto",
+        "--maxprocesses=4",
+        "--dist=loadfile",
+        *rest,
+    )
+
+
+def lint():
+    install("[test,lint]")
+    run("ruff", "check")
+    run("ruff", "format", "--check")
+    run("mypy")
+    run("lint-imports")
+    run("python", "scripts/generate_protos.py", "--check")
+
+
+def bench(*groups):
+    install("[test,peers]")
+    run("python", "-m", "benchmarks", *groups)
+
+
+if __name__ == "__main__":
+    jobs = {job.__name__: job for job in (demo, test, lint, bench)}
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit("dbgstream needs Python 3.11 or later")
+    if len(sys.argv) < 2 or sys.argv[1] not in jobs:
+        sys.exit(__doc__)
+    jobs[sys.argv[1]](*sys.argv[2:])
