@@ -5,6 +5,7 @@ After adding to the API: python -m tests.test_api > tests/public_api.txt
 
 import importlib
 import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -34,7 +35,8 @@ def describe_class(path, kind):
         return
     yield path + ("" if kind.__name__ in MADE_BY_DBGSTREAM else signature(kind))
     inherited = {name for base in kind.__mro__ if is_foreign(base) for name in vars(base)}
-    for name in sorted({*dir(kind), *getattr(kind, "__dataclass_fields__", ())} - inherited):
+    assigned = getattr(kind, "__dataclass_fields__", None) or attributes_set_by(kind.__init__)
+    for name in sorted({*dir(kind), *assigned} - inherited):
         if name in PROTOCOLS:
             yield f"{path}.{name}"
         elif not name.startswith("_"):
@@ -47,6 +49,11 @@ MADE_BY_DBGSTREAM = {
     *("Attachment", "Breakpoints", "JobStatus", "LoopContext", "Node", "Pause", "PauseStatus"),
     *("RunInfo", "Status", "Subscription", "SyncPublisher", "Tensors"),
 }
+
+
+def attributes_set_by(constructor):
+    source = inspect.getsource(constructor) if inspect.isfunction(constructor) else ""
+    return re.findall(r"self\.(\w+)(?=[:,]| =)", source)
 
 
 def is_foreign(kind):
