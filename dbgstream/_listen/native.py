@@ -176,6 +176,7 @@ class NativeService:
             raise lane.error
 
     async def _pause(self, stream: Stream) -> None:
+        stream.limit = limits.CONTROL_MESSAGE_BYTES
         job = self._admit(stream).job
         reader, event = native.TensorReader(job.origin), None
         while event is None:

@@ -20,6 +20,7 @@ from .outbox import STRICT, UNGATED
 log = logging.getLogger("dbgstream")
 T = TypeVar("T")
 P = ParamSpec("P")
+_INSIDE = "the publisher cannot wait inside one of its calls"
 
 
 class SyncPublisher(BasePublisher):
@@ -55,16 +56,22 @@ class SyncPublisher(BasePublisher):
                 self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
 
+    def _is_in_the_senders_way(self) -> bool:
+        """A signal handler or a finalizer may run in their thread, or under a lock they need."""
+        locks: list[Any] = [self._board.lock]
+        for link in self._board.links:
+            locks += [link.outbox.lock, ring.lock] if (ring := link.ring) else [link.outbox.lock]
+        return threading.current_thread() is self._thread or any(k._is_owned() for k in locks)
+
     def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        elsewhere = os.getpid() != self._options.pid or threading.current_thread() is self._thread
         future = None
-        if not elsewhere:
+        if os.getpid() == self._options.pid and not self._is_in_the_senders_way():
             with self._submitting:
                 if not self._stopping:
                     future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         if future is None:
             coroutine.close()
-            raise Closed(self._emitter.closed or "the publisher cannot wait in its own thread")
+            raise Closed(self._emitter.closed or _INSIDE)
         try:
             return future.result()
         except CancelledError:
@@ -95,6 +102,9 @@ class SyncPublisher(BasePublisher):
 
     def _finish(self, raises: bool) -> None:
         if self._emitter.closed:
+            return
+        if self._is_in_the_senders_way():
+            self._board.warn(f"{_INSIDE}, so it closes at exit instead")
             return
         self._pass_barriers()
         atexit.unregister(self._close_quietly)

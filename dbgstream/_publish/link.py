@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from .._core.errors import Closed, ConnectTimeout, Error, Unauthorized, Unavailable, Unsupported
 from .._wire.addresses import Address
+from .._wire.ring import Ring
 from .._wire.tasks import Signal
 from .options import Options
 from .outbox import Outbox
@@ -25,6 +26,7 @@ class Link:
         self.address, self.options, self.board = address, options, board
         self.outbox = Outbox(options.max_bytes, self.wake)
         self.session = _OFFLINE
+        self.ring: Ring | None = None
         self.failure: Error | None = None
         self.tried = self.ended = False
         # The sender waits on `work`, and everyone else on `changed`.

@@ -18,7 +18,6 @@ from .._wire.batch import Encoder, encode_names
 from .._wire.connection import Connection
 from .._wire.entries import Entry
 from .._wire.messages import parse, v1
-from .._wire.ring import Ring
 from .._wire.stream import Stream
 from .._wire.tasks import breathe, race
 from .link import Link
@@ -34,9 +33,9 @@ _STEP = Trigger(BREAK)
 
 
 class NativeSession(Session):
-    def __init__(self, link: Link, control: Connection, ring: Ring | None, lingers: bool) -> None:
+    def __init__(self, link: Link, control: Connection, lingers: bool) -> None:
         self._link, self._control, self._lingers = link, control, lingers
-        self.ring = ring
+        self.ring = link.ring
         self._ticket: dict[str, str] = {}
         self._by_id: dict[int, ActiveRule] = {}
         self._rules = RuleSet()
@@ -205,6 +204,7 @@ class NativeSession(Session):
         return None
 
     async def _hold(self, stream: Stream, entry: Entry, rules: list[int]) -> Array | None:
+        stream.limit = limits.CONTROL_MESSAGE_BYTES
         fired = bytes(v1.Hold(rules=rules))
         for message in native.wrap_tensor(entry, 1):
             await stream.send(*message, fired)

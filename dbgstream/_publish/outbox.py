@@ -20,6 +20,8 @@ from .._wire.ring import Slot
 STRICT, UNGATED = 1, 2
 # What an entry's Python objects take, so that empty tensors fill the queue too.
 OVERHEAD = 240
+# An entry that claims its room has a header of its own too.
+_CLAIM_OVERHEAD = OVERHEAD + 300
 # Notes have room of their own: a report must not be lost behind the tensors it is about.
 _NOTE_ROOM = 8 * limits.MIB
 _GAP = Header("gap", form=NOTE)
@@ -56,7 +58,7 @@ class Outbox:
         self.queued_bytes = self.seq = self.acknowledged = 0
         self.sent = self.dropped = self.lost_strict = 0
         # Reentrant: a signal handler or a finalizer may tap in the middle of a tap.
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._open = Parcel()
         self._sealed: deque[Parcel] = deque()
         self._in_flight: deque[Parcel] = deque()
@@ -70,16 +72,16 @@ class Outbox:
 
     def reserve(self, claim: object, size: int) -> bool:
         """Claims room before a tensor is copied, so that threads cannot overshoot together."""
-        with self._lock:
+        with self.lock:
             if self.queued_bytes >= self.max_bytes:
                 return False
-            self._claims[claim] = size + OVERHEAD
-            self.queued_bytes += size + OVERHEAD
+            self._claims[claim] = size + _CLAIM_OVERHEAD
+            self.queued_bytes += size + _CLAIM_OVERHEAD
             return True
 
     def unreserve(self, claim: object) -> None:
         """Does nothing if `put` has used the claim, or if it was never made."""
-        with self._lock:
+        with self.lock:
             self.queued_bytes -= self._claims.pop(claim, 0)
 
     def put(
@@ -94,11 +96,11 @@ class Outbox:
     ) -> int:
         """The entry's seq, or 0 if there is no room."""
         weight = size = len(data)
-        cost, is_note = size + OVERHEAD, header.form == NOTE
-        reserved = claim is not None
+        reserved, is_note = claim is not None, header.form == NOTE
+        cost = size + (_CLAIM_OVERHEAD if reserved else OVERHEAD)
         if reserved and type(data) is Slot:
             weight = size // 4  # it stays out of the message, but the listener copies it
-        with self._lock:
+        with self.lock:
             if reserved and self._abandoned:
                 raise Closed("the publisher is closed")
             if not (reserved or is_note) and self.queued_bytes >= self.max_bytes:
@@ -135,13 +137,13 @@ class Outbox:
         return seq
 
     def put_note(self, header: Header, step: int, data: bytes) -> int:
-        with self._lock:
+        with self.lock:
             if self._abandoned or (self._note_bytes >= _NOTE_ROOM and header is not _GAP):
                 return 0
             return self.put(header, step, -1, time.time(), data, 0)
 
     def drop(self, step: int) -> None:
-        with self._lock:
+        with self.lock:
             self.dropped += 1
             self._gap += 1
             self._gap_step = step
@@ -150,7 +152,7 @@ class Outbox:
 
     def mark_gap(self) -> None:
         """Tells the listener of the drops since the last time, at their place in the stream."""
-        with self._lock:
+        with self.lock:
             if self._gap:
                 count, self._gap = self._gap, 0
                 self.put_note(_GAP, self._gap_step, pack_note({"dropped": count}))
@@ -159,7 +161,7 @@ class Outbox:
 
     def take(self) -> Parcel | None:
         """The next parcel to send. After None, the next entry calls `wake`."""
-        with self._lock:
+        with self.lock:
             if self._sealed:
                 parcel = self._sealed.popleft()
             elif self._open.entries:
@@ -172,33 +174,33 @@ class Outbox:
 
     def holds(self, size: int) -> bool:
         """Whether that many bytes are unsent. After False, reaching it calls `wake`."""
-        with self._lock:
+        with self.lock:
             self._wake_at = size
             return bool(self._sealed) or self._open.cost >= size
 
     def rewind(self) -> None:
         """Makes everything that is unacknowledged unsent again."""
-        with self._lock:
+        with self.lock:
             self._sealed.extendleft(reversed(self._in_flight))
             self._in_flight.clear()
 
     def write_off(self, first: int, last: int) -> None:
         """Marks the tensors with these seqs to be counted as dropped, not as sent."""
-        with self._lock:
+        with self.lock:
             for parcel in self._in_flight:
                 start = parcel.entries[0][1]
                 chosen = parcel.entries[max(first - start, 0) : max(last - start + 1, 0)]
                 parcel.lost.update(entry[1] for entry in chosen if entry[0].form != NOTE)
 
     def write_off_oldest(self) -> None:
-        with self._lock:
+        with self.lock:
             if self._in_flight:
                 last = self._in_flight[0].last_seq
                 self.write_off(self.acknowledged + 1, last)
                 self.acknowledge(last)
 
     def acknowledge(self, seq: int) -> None:
-        with self._lock:
+        with self.lock:
             self.acknowledged = max(self.acknowledged, seq)
             while self._in_flight and self._in_flight[0].last_seq <= seq:
                 parcel = self._in_flight.popleft()
@@ -214,7 +216,7 @@ class Outbox:
 
     def abandon(self) -> int:
         """Counts all that is unacknowledged as dropped, and returns how many tensors that is."""
-        with self._lock:
+        with self.lock:
             self._abandoned, before = True, self.dropped
             while self.take():
                 pass

@@ -28,16 +28,15 @@ async def serve(link: Link, lingers: bool) -> None:
     if link.address.scheme == "file":
         await FileSession(link).run()
         return
-    ring = None
     if link.options.shared_memory and link.address.is_local and link.options.protocol != "tfdbg":
         with suppress(OSError):  # the socket carries everything
-            ring = Ring(min(2 * link.options.max_bytes, _LARGEST_RING))
+            link.ring = Ring(min(2 * link.options.max_bytes, _LARGEST_RING))
     try:
         delays = backoff()
         while True:
             started = time.monotonic()
             try:
-                await _connect_once(link, ring, lingers)
+                await _connect_once(link, lingers)
             except Error as error:
                 link.fail(error)
             except Exception as error:
@@ -49,8 +48,8 @@ async def serve(link: Link, lingers: bool) -> None:
                 delays = backoff()
             await asyncio.sleep(next(delays))
     finally:
-        if ring:
-            ring.close()
+        if link.ring:
+            link.ring.close()
 
 
 async def _dial(link: Link) -> Connection:
@@ -60,11 +59,11 @@ async def _dial(link: Link) -> Connection:
     raise Unavailable(f"{link.address.target} did not answer")
 
 
-async def _connect_once(link: Link, ring: Ring | None, lingers: bool) -> None:
+async def _connect_once(link: Link, lingers: bool) -> None:
     with await _dial(link) as connection:
         if link.options.protocol != "tfdbg":
             try:
-                await NativeSession(link, connection, ring, lingers).run(partial(_dial, link))
+                await NativeSession(link, connection, lingers).run(partial(_dial, link))
             except Unimplemented:
                 if link.options.protocol == "native":
                     raise Unimplemented("the listener does not speak the native protocol") from None

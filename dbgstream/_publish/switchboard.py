@@ -143,6 +143,8 @@ def _checked(name: Name) -> Name:
     check_text("a name", name.name)
     for field in ("op", "device", "dtype", "kind"):
         check_text(field, getattr(name, field))
+    if len(name.inputs) > limits.FIELDS:
+        raise LimitExceeded(f"the inputs of {name.name!r} are past the field limit {limits.FIELDS}")
     for source in name.inputs:
         check_text("an input", source)
     if sum(map(len, name.inputs)) + len(name.inputs) > limits.CONTROL_MESSAGE_BYTES:

@@ -152,7 +152,7 @@ class Decoder:
 
     def decode(self, message: Bytes) -> tuple[list[Name], list[TensorEvent | Note]]:
         """Values own their memory: none is a view of the message or of the ring."""
-        found = proto.read(memoryview(message), _BATCH, "batch")
+        found = proto.read(memoryview(message), _BATCH, "batch", limits.FIELDS)
         self.dropped = found.get(12, self.dropped)
         payload = found.get(11, b"")
         if self._unfinished:
@@ -168,7 +168,7 @@ class Decoder:
         return names, self._read_entries(found, payload)
 
     def _read_header(self, data: Bytes) -> tuple[Header, int, Any, tuple[Any, ...]]:
-        found = proto.read(bytes(data), _HEADER, "header")
+        found = proto.read(bytes(data), _HEADER, "header", limits.TENSOR_RANK)
         origin = self._origin or (
             proto.text(found.get(9, b"")),
             found.get(10, 0),
@@ -185,7 +185,7 @@ class Decoder:
         return header, count * storage.itemsize, storage, (*header[:6], None, *origin)
 
     def _read_name(self, data: Bytes) -> Name:
-        found = proto.read(bytes(data), _NAME, "name")
+        found = proto.read(bytes(data), _NAME, "name", limits.FIELDS)
         name, slot, op, device, dtype, shape = _read_description(found)
         if len(shape) > limits.TENSOR_RANK:
             arrays.check_shape(shape)
@@ -196,6 +196,8 @@ class Decoder:
 
     def _read_columns(self, found: dict[int, Any]) -> list[Sequence[Any]]:
         count = sum(map(len, found.get(4, ()))) // 4
+        if count > limits.FIELDS:
+            raise proto.too_many_fields("batch", limits.FIELDS)
         columns: list[Sequence[Any]] = []
         for field, code in _COLUMNS.items():
             data = b"".join(found.get(field, ()))

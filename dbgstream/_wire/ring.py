@@ -59,23 +59,26 @@ class Ring:
             raise
         self.memory[:_SECRET_BYTES] = self.secret = secrets.token_bytes(_SECRET_BYTES)
         self._free = [(_ALIGN, _ALIGN + size)]
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
 
     def store(self, array: Array) -> Slot | None:
         """Copies a numeric array in, unless there is no room."""
         span = _span(array.nbytes)
-        with self._lock:
-            index = next((i for i, (a, b) in enumerate(self._free) if b - a >= span), None)
-            if index is None:
+        with self.lock:
+            # No call between finding the space and taking it: a signal handler may store too.
+            for index, (start, end) in enumerate(self._free):
+                if start + span <= end:
+                    rest = [(start + span, end)] if start + span < end else []
+                    self._free[index : index + 1], memory = rest, self.memory
+                    break
+            else:
                 return None
-            (start, end), memory = self._free[index], self.memory
-            self._free[index : index + 1] = [(start + span, end)] if start + span < end else []
         np.ndarray(array.shape, array.dtype, memory, start)[...] = array
         return Slot(self, start, array.nbytes)
 
     def release(self, slot: Slot) -> None:
         start, end = slot.offset, slot.offset + _span(slot.size)
-        with self._lock:
+        with self.lock:
             if not self.memory:
                 return
             first = last = bisect.bisect(self._free, (start, end))
@@ -87,7 +90,7 @@ class Ring:
 
     def close(self) -> None:
         """Lets go of the mapping instead of closing it, since a thread may still be copying."""
-        with self._lock:
+        with self.lock:
             self._free, self.memory = [], bytearray()
         os.close(self.descriptor)
 
