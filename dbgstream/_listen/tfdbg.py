@@ -94,12 +94,12 @@ class TfdbgService:
         job, state = self.meet(stream, {})
         try:
             message = await stream.receive_one()
+            layout = {1 if kind == "sources" else 4: proto.MANY}
+            await self.workers.run(proto.read, memoryview(message), layout, kind, limits.NAMES)
         except LimitExceeded as error:
             job.notice(f"its {kind} were not kept: {error}")
             log.warning("dbgstream: TensorFlow's %s were not kept: %s", kind, error)
         else:
-            layout = {1 if kind == "sources" else 4: proto.MANY}
-            await self.workers.run(proto.read, memoryview(message), layout, kind)
             lane = Lane(job, resends=False)
             note = Note(kind, blob=bytes(message), step=job.step, wall_time=time.time())
             self.submit(lane, state, [], [note])
@@ -331,4 +331,4 @@ class _EventStream:
         with self._hub.holds.hold(job, event, rules, self._changed) as hold:
             await self._changed.until(lambda: hold.ended, self._hub.break_timeout)
         key = event.name, event.slot, event.op
-        return self._talk.leave_breakpoint(key, self._rules(), self._gate_step)
+        return self._talk.leave_breakpoint(key, self._rules(), self._gate_step, bool(rules))

@@ -124,9 +124,12 @@ class Conversation:
                 self._book.may_be_set(key)
         return state == READ_WRITE
 
-    def leave_breakpoint(self, key: Key, rules: RuleSet, step: int | None) -> bytes:
-        """Governs the rest of the run."""
-        # Another thread may be waiting at another breakpoint, which must not vanish under it.
+    def leave_breakpoint(self, key: Key, rules: RuleSet, step: int | None, paused: bool) -> bytes:
+        """Governs the rest of the run.
+
+        Other threads test their gates after they have sent. So a breakpoint that one may be
+        waiting at stays, and new ones come only after a real pause, when none is in between.
+        """
         wanted, _ = self._book.states(rules, step)
         if wanted is self._told and not self._has_changed:
             return b""
@@ -136,6 +139,7 @@ class Conversation:
             for other, state in wanted.items()
             if state != (self._state(other) or DISABLED)
             and (other == key or self._state(other) != READ_WRITE)
+            and (paused or state != READ_WRITE)
         }
         self._since.update(changes)
         return _encode(changes)

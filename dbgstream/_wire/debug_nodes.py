@@ -26,8 +26,9 @@ def _fits(*texts: str) -> bool:
 
 
 def _nodes(graph: Bytes) -> dict[str, dict[int, Any]]:
-    encoded = proto.read(memoryview(graph), {1: MANY}, "graph").get(1, ())
-    nodes = (proto.read(data, _NODE, "graph node") for data in encoded)
+    # The debugger adds two nodes for each name.
+    encoded = proto.read(memoryview(graph), {1: MANY}, "graph", 3 * limits.NAMES).get(1, ())
+    nodes = (proto.read(data, _NODE, "graph node", limits.FIELDS) for data in encoded)
     return {_text(node.get(1, b"")): node for node in nodes}
 
 

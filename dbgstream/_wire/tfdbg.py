@@ -35,6 +35,7 @@ DISABLED, READ_ONLY, READ_WRITE = 1, 2, 3
 Key = tuple[str, int, str]  # name, slot, op
 
 _STRING = 7
+_STARTS_STRINGS = proto.integer(1, _STRING)
 _DOUBLE = struct.Struct("<d")
 _EVENT = {1: FIXED64, 2: VARINT, 4: BYTES, 5: BYTES, 6: BYTES}
 _VALUE = {7: BYTES, 8: BYTES, 9: BYTES}
@@ -149,7 +150,7 @@ def encode_reply(changes: Iterable[tuple[int, Key]]) -> bytes:
 
 def decode_reply(message: Bytes) -> list[tuple[int, Key]]:
     changes = []
-    for data in proto.read(bytes(message), {1: MANY}, "reply").get(1, ()):
+    for data in proto.read(bytes(message), {1: MANY}, "reply", 4 * limits.NAMES).get(1, ()):
         found = proto.read(data, {1: VARINT, 2: BYTES, 3: VARINT, 4: BYTES}, "gate change")
         key = proto.text(found.get(2, b"")), found.get(3, 0), proto.text(found.get(4, b""))
         changes.append((found.get(1, 0), key))
@@ -260,6 +261,12 @@ class _Chunks:
         return self.open[key].size
 
 
+def _read_tensor(data: Bytes) -> dict[int, Any]:
+    if data[:2] == _STARTS_STRINGS:  # there may be millions, and a view of each is 200 bytes
+        return proto.read(bytes(data), _TENSOR_OR_TYPED, "tensor")
+    return proto.read(data, _TENSOR_OR_TYPED, "tensor", limits.FIELDS)
+
+
 def _read_listed(data: Bytes, dtype: str, shape: Shape) -> tuple[Array | None, str | None]:
     if math.prod(shape) > _MOST_LISTED or len(data) > 20 * _MOST_LISTED:
         return None, f"{UNSUPPORTED}: more than {_MOST_LISTED} values outside tensor_content"
@@ -304,7 +311,7 @@ class Decoder:
         if not math.isfinite(time):
             raise ProtocolError(f"an event has the wall time {time}")
         if 5 in found:
-            values = proto.read(found[5], {1: MANY}, "summary").get(1, ())
+            values = proto.read(found[5], {1: MANY}, "summary", limits.FIELDS).get(1, ())
             tensors = (self._tensor(value, time, found.get(2)) for value in values)
             return [tensor for tensor in tensors if tensor]
         if found.get(4):
@@ -333,7 +340,7 @@ class Decoder:
     def _tensor(self, data: Bytes, time: float, step: int | None) -> Tensor | None:
         found = proto.read(data, _VALUE, "tensor event")
         plugin = _read_plugin(_small(found.get(9, b""), "a tensor's metadata"))
-        tensor = proto.read(found.get(8, b""), _TENSOR_OR_TYPED, "tensor")
+        tensor = _read_tensor(found.get(8, b""))
         code = tensor.get(1, 0) % 100  # references to variables are 100 higher
         dtype = dtypes.BY_CODE.get(code)
         key = value = None

@@ -1,6 +1,14 @@
 import pytest
 
+from dbgstream import Listener
 from tests.tfdbg.peer import Peer
+
+
+@pytest.fixture
+async def listener():
+    listener = await Listener(port=0).__aenter__()
+    yield listener
+    await listener.__aexit__()
 
 
 @pytest.fixture(scope="session")

@@ -197,8 +197,8 @@ def release():
     now.release.release()
 
 
-def load_dump(root):
-    dump = debug_data.DebugDumpDir(str(root), validate=True)
+def load_dump(root, validate=True):
+    dump = debug_data.DebugDumpDir(str(root), validate=validate)
     return SimpleNamespace(
         tensors=[(d.watch_key, _loaded(d.get_tensor())) for d in dump.dumped_tensor_data],
         devices=dump.devices(),

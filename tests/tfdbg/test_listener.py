@@ -12,13 +12,6 @@ from tests.tfdbg.reference import READ_ONLY, READ_WRITE, graph, metadata, pb, te
 from tests.tfdbg.scripted import SERVICE, Client, channel_to, drain, soon, take
 
 
-@pytest.fixture
-async def listener():
-    listener = await Listener(port=0).__aenter__()
-    yield listener
-    await listener.__aexit__()
-
-
 async def played(listener, *messages):
     async with listener.subscribe() as events:
         await Client(listener).play(*messages)
@@ -67,6 +60,18 @@ async def test_a_client_without_metadata_hears_of_rules_after_the_half_close(lis
             assert await client.read()
     await client.play(tensor("y", [3]))
     assert client.table == {}
+
+
+async def test_a_new_breakpoint_waits_for_the_end_of_a_real_pause(listener):
+    async with listener.breakpoints("x", when="nan") as pauses, Client(listener).stream() as client:
+        await client.ask(metadata())
+        await listener.watch("y", mode="break")
+        await client.ask(tensor("x", [1]))
+        assert client.table == {"x": READ_WRITE}
+        await client.send(tensor("x", [float("nan")]))
+        await (await soon(anext(pauses))).resume()
+        assert await client.read()
+        assert client.table == {"x": READ_WRITE, "y": READ_WRITE}
 
 
 async def test_a_pause_ends_when_its_client_goes(listener):
@@ -171,6 +176,7 @@ TOO_MUCH = {
     "rank limit": [tensor("x", [1], [1] * 65)],
     "name limit": [tensor("x" * 4097, [1])],
     "unknown field limit": [b"\xf8\x07\x01" * 1001],
+    "summary is past the field limit": [pb.Event(summary={"value": [{}] * (limits.FIELDS + 1)})],
     "nesting limit": [pb.Event(log_message=pb.Log(message="[" * 100_000))],
 }
 

@@ -1,6 +1,7 @@
 """A Publisher that speaks tfdbg: to a scripted server, and to our own listener."""
 
 import asyncio
+from contextlib import suppress
 
 import ml_dtypes
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from grpclib import GRPCError, Status
 
 from dbgstream import (
+    ConnectTimeout,
     FlushTimeout,
     LimitExceeded,
     Listener,
@@ -176,11 +178,14 @@ async def test_an_unanswered_breakpoint_ends_at_the_timeout(server):
 
 
 async def test_a_frozen_server_holds_up_one_run_and_fills_no_memory(server):
-    options = {"connect_timeout": 1, "close_timeout": 0, "max_bytes": 100_000}
+    options = {"connect_timeout": 0.5, "close_timeout": 0, "max_bytes": 100_000}
     async with Publisher(server.url, **options) as publisher:
+        while not publisher.connected:
+            with suppress(ConnectTimeout):  # on a busy machine
+                await publisher.ready()
         await tell(server, publisher, x=READ_ONLY)
         server.thawed.clear()
-        async with asyncio.timeout(60):  # a wait in each run would take 200 s
+        async with asyncio.timeout(60):  # a wait in each run would take 100 s
             for _ in range(200):
                 await publisher.begin_run()
                 await publisher.tap("x", np.zeros(1000))

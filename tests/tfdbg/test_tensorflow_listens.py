@@ -132,6 +132,10 @@ async def test_its_reader_checks_a_dump_against_the_graph(tensorflow, tmp_path):
     keys = ["a:0:DebugIdentity", "s/b:1:DebugNanCount"] * 2
     assert dump.tensors == list(zip(keys, [0, 0, 1, -1], strict=True))
     assert (dump.devices, dump.nodes, dump.fetches) == ([device], ["a", "s/b"], [["s/b:0"]] * 2)
+    DumpWriter(tmp_path).write(
+        TensorEvent("outside", device=device, dtype="int64", value=np.array(1))
+    )
+    assert len((await tensorflow.load_dump(tmp_path, validate=False)).tensors) == 5
 
 
 async def test_its_reader_tells_opaque_from_uninitialized(tensorflow, tmp_path):

@@ -16,13 +16,6 @@ CPU = "/job:localhost/replica:0/task:0/device:CPU:"
 LOG_3 = pytest.approx(np.log(3))
 
 
-@pytest.fixture
-async def listener():
-    listener = await Listener(port=0).__aenter__()
-    yield listener
-    await listener.__aexit__()
-
-
 async def during(listener, *calls):
     """The events of these calls. A run ends only when the listener has taken all of it."""
     async with listener.subscribe() as events:
