@@ -18,7 +18,7 @@ import dbgstream.torch
 from .harness import figure, interleave, ratio
 
 WIDTH, HEADS, VOCABULARY, BATCH = 128, 4, 256, (8, 64)
-STEPS, ROUNDS = 5, 15
+WARM_UP, STEPS, ROUNDS = 2, 2, 25
 
 
 class Block(nn.Module):
@@ -58,7 +58,8 @@ class Job:
 
         def measure():
             with setting():
-                self.step()
+                for _ in range(WARM_UP):
+                    self.step()
                 start = time.perf_counter()
                 for _ in range(STEPS):
                     self.step()
@@ -124,7 +125,10 @@ def main():
         samples = interleave({"plain": job.timer(ExitStack), **timers}, ROUNDS)
         watched.flush()
         counters = watched.counters()
-        assert (counters.sent, counters.dropped) == (len(outputs) * (STEPS + 1) * (ROUNDS + 1), 0)
+        assert (counters.sent, counters.dropped) == (
+            len(outputs) * (WARM_UP + STEPS) * (ROUNDS + 1),
+            0,
+        )
 
     figure("plain training step", [1000 * seconds for seconds in samples["plain"]], "ms")
     for label, (_, target) in contenders.items():

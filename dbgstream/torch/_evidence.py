@@ -261,6 +261,8 @@ def _run_up(verdict: Verdict, step: int, history: History) -> dict[str, list[tup
     names += [probe.name for probe in call.outputs[:1]] if call else []
     if verdict.pass_ == "update":
         names.append(first.name + GRAD)
+    elif verdict.pass_ == "backward" and verdict.site:
+        names += [slot.name + GRAD for slot in verdict.site.slots[:1]]
     oldest, newest = earlier[0][1], earlier[-1][1]
     growth = {
         name: norm / oldest[name]

@@ -2,7 +2,9 @@
 
 import functools
 import logging
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -44,6 +46,14 @@ def harmless(function: F) -> F:
             return None
 
     return cast(F, not_compiled(guarded, callees=True))
+
+
+def stack() -> Iterator[FrameType]:
+    """Not `traceback.walk_stack`, which works out a line number for every frame."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 def tracer() -> str:

@@ -8,7 +8,6 @@ see no keyword inputs, and make torch.compile warn.
 import functools
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +17,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from ._harmless import harmless, not_compiled
+from ._harmless import harmless, not_compiled, stack
 from ._session import SESSIONS, SITES, Session
 from ._sites import Call
 
@@ -158,7 +157,7 @@ def _around_backward(original: Any) -> Any:
         try:
             return original(outputs, *args, **kwargs)
         finally:
-            _tell(Session.after_backward)
+            _tell(Session.after_backward, kwargs.get("accumulate_grad", True))
 
     return _engine_run_backward
 
@@ -201,8 +200,8 @@ def _outside_graph(function: Any) -> Any:
 def _tell_of_optimizer(method: Any, optimizer: Any) -> None:
     # A subclass's `step` that calls its base's runs the hooks twice. The stack tells, and unlike
     # a count of ours it is right again after a step has raised.
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is _HOOKED_STEP)
-    if sum(frame.f_locals.get("self") is optimizer for frame in frames) <= 1:
+    steps = [frame for frame in stack() if frame.f_code is _HOOKED_STEP]
+    if len(steps) <= 1 or sum(frame.f_locals["self"] is optimizer for frame in steps) <= 1:
         finder.optimizer_stepping(optimizer)
         _tell(method, optimizer)
 

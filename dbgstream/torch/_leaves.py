@@ -11,6 +11,7 @@ from .._core.frameworks import local_shard
 
 _DEPTH = 8
 _functorch = torch._C._functorch
+_has_storage = torch._C._has_storage
 
 
 def parts(value: Any) -> Iterable[tuple[Any, Any]] | None:
@@ -55,10 +56,12 @@ def replaced(value: Any, name: str, edits: Mapping[str, Any]) -> Any:
 
 def numbers_of(tensor: Any) -> Any:
     """A detached dense tensor of this process's elements of `tensor`, or None if it has none."""
-    if type(tensor) is not torch.Tensor:
-        if torch.nn.parameter.is_lazy(tensor):
-            return None
-        tensor = local_shard(tensor)
+    if type(tensor) is torch.Tensor and _has_storage(tensor):
+        if not (tensor.is_meta or tensor.is_nested):  # the usual case, in the fewest calls
+            return tensor.detach()
+    elif torch.nn.parameter.is_lazy(tensor):
+        return None
+    tensor = local_shard(tensor)
     if tensor.is_meta or _functorch.is_functorch_wrapped_tensor(tensor):
         return None
     if _functorch.is_legacy_batchedtensor(tensor):
@@ -72,4 +75,8 @@ def numbers_of(tensor: Any) -> Any:
 
 
 def version_of(tensor: Any) -> int:
-    return 0 if tensor.is_inference() else int(tensor._version)
+    try:
+        version: int = tensor._version
+    except RuntimeError:  # inference mode keeps no count
+        return 0
+    return version

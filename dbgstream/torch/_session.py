@@ -175,9 +175,9 @@ class Session:
         if self.trap and not tracer():
             self.trap.before_backward(outputs, self.slots)
 
-    def after_backward(self) -> None:
+    def after_backward(self, accumulated: bool) -> None:
         if self.trap and not tracer():
-            self.trap.after_backward()
+            self.trap.after_backward(accumulated, self.slots)
 
     def loss_scaled(self, scaler: Any, loss: Any) -> None:
         self._updates = 0

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ._leaves import numbers_of, parts, version_of
+from ._norms import norm_of, norms_of, read_norms
 from ._sites import Call
 
 OUTPUT, LOSS, GRADIENT, PARAMETER_GRADIENT, PARAMETER, INPUT = range(6)
@@ -21,8 +22,7 @@ _ITEMS = 1000
 _CALLS = 100_000
 _RECENT_GRADIENTS = 4
 _PLAIN = (type(None), bool, int, float, str)
-_NORMED = {torch.float32, torch.float64, torch.bfloat16, torch.complex64, torch.complex128}
-_norm = torch.linalg.vector_norm
+_SUMMED = (torch.float32, torch.bfloat16)
 _next_node = torch.autograd._get_sequence_nr
 
 
@@ -54,27 +54,6 @@ class Probe:
         return self.tensor is not None and version_of(self.tensor) == self.version
 
 
-def norm_of(tensor: Any) -> Any:
-    """NaN exactly when an element is; infinite if one is, or if the sum of squares overflows."""
-    if tensor.dtype in _NORMED:
-        return _norm(tensor)
-    if tensor.dtype is torch.float16:
-        return _norm(tensor, dtype=torch.float32)
-    packed = tensor.dtype is torch.float4_e2m1fn_x2  # has neither NaN nor infinity
-    return _norm(tensor.float()) if tensor.is_floating_point() and not packed else None
-
-
-def read_norms(norms: list[Any]) -> list[float]:
-    """One transfer, and so one wait, for each device."""
-    if all(norm.is_cpu for norm in norms):
-        return torch.stack(norms).tolist() if norms else []
-    values: dict[int, float] = {}
-    for device in {norm.device for norm in norms}:
-        indices = [index for index, norm in enumerate(norms) if norm.device == device]
-        values.update(zip(indices, torch.stack([norms[i] for i in indices]).tolist(), strict=True))
-    return [values[index] for index in range(len(norms))]
-
-
 class Tape:
     def __init__(self, keep_bytes: int) -> None:
         self.keep_bytes = keep_bytes
@@ -83,6 +62,8 @@ class Tape:
         self.probes: list[Probe] = []
         self.graphs: list[Any] = []  # the autograd nodes where backward passes began
         self._unread: list[Probe] = []
+        # Parameters come many at a time, and get a probe only if their norm is not finite.
+        self._weighed: list[tuple[str, int, Any, Any]] = []
         self._activations: deque[Probe] = deque()
         self._gradients: deque[Probe] = deque()
         self._root_inputs: list[Probe] = []
@@ -97,6 +78,10 @@ class Tape:
     @property
     def too_long(self) -> bool:
         return self._calls > _CALLS
+
+    @property
+    def is_read(self) -> bool:
+        return not self._unread and not self._weighed
 
     @property
     def on_cpu(self) -> bool:
@@ -145,7 +130,11 @@ class Tape:
 
     def add(self, name: str, role: int, call: Call | None, tensor: Any) -> Probe | None:
         numbers = numbers_of(tensor)
-        norm = None if numbers is None else norm_of(numbers)
+        if numbers is None:
+            return None
+        # A sum takes half the time of a norm, and the run-up has the parameters' gradients.
+        summed = role == GRADIENT and numbers.dtype in _SUMMED
+        norm = numbers.sum() if summed else norm_of(numbers)
         if norm is None:
             return None
         probe = Probe(name, role, call, numbers)
@@ -161,12 +150,38 @@ class Tape:
             (self._gradients if role == GRADIENT else self._activations).append(probe)
         return probe
 
-    def read(self) -> list[Probe]:
-        """The probes that are new since the last call, with their norms as floats."""
-        probes, self._unread = self._unread, []
-        for probe, norm in zip(probes, read_norms([p.norm for p in probes]), strict=True):
-            probe.norm = norm
-        return probes
+    def weigh(self, parameters: dict[str, Any], role: int) -> None:
+        """Adds the norms of the parameters, or of their gradients."""
+        tensors = parameters
+        if role == PARAMETER_GRADIENT:
+            tensors = {name: parameter.grad for name, parameter in parameters.items()}
+        self._weighed += [(n, role, parameters[n], norm) for n, norm in norms_of(tensors).items()]
+
+    def read(self) -> tuple[dict[str, float], list[Probe]]:
+        """The norms that are new since the last call, and the probes of those not finite."""
+        probes, weighed, self._unread, self._weighed = self._unread, self._weighed, [], []
+        values = iter(read_norms([probe.norm for probe in probes] + [row[3] for row in weighed]))
+        norms, unusual = {}, []
+        for probe in probes:
+            probe.norm = next(values)
+            if probe.role != GRADIENT:
+                norms[probe.name] = probe.norm
+            if not math.isfinite(probe.norm):
+                unusual.append(probe)
+        # Infinities of both signs add up to NaN; a norm tells them from one.
+        if unsure := [p for p in unusual if p.role == GRADIENT and p.intact]:
+            exact = read_norms([norm_of(probe.tensor) for probe in unsure])
+            for probe, norm in zip(unsure, exact, strict=True):
+                probe.norm = norm
+        for (name, role, parameter, _), norm in zip(weighed, values, strict=True):
+            norms[name] = norm
+            if not math.isfinite(norm):
+                unusual.append(probe := Probe(name, role, None, numbers_of(parameter)))
+                probe.norm, probe.position = norm, self.position + len(unusual)
+                if role == PARAMETER_GRADIENT:
+                    probe.tensor = None
+                    probe.node = torch.autograd.graph.get_gradient_edge(parameter).node
+        return norms, unusual
 
     def shrink(self, open_call: Call | None) -> None:
         """Lets go of tensors that have been read, down to half the budget."""
@@ -210,12 +225,14 @@ class Tape:
     def _hold(self, value: Any, path: str, call: Call, depth: int) -> Any:
         """An argument with probes in place of tensors, and types in place of other objects."""
         if isinstance(value, torch.Tensor):
-            numbers = numbers_of(value)
+            last = self._last
+            known = last[1].tensor if last and last[0] is value else None
+            numbers = numbers_of(value) if known is None else known
             if numbers is None or value.layout is not torch.strided or value.is_nested:
                 return type(value)
             probe = Probe(path, INPUT, call, numbers)
             probe.live = value.requires_grad
-            if self._last is None or self._last[0] is not value:
+            if known is None:
                 probe.size = numbers.nbytes
                 self._bytes += probe.size if call.outer or call.recomputed else 0
             call.inputs.append(probe)

@@ -2,7 +2,8 @@
 
 import math
 import threading
-from collections import deque
+import weakref
+from collections import OrderedDict, deque
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -22,8 +23,6 @@ from ._tape import (
     PARAMETER_GRADIENT,
     Probe,
     Tape,
-    norm_of,
-    read_norms,
 )
 from ._watch import takes_hooks
 
@@ -57,9 +56,11 @@ class Trap:
         self._open_roots = 0
         self._history: History = deque(maxlen=_RUN_UP_STEPS + 1)
         self._step = publisher.current_step
+        # Reading `.grad` after the backward pass is cheaper, where that is soon enough.
+        self._hooks_parameters = False
         self._hooks: dict[Slot, dict[int, tuple[Any, Any]]] = {}
         self._habitual: set[str] = set()  # tensors that have held infinities and done no harm
-        self._updated: set[str] = set()
+        self._updaters: weakref.WeakSet[Any] = weakref.WeakSet()
         self._reported: set[tuple[str, str, str]] = set()
         self._last_bad_step: int | None = None  # no reports until a whole step has been healthy
         self._suspended: Case | None = None  # an overflow that a scaler may be expecting
@@ -76,6 +77,7 @@ class Trap:
             if idle or self._tape.too_long or call.step != self._step:
                 self._start_over()
             self._open_roots += 1
+            self._hooks_parameters |= _blame.in_a_group()  # by then it has been all-reduced
             self._hook_parameters(slots)
         self._tape.enter(call, args, kwargs)
         if call.parent is None and call.recomputed:
@@ -129,6 +131,7 @@ class Trap:
     def before_backward(self, outputs: Any, slots: list[Slot]) -> None:
         if not self._tape.roots:
             self._follow_step()
+            self._hooks_parameters = True  # nothing else shows whose backward pass this is
             self._hook_parameters(slots)
         if self._suspended and not self._scaler and _graph_task() == -1 and _are_clean(slots):
             self._count_skip()  # the job's own scaler has thrown the overflow away
@@ -139,8 +142,12 @@ class Trap:
             self._losses = tensors
 
     @_locked
-    def after_backward(self) -> None:
+    def after_backward(self, accumulated: bool, slots: list[Slot]) -> None:
         if _graph_task() == -1:
+            if accumulated and not self._hooks_parameters:
+                parameters = {slot.name + GRAD: slot.get() for slot in slots}
+                trained = {name: p for name, p in parameters.items() if takes_hooks(p)}
+                self._tape.weigh(trained, PARAMETER_GRADIENT)
             self._losses, self._loss_is_scaled = [], False
             self._awaits_backward = False
             if self._reads_after_each_pass():
@@ -151,19 +158,16 @@ class Trap:
     def before_update(self, optimizer: Any, slots: list[Slot]) -> None:
         self._follow_step()
         self.check()
-        new = [slot for slot in _slots_of(optimizer, slots) if slot.name not in self._updated]
-        for probe in self._weigh(new):
-            self._updated.add(probe.name)
-            if math.isinf(probe.norm):
-                self._habitual.add(probe.name)
+        if optimizer not in self._updaters:
+            self._updaters.add(optimizer)
+            unusual = self._weigh(_slots_of(optimizer, slots))
+            self._habitual.update(probe.name for probe in unusual if math.isinf(probe.norm))
 
     @_locked
     def after_update(self, optimizer: Any, slots: list[Slot]) -> None:
         self.check()  # an optimizer with a closure has run the model since
         slots = _slots_of(optimizer, slots)
-        probes = self._weigh(slots)
-        self._remember(probes)
-        unusual = (probe for probe in probes if not math.isfinite(probe.norm))
+        unusual = self._weigh(slots)
         bad = [probe for probe in unusual if _blame.spoils_weights(probe, self._habitual)]
         if bad and self._suspended:
             self._alarm(self._suspended.with_detail("The update let it reach the weights."))
@@ -206,10 +210,7 @@ class Trap:
 
     @_locked
     def check(self) -> None:
-        probes = self._tape.read()
-        self._remember(probes)
-        unusual = [probe for probe in probes if not math.isfinite(probe.norm)]
-        if unusual:
+        if not self._tape.is_read and (unusual := self._read()):
             self._judge(unusual)
 
     def _judge(self, unusual: list[Probe]) -> None:
@@ -242,7 +243,7 @@ class Trap:
         if any(probe.dtype is torch.float16 for probe in gradients):
             # Some libraries scale the loss themselves. Their overflows begin as infinities.
             return _blame.has_infinity(gradients[0])
-        will_update = self._clock.running or bool(self._updated)
+        will_update = self._clock.running or bool(self._updaters)
         return will_update and not any(math.isnan(probe.norm) for probe in gradients)
 
     def _reads_after_each_pass(self) -> bool:
@@ -276,11 +277,12 @@ class Trap:
             self._reported.add(signature)
             send_case(case, self._publisher)
 
-    def _remember(self, probes: list[Probe]) -> None:
-        if probes and (not self._history or self._history[-1][0] != self._step):
+    def _read(self) -> list[Probe]:
+        norms, unusual = self._tape.read()
+        if not self._history or self._history[-1][0] != self._step:
             self._history.append((self._step, {}))
-        if probes:
-            self._history[-1][1].update((probe.name, probe.norm) for probe in probes)
+        self._history[-1][1].update(norms)
+        return unusual
 
     def _add_losses(self) -> None:
         losses, self._losses = self._losses, []
@@ -289,19 +291,11 @@ class Trap:
                 self._tape.add("loss", LOSS, None, loss)
 
     def _weigh(self, slots: list[Slot]) -> list[Probe]:
-        probes = []
-        for slot in slots:
-            numbers = numbers_of(slot.get())
-            if numbers is not None and (norm := norm_of(numbers)) is not None:
-                probes.append(probe := Probe(slot.name, PARAMETER, None, numbers))
-                probe.norm, probe.position = norm, self._tape.position + len(probes)
-        for probe, norm in zip(probes, read_norms([p.norm for p in probes]), strict=True):
-            probe.norm = norm
-        return probes
+        self._tape.weigh({slot.name: slot.get() for slot in slots}, PARAMETER)
+        return self._read()
 
     def _hook_parameters(self, slots: list[Slot]) -> None:
-        """These hooks see a gradient before it is accumulated, clipped or all-reduced."""
-        for slot in slots:
+        for slot in slots if self._hooks_parameters else ():
             parameter = slot.get()
             hooked = self._hooks.get(slot)
             if (hooked is None or id(parameter) not in hooked) and takes_hooks(parameter):
@@ -312,6 +306,12 @@ class Trap:
 
     def _hook(self, tensor: Any, name: str, call: Call | None) -> list[Any]:
         """Looks at a gradient first, and again after the job's own hooks if it has any."""
+        if call and type(tensor) is torch.Tensor and tensor._backward_hooks is None:
+            # What register_hook does, less a handle: these hooks end with their tensor.
+            tensor._backward_hooks = OrderedDict({-1: _Seen(self, name, call, hooked=False)})
+            if tensor.grad_fn is not None:
+                tensor.grad_fn._register_hook_dict(tensor)
+            return []
         handles = [tensor.register_hook(_Seen(self, name, call, hooked=False))]
         hooks = tensor._backward_hooks
         if len(hooks) > 1:

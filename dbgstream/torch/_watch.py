@@ -1,7 +1,6 @@
 """Sends the tensors whose gates are open, and puts edited values in their place."""
 
 import bisect
-import traceback
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .._core.frameworks import local_shard, restore, to_array
-from ._harmless import harmless
+from ._harmless import harmless, stack
 from ._silence import Silence
 from ._sites import GRAD, Call, Hook, Site, Slot
 
@@ -242,7 +241,7 @@ def _in_full_graph() -> bool:
     """A `fullgraph=True` call raises if it ends under the default stance having run eagerly."""
     return any(
         frame.f_code.co_name == "compile_wrapper" and frame.f_locals["self"].fullgraph
-        for frame, _ in traceback.walk_stack(None)
+        for frame in stack()
     )
 
 

@@ -1,3 +1,4 @@
+import sys
 from contextlib import ExitStack
 
 import pytest
@@ -9,6 +10,9 @@ from tests.torch.support import Rig, Station, no_swallowed_errors, torch
 def rig(tmp_path):
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    # The adapter asks the compiler whether this process has used it, as an earlier test may have.
+    if utilities := sys.modules.get("torch._dynamo.utils"):
+        utilities.counters.clear()
     with no_swallowed_errors(), ExitStack() as stack:
         yield Rig(stack, tmp_path / "recording")
 

@@ -9,11 +9,8 @@ pytestmark = pytest.mark.peer("torch")
 
 @pytest.fixture
 def backend():
-    from torch._dynamo.utils import counters
-
     yield models.CountingBackend()
     torch.compiler.reset()
-    counters.clear()
 
 
 def compiled(form, model, backend):
