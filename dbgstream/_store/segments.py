@@ -18,7 +18,7 @@ from .._core.arrays import Bytes
 from .._core.dtypes import Array
 from .._core.events import DAMAGED, EVICTED
 from .blocks import groups
-from .files import private, sync_data, sync_directory
+from .files import private, sync_directory, write_durably
 from .index import Connection, scalar
 
 # In place of a segment's id: there are no bytes, or there was no room for them.
@@ -96,11 +96,12 @@ class SegmentWriter:
 
     def _write(self, segment: int, start: int, payloads: Sequence[Bytes]) -> None:
         path = path_of(self._directory, segment)
-        with open(path, "ab" if start else "wb", buffering=1 << 18, opener=private) as file:
-            file.writelines(payloads)
-            file.flush()
+        with open(path, "r+b" if start else "wb", buffering=1 << 18, opener=private) as file:
+            file.seek(start)
             if self._durable:
-                sync_data(file.fileno())
+                write_durably(file, payloads)
+            else:
+                file.writelines(payloads)
         if self._durable and not start:
             sync_directory(self._directory)
 

@@ -16,7 +16,7 @@ import pytest
 
 from dbgstream._core.errors import RecordingError
 from dbgstream._core.events import Name, Note
-from dbgstream._store import Recorder, Recording, segments
+from dbgstream._store import Recorder, Recording, files
 from tests.store import writer
 from tests.store.builders import disk_bytes, record, tensor
 
@@ -84,14 +84,14 @@ def test_values_are_on_disk_before_the_index_shows_them(tmp_path, monkeypatch):
     def watched_sync(descriptor):
         seen.append((os.fstat(descriptor).st_size, len(list(Recording(tmp_path).events()))))
 
-    monkeypatch.setattr(segments, "sync_data", watched_sync)
+    monkeypatch.setattr(files, "sync_data", watched_sync)
     with Recorder(tmp_path) as recorder:
         recorder.write([tensor("small", np.zeros(8, np.uint8))] * 2)
-        recorder.write([tensor("large", np.zeros(2 << 20, np.uint8))])
-    assert seen == [(16, 0), (16 + (2 << 20), 2)]
+        recorder.write([tensor("large", np.zeros(5 << 20, np.uint8))])
+    assert seen == [(16, 0), (16 + (5 << 20), 2)]
 
 
-@pytest.mark.parametrize("size", [8, 2 << 20])
+@pytest.mark.parametrize("size", [8, 5 << 20])
 def test_a_failed_write_leaves_nothing_and_can_be_repeated(tmp_path, monkeypatch, size):
     def failing_sync(descriptor):
         raise OSError(errno.EIO, os.strerror(errno.EIO))
@@ -103,7 +103,7 @@ def test_a_failed_write_leaves_nothing_and_can_be_repeated(tmp_path, monkeypatch
         recording = Recording(tmp_path)
         before = recording.runs(), recording.names()
         with monkeypatch.context() as patch, pytest.raises(RecordingError, match="Input/output"):
-            patch.setattr(segments, "sync_data", failing_sync)
+            patch.setattr(files, "sync_data", failing_sync)
             recorder.write(batch)
         assert (recording.runs(), recording.names(), recorder.last_seq("q")) == (*before, 0)
         assert [path.stat().st_size for path in tmp_path.glob("*.seg")] == [1]
@@ -231,5 +231,5 @@ def test_files_are_private_whatever_the_umask(tmp_path):
             modes = {p.suffix: stat.S_IMODE(p.stat().st_mode) for p in tmp_path.rglob("*")}
     finally:
         os.umask(previous)
-    files = [".sqlite", ".sqlite-wal", ".sqlite-shm", ".lock", ".seg"]
-    assert modes == {"": 0o700} | dict.fromkeys(files, 0o600)
+    suffixes = [".sqlite", ".sqlite-wal", ".sqlite-shm", ".lock", ".seg"]
+    assert modes == {"": 0o700} | dict.fromkeys(suffixes, 0o600)
