@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -45,6 +46,7 @@ class Catalog:
         self._db = db
         self._jobs: dict[tuple[str, int, str], tuple[int, int]] = {}
         self.seen: dict[NameKey, tuple[int, Layout]] = {}
+        self._evidence_bytes: Counter[int] = Counter()  # by run id
 
     def forget(self) -> None:
         self._jobs.clear()
@@ -91,8 +93,11 @@ class Catalog:
         self.seen[key] = name_id, layout
         return name_id
 
-    def mark_first_nans(self, records: Array) -> None:
-        """Once a job has diverged, everything is NaN: only the first such step explains it."""
+    def mark_first_nans(self, records: Array, most_bytes: int) -> None:
+        """Once a job has diverged, everything is NaN: only the first such step explains it.
+
+        Only its start, too, or the rest would evict the origin: a job may never leave step 0.
+        """
         has_nan = records["nan"] > 0
         for run, rows in groups(records["run"], has_nan):
             self._db.execute(
@@ -100,7 +105,11 @@ class Catalog:
                 (int(records["step"][rows[0]]), run),
             )
             step = scalar(self._db, "SELECT nan_step FROM runs WHERE id = ?", run)
-            records["priority"][rows[records["step"][rows] == step]] = EVIDENCE
+            rows = rows[records["step"][rows] == step]
+            sizes = records["size"][rows] + records.itemsize
+            before = self._evidence_bytes[run] + np.cumsum(sizes) - sizes
+            records["priority"][rows[before < most_bytes]] = EVIDENCE
+            self._evidence_bytes[run] += int(sizes.sum())
 
     def count(self, records: Array, is_event: Array, is_evicted: Array) -> None:
         everything = np.ones(len(records), bool)

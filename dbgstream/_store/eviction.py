@@ -1,7 +1,8 @@
 """Keeps a recording within its cap, and counts what that costs.
 
 Values get whatever the index leaves, newest and highest priority first. The index stops growing
-at three quarters of the cap: otherwise a long run would have no room for its first NaN.
+at three quarters of the cap: otherwise a long run would have no room for its first NaN. And a
+diverged job leaves an eighth to ordinary values: otherwise no later run could ever keep one.
 """
 
 from collections.abc import Callable
@@ -56,6 +57,8 @@ class Budget:
         self.log_bytes = min(cap // 8, 8 * MIB)
         self.room = cap - self.log_bytes - _SHARED_MEMORY_BYTES
         self.index_bytes = self.room * 3 // 4
+        self.ordinary_bytes = self.room // 8
+        self.evidence_bytes = self.room // 8
         self.segment_bytes = min(cap // 32, 256 * MIB)
         self.block_events = min(cap // (2 * KIB), 4096)
         self.slice_bytes = min(cap // 64, 8 * MIB)
@@ -79,8 +82,13 @@ class Evictor:
         sizes = incoming["size"]
         if scalar(self._db, "SELECT sum(size) FROM segments") + sizes.sum() <= free:
             return False
-        doomed = []
+        doomed, spared = [], 0
         for priority in (EVIDENCE, NONFINITE, ORDINARY):
+            if priority == NONFINITE and free > 0:
+                spared = min(self._ordinary_share(incoming), free)
+                free -= spared
+            elif priority == ORDINARY:
+                free = max(free, 0) + spared
             rows = np.flatnonzero((incoming["priority"] == priority) & (sizes > 0))[::-1]
             # One value that can never fit must not push out the others.
             fits = sizes[rows] <= free
@@ -95,6 +103,13 @@ class Evictor:
         for arguments in doomed:
             self._evict_segment(*arguments)
         return bool(doomed)
+
+    def _ordinary_share(self, incoming: Array) -> int:
+        """The room that later NaNs cannot take: no more than ordinary values would use."""
+        most, sizes = self._budget.ordinary_bytes, incoming["size"]
+        held = scalar(self._db, "SELECT sum(size) FROM segments WHERE priority = ?", ORDINARY)
+        coming = sizes[(incoming["priority"] == ORDINARY) & (sizes <= most)].sum()
+        return min(held + int(coming), most)
 
     def _evict_segment(self, segment: int, last_id: int, priority: int) -> None:
         db = self._db
@@ -151,8 +166,7 @@ class Evictor:
         held = np.isin(
             records["segment"], [s for (s,) in self._db.execute("SELECT id FROM segments")]
         )
-        priority = records["priority"]
-        kept = (priority >= lowest) & (held | (priority == EVIDENCE))
+        kept = records["priority"] >= lowest
         if kept.any():
             blocks.insert(self._db, Block(blocks.take(records, kept), layouts), thinned=lowest)
         self._tally("evicted_events", records, ~kept)

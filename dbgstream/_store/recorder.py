@@ -134,7 +134,7 @@ class Recorder:
         # Not -inf: that is how healthy masks are written.
         suspect = ((records["nan"] | records["pos_inf"]) > 0) & (records["priority"] == ORDINARY)
         records["priority"][suspect] = NONFINITE
-        self._catalog.mark_first_nans(records)
+        self._catalog.mark_first_nans(records, self._budget.evidence_bytes)
         if self._evictor.make_room(records, _GUESSED_ITEM_BYTES * len(entries)):
             # The files must be gone before new bytes come, and forgotten before they go. This
             # commits the entries' names early, which is harmless: a resend declares the same.

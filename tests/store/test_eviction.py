@@ -95,6 +95,34 @@ def test_the_first_nan_and_the_traps_evidence_outlive_a_diverged_job(tmp_path):
     assert 8 < recording.notes("run")[0].step < 59
 
 
+def test_a_run_after_a_diverged_one_still_keeps_its_newest_values(tmp_path):
+    diverged = [[tensor("x", filled(20 * KIB, np.nan), step=step)] for step in range(100)]
+    mended = [[tensor("x", filled(20 * KIB, 1), step=step, run="next")] for step in range(100)]
+    recording = record_within(tmp_path, MIB, diverged + mended)
+    old, new = (
+        [event.step for event in recording.events(run=run) if event.value is not None]
+        for run in ("run", "next")
+    )
+    assert old[0] == 0 and len(old) > 30
+    assert new == list(range(new[0], 100)) and len(new) <= 6
+
+
+def test_the_first_nan_outlives_a_diverged_job_that_never_steps(tmp_path):
+    batches = ([tensor(f"t{n}", filled(20 * KIB, np.nan))] for n in range(200))
+    events = assert_losses_add_up(record_within(tmp_path, MIB, batches), 200)
+    assert [events[n].missing for n in (0, 100, 199)] == [None, "evicted", None]
+
+
+def test_the_statistics_of_an_overflow_outlive_ordinary_statistics(tmp_path):
+    def batches():
+        yield [stats_only("overflow", [np.inf])]
+        for step in range(1, 40):
+            yield [stats_only(f"t{n}", np.random.rand(2), step=step) for n in range(400)]
+
+    events = assert_losses_add_up(record_within(tmp_path, 256 * KIB, batches()), 1 + 39 * 400)
+    assert events[0].name == "overflow" and events[1].step > 1
+
+
 def test_a_value_larger_than_the_cap_costs_only_itself(tmp_path):
     huge = [tensor("huge", filled(2 * MIB, np.nan)), Note("graph", {}, bytes(2 * MIB), run="run")]
     recording = record_within(tmp_path, MIB, [[tensor("a", 1)], [*huge, tensor("b", 2)]])
