@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
 from .._core import limits
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("dbgstream")
 _UNWRITTEN_BYTES = 64 * limits.MIB
+# Half of a job's queue, so that it can fill the other half during the commit.
+_GROUP_BYTES = 32 * limits.MIB
 
 
 class Lane:
@@ -109,13 +113,14 @@ class Intake:
         lane.changed.notify()
 
     async def keep_writing(self, writer: Workers) -> None:
-        """Each commit takes all that arrived during the one before."""
+        """Each commit takes what arrived during the one before."""
         while True:
             await self._arrived.until(lambda: self._unwritten)
             await self._commit(writer)
 
     async def _commit(self, writer: Workers) -> None:
-        taken, self._unwritten = self._unwritten, []
+        count = bisect_left(list(accumulate(s.size for s in self._unwritten)), _GROUP_BYTES) + 1
+        taken, self._unwritten = self._unwritten[:count], self._unwritten[count:]
         group = [submission for submission in taken if not submission.lane.is_broken]
         error = None
         try:

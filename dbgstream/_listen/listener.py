@@ -3,7 +3,7 @@
 import asyncio
 import os
 import tempfile
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
 from functools import partial
 from pathlib import Path
@@ -27,7 +27,7 @@ from .control_service import ControlService
 from .health import WATCH, health_handlers
 from .hub import Hub
 from .native import NativeService
-from .pauses import Breakpoints
+from .pauses import Breakpoints, Pause
 from .subscriptions import OnFull, Subscription, weigh
 from .tfdbg import TfdbgService
 from .workers import Workers
@@ -122,6 +122,9 @@ class Listener(Control):
     async def __aenter__(self) -> Self:
         if self._resources:
             raise Closed("a listener can be opened only once")
+        # Freeing one large block makes glibc keep freed memory, instead of faulting in fresh
+        # pages for every tensor, which would halve the speed.
+        bytes(30 * limits.MIB)
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self._readers.close)
             if self._record or self._history:
@@ -219,6 +222,10 @@ class Listener(Control):
 
     def _breakpoints(self, rule: Rule) -> AbstractAsyncContextManager[Breakpoints]:
         return self._live().breakpoints(rule)
+
+    def _borrow_pause(self, number: int, on_end: Callable[[], object]) -> Pause:
+        """For the page, which may act on every pause."""
+        return self._hub.holds.borrow(number, on_end)
 
     def _past(self) -> "Recording":
         self._live()

@@ -119,6 +119,7 @@ class Hold:
     ended: bool = False
     edit: Entry | None = None
     step: bool = False
+    on_end: list[Callable[[], object]] = field(default_factory=list)
 
     def status(self) -> PauseStatus:
         job, event = self.job, self.event
@@ -156,14 +157,26 @@ class Holds:
         unowned = hold.rules - self.feeds.keys()
         by_name = replace(feed.rule, when=None, every=None)
         if feed.rule.id in hold.rules or (unowned and selector(by_name)(hold.event)):
-            editable = hold.job.protocol == "native" and hold.event.value is not None
-            feed._offer(Pause(hold.id, hold.event, editable, partial(self._release, hold, feed)))
+            feed._offer(self._pause(hold, feed.rule.id))
 
-    async def _release(self, hold: Hold, feed: Breakpoints, edit: Entry | None, step: bool) -> None:
+    def _pause(self, hold: Hold, rule: int) -> Pause:
+        editable = hold.job.protocol == "native" and hold.event.value is not None
+        return Pause(hold.id, hold.event, editable, partial(self._release, hold, rule))
+
+    def borrow(self, number: int, on_end: Callable[[], object]) -> Pause:
+        """Any pause, whoever's rule made it. After a step, the next is the newest such rule's."""
+        hold = self.active.get(number)
+        if hold is None:
+            raise PauseEnded(f"pause {number} has ended")
+        pause = self._pause(hold, 0)
+        hold.on_end += [pause._ending.set, on_end]
+        return pause
+
+    async def _release(self, hold: Hold, rule: int, edit: Entry | None, step: bool) -> None:
         if step:
             if hold.job.protocol != "native":
                 raise Unsupported("a tfdbg job cannot step: set another breakpoint, and resume")
-            hold.job.stepping_rule = feed.rule.id
+            hold.job.stepping_rule = rule or max(hold.rules)
         hold.edit, hold.step = edit, step
         self._end(hold)
 
@@ -173,6 +186,8 @@ class Holds:
             log.info("%s goes on%s", hold.job.label, " with an edit" if hold.edit else "")
             for feed in self.feeds.values():
                 feed._withdraw(hold.id)
+            while hold.on_end:
+                hold.on_end.pop()()
         hold.changed.notify()
 
     def attach(self, feed: Breakpoints) -> None:

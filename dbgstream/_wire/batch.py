@@ -238,7 +238,7 @@ class Decoder:
         for index, seq, step, iteration, wall_time, size, offset in zip(*columns, strict=True):
             header, needs, storage, first = table[index]
             if offset < 0:
-                data = source[start : start + size]
+                data: Bytes = source[start : start + size]
                 start += size
             else:
                 data = self._copy_from_ring(offset, size)
@@ -250,10 +250,13 @@ class Decoder:
                 items.append(from_entry((header, seq, step, iteration, wall_time, data)))
         return items
 
-    def _copy_from_ring(self, offset: int, size: int) -> bytes:
+    def _copy_from_ring(self, offset: int, size: int) -> Bytes:
         if self._ring is None or offset + size > len(self._ring):
             raise ProtocolError("malformed batch: an entry lies outside the shared ring")
-        return self._ring[offset : offset + size]
+        # Not a slice: that holds the interpreter lock, which the recording's threads need.
+        copy = np.frombuffer(self._ring, np.uint8, size, offset).copy()
+        copy.flags.writeable = False
+        return copy.data
 
     def _continue(self, entry: Entry, payload: Bytes) -> list[TensorEvent | Note]:
         # Pieces are kept as they come, so that a claimed size allocates nothing.
