@@ -274,6 +274,9 @@ class BasePublisher:
         self._emitter.closed = "the publisher belongs to the process that this one forked from"
         self._board.lock = threading.RLock()
         self._board.links = []
+        for link in self._links:
+            if link.ring:
+                link.ring.disown()
         self._board.invalidate()
 
 

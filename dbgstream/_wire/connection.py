@@ -74,6 +74,7 @@ class Connection(protocol.H2Protocol, asyncio.BufferedProtocol):
         self.greeted = self.closed = False
         self.on_change: Callable[[Connection], None] = lambda _: None
         self.request_headers: list[tuple[str, str]] = []
+        self.server_address = ""
         self._on_call = on_call
 
     def connection_made(self, transport: Any) -> None:
@@ -142,7 +143,7 @@ class Connection(protocol.H2Protocol, asyncio.BufferedProtocol):
     def open(self, method: str, headers: Mapping[str, str] | None = None) -> Stream:
         """Starts a call. Use the result in a `with` block."""
         if self.connection.is_closing():
-            raise Unavailable("Connection lost")
+            raise Unavailable(f"Connection lost ({self.server_address})")
         h2 = self.connection._connection
         request = [(":method", "POST"), (":path", method), *self.request_headers]
         try:
@@ -152,7 +153,9 @@ class Connection(protocol.H2Protocol, asyncio.BufferedProtocol):
             raise Unavailable(f"cannot start a call: {error}") from None
         inner = self.connection.create_stream(stream_id=number)
         self.connection.flush()
-        return Stream(inner, self.processor.register(inner), server=False)
+        stream = Stream(inner, self.processor.register(inner), server=False)
+        stream.server_address = self.server_address
+        return stream
 
     def __enter__(self) -> "Connection":
         return self
@@ -180,6 +183,7 @@ async def connect(address: Address, ssl: SSLContext | None, token: str | None) -
     except BaseException:
         connection.abort()
         raise
+    connection.server_address = address.target
     connection.request_headers = [
         (":scheme", "https" if address.scheme == "grpcs" else "http"),
         (":authority", address.target if address.host else "localhost"),

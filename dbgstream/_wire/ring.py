@@ -91,8 +91,14 @@ class Ring:
     def close(self) -> None:
         """Lets go of the mapping instead of closing it, since a thread may still be copying."""
         with self.lock:
-            self._free, self.memory = [], bytearray()
-        os.close(self.descriptor)
+            was_open, self._free, self.memory = bool(self.memory), [], bytearray()
+        if was_open:
+            os.close(self.descriptor)
+
+    def disown(self) -> None:
+        """In a forked child, which would keep the memory alive. The lock may be held for ever."""
+        self.lock = threading.RLock()
+        self.close()
 
 
 def _span(size: int) -> int:

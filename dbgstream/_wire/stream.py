@@ -81,6 +81,7 @@ class Stream:
         self.headers: dict[str, str] = {}
         self.is_unix = False
         self.peer_host = ""
+        self.server_address = ""  # at a client's end
         self.changed = Signal()
         self._inner, self._release, self._server = inner, release, server
         self._h2, self._connection = inner._h2_connection, inner.connection
@@ -174,9 +175,13 @@ class Stream:
         self._interruption = error
         self.changed.notify()
 
+    def _loss(self) -> errors.Unavailable:
+        where = f" ({self.server_address})" if self.server_address else ""
+        return errors.Unavailable(f"{self._lost or 'Connection lost'}{where}")
+
     def _check_end(self) -> None:
         if not self._ended:
-            raise errors.Unavailable(self._lost)
+            raise self._loss()
         if not self._server:
             status = dict(self._inner.trailers or self._inner.headers or ())
             code = status.get("grpc-status", "missing")
@@ -194,7 +199,7 @@ class Stream:
             self._check_end()
             raise errors.Unavailable("the server ended the call")
         if self._lost or self._connection.is_closing():
-            raise errors.Unavailable(self._lost or "Connection lost")
+            raise self._loss()
 
     async def send(self, *parts: Bytes) -> None:
         """Sends the parts as one message. Cancelling this half way ends the call."""

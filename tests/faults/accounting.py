@@ -7,6 +7,7 @@ import threading
 import time
 from contextlib import asynccontextmanager, contextmanager, suppress
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 
@@ -77,6 +78,14 @@ def rings(pid="self"):
     with suppress(FileNotFoundError), open(f"/proc/{pid}/maps") as lines:
         return [line for line in lines if "dbgstream-ring" in line]
     return []
+
+
+def ring_files(pid="self"):
+    found = []
+    for path in Path(f"/proc/{pid}").glob("fd/*"):
+        with suppress(FileNotFoundError):
+            found += [path] * ("dbgstream-ring" in os.readlink(path))
+    return found
 
 
 def memory(field, pid="self"):

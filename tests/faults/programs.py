@@ -57,11 +57,13 @@ def listen(spare_memory=None, **options):
     asyncio.run(serve())
 
 
-def emit_and_exit(url, count=1, size=SMALL, **options):
+def emit_and_exit(url, connects, count=1, size=SMALL, **options):
     """Never closes. Says how long the exit took, and its counters at the very end."""
     atexit.register(lambda: say({"seconds": time.monotonic() - left, **asdict(dbg.counters())}))
     dbg = dbgstream.connect_sync(url, **options)
-    say(dbg.connected)
+    if connects:
+        dbg.ready()
+    say("started")
     wait_for_nudge()
     for number in range(count):
         dbg.tap("x", numbered(number, size), iteration=number, gated=False)
@@ -118,6 +120,13 @@ def be_interrupted_often(url, times):
             armed = False
             raise KeyboardInterrupt
 
+    def tap_until_interrupted():
+        nonlocal armed
+        armed = True
+        while armed:
+            number = next(numbers)
+            dbg.tap("x", numbered(number, 9000 if number % 2 else 4), iteration=number)
+
     signal.signal(signal.SIGALRM, interrupt)
     numbers = itertools.count()
     with dbgstream.connect_sync(url, max_bytes=1 << 20) as dbg:
@@ -125,10 +134,7 @@ def be_interrupted_often(url, times):
         signal.setitimer(signal.ITIMER_REAL, 3e-4, 3e-4)
         for _ in range(times):
             with suppress(KeyboardInterrupt):
-                armed = True
-                while armed:
-                    number = next(numbers)
-                    dbg.tap("x", numbered(number, 9000 if number % 2 else 4), iteration=number)
+                tap_until_interrupted()
         signal.setitimer(signal.ITIMER_REAL, 0)
         dbg.flush(timeout=20)
         say(asdict(dbg.counters()))

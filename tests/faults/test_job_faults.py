@@ -18,6 +18,8 @@ from tests.faults.accounting import (
     intact_numbers,
     no_leaks,
     numbered,
+    ring_files,
+    rings,
     take,
     together,
 )
@@ -107,7 +109,9 @@ async def test_waiting_in_a_signal_handler_that_interrupted_a_tap_never_deadlock
 
 
 async def test_exit_without_close_delivers_everything(listener, events):
-    async with spawn("emit_and_exit", url=listener.url, count=300, size=MEDIUM) as job:
+    async with spawn(
+        "emit_and_exit", url=listener.url, connects=True, count=300, size=MEDIUM
+    ) as job:
         job.nudge()
         assert await job.exit() == ""
     assert intact_numbers(await take(events, 300)) == list(range(300))
@@ -123,12 +127,13 @@ async def test_forked_workers_neither_hang_nor_repeat_nor_harm_the_parent(listen
     assert intact_numbers(e for e in received if e.run == "parent") == list(range(3000))
 
 
-async def test_a_forked_child_does_not_hide_the_death_of_a_job(listener):
+async def test_a_forked_child_does_not_hide_the_death_of_a_job_or_keep_its_ring(listener):
     async with spawn("leave_an_orphan", url=listener.url) as job:
         orphan = (await job.hear())["orphan"]
         job.signal(signal.SIGKILL)
         await departed(listener)
         os.kill(orphan, 0)
+        assert (rings(orphan), ring_files(orphan)) == ([], [])
 
 
 async def test_a_forked_child_does_not_keep_the_addresses_of_a_dead_listener(sock):

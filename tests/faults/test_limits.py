@@ -216,7 +216,8 @@ async def test_names_past_the_limit_work_but_are_not_listed(listener, events, mo
             await publisher.flush()
         assert [event.value for event in await take(events, 30)] == [*range(15)] * 2
         assert len(await listener.names()) == 10
-        assert "not listed" in (await listener.status()).jobs[1].notices[0]
+        (notice,) = [text for job in (await listener.status()).jobs for text in job.notices]
+        assert "not listed" in notice
     assert "not listed" in caplog.text
 
 

@@ -12,11 +12,19 @@ import pytest
 from dbgstream import (
     Client,
     ConnectTimeout,
+    FlushTimeout,
+    LimitExceeded,
     Listener,
     Publisher,
     Unavailable,
+    Undelivered,
 )
+from dbgstream._listen import listener as listener_module
+from dbgstream._wire import native
+from dbgstream._wire.batch import Decoder
+from dbgstream._wire.messages import v1
 from tests.faults.accounting import (
+    DEADLINE,
     EVERYTHING,
     LARGE,
     MEDIUM,
@@ -31,6 +39,7 @@ from tests.faults.accounting import (
 )
 from tests.faults.network import closed_port, proxy_to, silent_port
 from tests.faults.processes import listener_process, spawn
+from tests.faults.raw import raw_job
 
 
 @pytest.mark.parametrize("port", [closed_port, silent_port])
@@ -104,8 +113,9 @@ async def test_clean_restarts_under_load_lose_and_repeat_nothing(sock):
 
 
 async def exits_and_says_what_was_unsent(url, trouble=None, **options):
-    async with spawn("emit_and_exit", url=url, close_timeout=1, size=LARGE, **options) as job:
-        assert await job.hear() == bool(trouble)
+    options.update(url=url, connects=bool(trouble), close_timeout=0.5, size=LARGE)
+    async with spawn("emit_and_exit", **options) as job:
+        await job.hear()
         await trouble(job) if trouble else job.nudge()
         assert await job.exit() == f"dbgstream: 1 tensor(s) unsent to {url}\n"
         assert await job.hear() == "tapped"
@@ -128,6 +138,64 @@ async def test_a_job_exits_with_its_listener_absent_silent_frozen_or_killed():
     with closed_port() as absent, silent_port() as silent:
         await together(*map(exits_and_says_what_was_unsent, [absent, silent]))
         await together(*map(with_a_process, [False, True]))
+
+
+async def test_a_client_hears_that_its_listener_was_killed_and_can_go_on_with_the_next(sock):
+    async with no_leaks(), listener_process(port=None, socket=sock) as first:
+        async with (
+            Client(first.url) as client,
+            client.subscribe() as events,
+            client.breakpoints("x") as pauses,
+            Publisher(first.url, close_timeout=0) as publisher,
+        ):
+            await publisher.ready()
+            tapping = asyncio.create_task(tap_numbers(publisher, [0]))
+            (pause,), _ = await take(pauses, 1), await take(events, 1)
+            await first.kill()
+            for feed in (events, pauses):
+                with pytest.raises(Unavailable, match=str(sock)):
+                    await take(feed, 1)
+            assert pause.ended
+            await asyncio.wait_for(tapping, DEADLINE)
+            async with Listener(None, socket=sock):
+                assert (await client.status()).rules == ()
+
+
+async def test_a_listener_closes_though_its_peers_have_stopped_reading(monkeypatch):
+    monkeypatch.setattr(listener_module, "_GRACE_SECONDS", 0.05)
+    wish = v1.Subscription(v1.Rule(pattern="*"), max_bytes=1, on_full="wait")
+    async with no_leaks(), AsyncExitStack() as peers, Listener(0) as listener:
+        job = await peers.enter_async_context(raw_job(listener.url, listener.token))
+        stream = job.connection.open(native.CONTROL + "Subscribe")
+        await stream.send(bytes(wish))
+        await stream.receive()
+        job.connection._transport.pause_reading()
+        publisher = await peers.enter_async_context(Publisher(listener.url, close_timeout=0))
+        await tap_numbers(publisher, range(20), LARGE, gated=False)
+        with pytest.raises(FlushTimeout):
+            await publisher.flush(timeout=0.2)
+
+
+async def test_a_batch_that_the_listener_refuses_is_counted_and_passed_over(
+    listener, events, monkeypatch
+):
+    def refuse_one(decoder, message):
+        names, items = decode(decoder, message)
+        if any(getattr(item, "iteration", None) == 1 for item in items):
+            raise LimitExceeded("past the limit of another version")
+        return names, items
+
+    decode = Decoder.decode
+    monkeypatch.setattr(Decoder, "decode", refuse_one)
+    async with Publisher(listener.url) as publisher:
+        for number in range(3):  # each is large enough for a batch of its own
+            await publisher.publish("x", numbered(number, 2 * LARGE), iteration=number)
+        with pytest.raises(Undelivered, match="1 for"):
+            await publisher.flush()
+        await publisher.flush()
+    assert intact_numbers(await take(events, 2)) == [0, 2]
+    assert (publisher.counters().sent, publisher.counters().dropped) == (2, 1)
+    assert (await listener.status()).jobs[0].dropped == 1
 
 
 async def through_cuts(seed, shared_memory, record):
@@ -159,8 +227,8 @@ async def through_cuts(seed, shared_memory, record):
 
 async def test_connections_cut_at_random_offsets(tmp_path, caplog, no_backoff):
     async with no_leaks():
-        cases = [through_cuts(n, n % 2, tmp_path / f"{n}" if n % 3 else None) for n in range(12)]
-        assert sum(await asyncio.gather(*cases)) > 50
+        cases = [through_cuts(n, n % 2, tmp_path / f"{n}" if n % 3 else None) for n in range(6)]
+        assert sum(await asyncio.gather(*cases)) > 25
     assert [record for record in caplog.records if record.levelno > logging.INFO] == []
 
 

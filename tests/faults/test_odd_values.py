@@ -63,7 +63,7 @@ async def test_the_stream_goes_on_after(say, tmp_path):
         Listener(0, record=tmp_path, rules=[Rule("*", "values")]) as listener,
         Client(listener.url, token=listener.token) as client,
         client.subscribe() as events,
-        Publisher(listener.url, connect_timeout=3, close_timeout=0) as publisher,
+        Publisher(listener.url, close_timeout=0) as publisher,
     ):
         await publisher.ready()
         await say(publisher)

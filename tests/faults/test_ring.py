@@ -6,8 +6,6 @@ import itertools
 import os
 import stat
 import sys
-from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,6 +22,7 @@ from tests.faults.accounting import (
     eventually,
     intact_numbers,
     numbered,
+    ring_files,
     rings,
     take,
     without_collector,
@@ -34,14 +33,6 @@ from tests.faults.raw import batch, raw_job
 
 pytestmark = linux_only
 MIB = 1 << 20
-
-
-def ring_files(pid="self"):
-    found = []
-    for path in Path(f"/proc/{pid}/fd").iterdir():
-        with suppress(FileNotFoundError):
-            found += [path] * ("dbgstream-ring" in os.readlink(path))
-    return found
 
 
 async def share_through_the_socket(listener_options=(), **options):

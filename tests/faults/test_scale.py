@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import resource
 from collections import defaultdict
 from contextlib import AsyncExitStack
 
@@ -23,8 +24,16 @@ from tests.faults.accounting import (
 from tests.faults.processes import TOKEN, linux_only, listener_process, spawn
 
 
+@pytest.fixture
+def many_descriptors():
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2048), hard))
+    yield
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
 @pytest.mark.parametrize("records", [False, True])
-async def test_100_publishers_get_through_beside_a_flood(records, tmp_path):
+async def test_100_publishers_get_through_beside_a_flood(records, tmp_path, many_descriptors):
     """The flood, from another process, never stops: starving one would fail its flush."""
 
     async def publish(publisher):
@@ -61,11 +70,12 @@ async def test_memory_and_descriptors_stay_flat_over_millions_of_events(tmp_path
     """In each round a job streams while jobs, clients, rules and pauses come and go."""
     rounds, count = 20, 100_000
 
-    async def come_and_go(url):
-        async with Publisher(url, run="visitor") as visitor, Client(url, token=TOKEN) as client:
+    async def come_and_go(url, rank):
+        name = f"y{rank}"
+        async with Publisher(url, rank=rank) as visitor, Client(url, token=TOKEN) as client:
             await visitor.ready()
-            async with client.breakpoints("y") as pauses, client.subscribe("y") as events:
-                tapping = asyncio.create_task(visitor.tap("y", numbered(0, LARGE), iteration=0))
+            async with client.breakpoints(name) as pauses, client.subscribe(name) as events:
+                tapping = asyncio.create_task(visitor.tap(name, numbered(0, LARGE), iteration=0))
                 await (await anext(pauses)).resume(numbered(1, LARGE))
                 assert (await tapping)[0] == 1
                 assert intact_numbers(await take(events, 1)) == [0]
@@ -84,7 +94,8 @@ async def test_memory_and_descriptors_stay_flat_over_millions_of_events(tmp_path
     ):
         numbers, sizes, files = itertools.count(), [], []
         for _ in range(rounds):
-            await together(stream(job, events, numbers), *map(come_and_go, [listener.url] * 5))
+            visits = [come_and_go(listener.url, rank) for rank in range(5)]
+            await together(stream(job, events, numbers), *visits)
             pids = listener.pid, job.pid
             sizes.append([memory("RssAnon", pid) + memory("RssShmem", pid) for pid in pids])
             files.append([len(os.listdir(f"/proc/{pid}/fd")) for pid in pids])
