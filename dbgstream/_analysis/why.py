@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from .._core.errors import NotFound
+from .._core.errors import InvalidArgument, NotFound
 from .source import Source
 from .why_events import trace_events
 from .why_finding import Finding
@@ -15,6 +15,8 @@ _GROUPS_SHOWN = 3
 
 def why(source: Source, *, run: str | None = None) -> Finding | None:
     """The first fault of `run`, or of the newest run that has one. None if there is none."""
+    if not hasattr(source, "runs"):
+        raise InvalidArgument(f"why takes a dbgstream.Recording, not a {type(source).__name__}")
     runs = source.runs()
     if run is not None and run not in (known := [info.run for info in runs]):
         listed = ", ".join(map(repr, known[-10:])) or "none"

@@ -101,7 +101,11 @@ class _Job:
             module = (module if kind == "Parameter" or not before else before[0])[: -len("/grad")]
             kind = self.kinds.get(module, "")
         cause, summary = _story(module, kind, origin, backward)
-        details = []
+        if backward and kind != "Parameter" and event.name == f"{module}/grad":
+            summary = (
+                f"the code after {module} made {nonfinite_word(origin.stats)} in its gradient."
+            )
+        details = [f"Just before it came {seen.exhibit()}." for seen in inputs if not self.inputs]
         if maker is not origin:
             became = "became NaN in" if maker.stats.nan else "reached"
             details.append(f"The infinity {became} {maker.event.name}.")

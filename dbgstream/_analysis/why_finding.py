@@ -1,6 +1,7 @@
 """A fault and what is to blame for it, as a trap reports it and as `why` returns it."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -102,7 +103,7 @@ class Finding:
                 rows.append((label, f"and {len(exhibits) - _SHOWN} more"))
         for name, points in self.run_up.items():
             if shown := points[-_TRENDS_SHOWN:]:
-                sizes = " ".join(f"{size:.3g}" for _, size in shown)
+                sizes = " ".join("huge" if size == math.inf else f"{size:.3g}" for _, size in shown)
                 rows.append(("run-up", f"{name}, steps {shown[0][0]} to {shown[-1][0]}: {sizes}"))
         lines += [f"  {label:<12}{text}" for label, text in rows if text]
         return [*lines, *(f"  {detail}" for detail in self.details)]

@@ -205,7 +205,7 @@ async def _outlast_other_ranks(listener: "Listener", name: str) -> None:
 
 
 def _conclude(record: Path | None, url: str, name: str) -> None:
-    """Repeats the finding at the end, where it is seen, and with all ranks heard."""
+    """Repeats the verdict at the end, where it is seen, and with all ranks heard."""
     from .._analysis.why import why
 
     with open_source([record] if record else None, None if record else url, None) as source:
@@ -213,5 +213,9 @@ def _conclude(record: Path | None, url: str, name: str) -> None:
             warn("dbgstream: the trap was never set, for the program called no PyTorch model.")
             return
         finding = why(source, run=name)
-    for line in story(finding) if finding else ():
-        warn(line)
+    if finding is None:
+        warn("dbgstream: the trap saw no NaN in the model.")
+        warn("It sees a loss that is computed outside the model only once backward() is called.")
+    else:
+        warn("dbgstream: ", story(finding)[0])
+        warn(f"`dbgstream why{f' --record {record}' if record else ''}` has the rest.")

@@ -32,7 +32,7 @@ class Verdict:
 
 
 def who(site: Site) -> str:
-    return f"{site.name} ({site.kind})"
+    return f"{site.name if site.scope else 'the model'} ({site.kind})"
 
 
 def input_name(probe: Probe) -> str:
@@ -145,6 +145,11 @@ def blame_forward(first: Probe, tape: Tape, habitual: set[str]) -> Verdict:
         for probe in call.inputs:
             if _readable(probe) and probe.tensor.is_floating_point() and _has_masked_row(probe):
                 verdict.details.append(f"A whole row of {input_name(probe)} is -inf.")
+            elif probe.dtype is torch.bool and probe.intact and probe.tensor.dim() > 1:
+                for value in (False, True):
+                    rows = (probe.tensor == value).all(-1)
+                    if rows.any() and not rows.all():
+                        verdict.details.append(f"A whole row of {input_name(probe)} is {value}.")
     return verdict
 
 
@@ -179,6 +184,8 @@ def blame_update(bad: list[Probe], slots: dict[str, Slot], optimizer: Any) -> Ve
                     f"the time {name} used it."
                 )
     group = next(g for g in optimizer.param_groups if any(p is parameter for p in g["params"]))
+    if torch.tensor(eps := group.get("eps") or 1, dtype=parameter.dtype, device="cpu") == 0:
+        verdict.details.append(f"In {parameter.dtype}, an eps of {eps} is 0.")
     settings = [f"{key}={value}" for key, value in group.items() if type(value) in (int, float)]
     verdict.details.append(
         f"{len(bad)} of {len(slots)} parameters went bad. {name}: {', '.join(settings)}."
@@ -204,7 +211,8 @@ class _Walk:
         data = (
             _main_input(maker.outermost()) if maker and "Softmax" not in maker.site.kind else None
         )
-        self._bad_data = data is not None and has_infinity(data)
+        # Nor is it one if it has spoiled the loss.
+        self._no_masks = maker is None or (data is not None and has_infinity(data))
         self._habitual = habitual
         self._tainted: dict[Probe, bool] = {}
         self._habitual_memory = {
@@ -257,7 +265,7 @@ class _Walk:
         if beside and not probe.live:
             return True
         additive = bool((_wide(probe).nan_to_num(neginf=0.0) == 0).all())
-        return not self._bad_data and (additive or _has_masked_row(probe))
+        return not self._no_masks and (additive or _has_masked_row(probe))
 
 
 def _main_input(call: Call) -> Probe | None:

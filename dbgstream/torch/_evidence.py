@@ -38,6 +38,7 @@ STALL_SECONDS = 10
 _PARAMETERS = 1000
 _EXAMINED_BYTES = 4 * limits.GIB  # a whole model can be to blame, and the job waits
 _TEXT = 1000
+_DIVERGED = 1000
 _TORCH = os.path.dirname(torch.__file__)
 
 
@@ -89,13 +90,21 @@ def build_case(verdict: Verdict, step: int, tape: Tape, history: History) -> Cas
     parameters = tuple(map(exhibit, _state_of(site)))
     if any(item.stats is None for item in inputs):
         details.append("Inputs that were not kept need a larger keep_bytes.")
+    if root is not None and root.number:
+        details.append(f"It was call {root.number + 1} of the model since the step last advanced.")
+    losses = [norms["loss"] for number, norms in history if number != step and "loss" in norms]
+    if losses and losses[-1] > _DIVERGED * min(losses) > 0:
+        details.append(
+            f"The loss had already grown from {min(losses):.3g} to {losses[-1]:.3g}: "
+            "training was diverging, as it does when the learning rate is too high."
+        )
     elsewhere = call is None or call.caller[0].startswith(_TORCH)
     finding = Finding(
         *(verdict.module, verdict.pass_, _name(first), step, verdict.cause, verdict.summary),
         iteration=call.number if call else None,
         position=verdict.position,
         kind=site.kind if site else "",
-        source=_source(site),
+        source="" if verdict.pass_ == "update" else _source(site),
         called_from="" if elsewhere or call is None else "{}:{}".format(*call.caller),
         op=EVIDENCE,
         details=tuple(details),

@@ -158,6 +158,9 @@ class Session:
         site = call.site
         if type(output) is torch.Tensor:
             tensors = [(site.name, output)]
+            if not site.described:
+                site.described = True
+                self.publisher.declare(_names_of(site.name, site.kind, output))
         else:
             tensors = list(leaves(output, site.name))[:_OUTPUTS_PER_MODULE]
             self._offer(site, tensors)

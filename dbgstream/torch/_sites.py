@@ -21,6 +21,7 @@ class Site:
         self.session = session
         self.slots: list[Slot] = []
         self.outputs = {name}
+        self.described = False  # whether the dtype and shape of its output have been declared
         self.calls = 0  # in the step `counted_step`
         self.counted_step = -1
         self.outermost_calls = 0

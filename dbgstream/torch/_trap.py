@@ -60,6 +60,8 @@ class Trap:
         self._hooks_parameters = False
         self._hooks: dict[Slot, dict[int, tuple[Any, Any]]] = {}
         self._habitual: set[str] = set()  # tensors that have held infinities and done no harm
+        self._unproven: set[str] = set()  # the same, if this step ends well
+        self._examined: set[str] = set()
         self._updaters: weakref.WeakSet[Any] = weakref.WeakSet()
         self._reported: set[tuple[str, str, str]] = set()
         self._last_bad_step: int | None = None  # no reports until a whole step has been healthy
@@ -224,7 +226,11 @@ class Trap:
                 self._alarm(earlier or self._case(verdict))
             self._last_bad_step = self._step
             return
-        self._habitual.update(probe.name for probe in forward)
+        for probe in forward:
+            if probe.name not in self._examined:  # once, for it makes the host wait
+                self._examined.add(probe.name)
+                if _blame.has_infinity(probe):  # else only its norm has overflowed
+                    self._unproven.add(probe.name)
         backward = [probe for probe in unusual if probe.role not in (OUTPUT, LOSS)]
         first = _blame.first_backward_fault(backward)
         if first is None or self._suspended:
@@ -261,6 +267,9 @@ class Trap:
         self._awaits_backward = False
         step = self._publisher.current_step
         if step != self._step:
+            if self._last_bad_step != self._step:
+                self._habitual |= self._unproven
+            self._unproven.clear()
             self._step, self._tape.position = step, 0
 
     def _is_armed(self) -> bool:

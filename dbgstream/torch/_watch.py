@@ -232,9 +232,10 @@ class _Accumulated(Hook):
 
 def takes_hooks(parameter: Any) -> bool:
     """False too for what `functional_call` has put in a parameter's place."""
-    if not isinstance(parameter, torch.nn.Parameter) or torch.nn.parameter.is_lazy(parameter):
-        return False
-    return bool(parameter.requires_grad)
+    real = type(parameter) is torch.nn.Parameter or (
+        isinstance(parameter, torch.nn.Parameter) and not torch.nn.parameter.is_lazy(parameter)
+    )
+    return real and bool(parameter.requires_grad)
 
 
 def _in_full_graph() -> bool:

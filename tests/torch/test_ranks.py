@@ -84,7 +84,7 @@ def test_run_reaches_the_ranks_that_a_launcher_starts(tmp_path):
     arguments, environment = torchrun(tmp_path)
     result = cli("run", "--trap", *arguments, env=environment, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-    assert "Rank 0 received the bad values" in result.stderr
+    assert "dbgstream: Step 2, rank 1, in the forward pass" in result.stderr
     finding = json.loads(cli("why", "--json", cwd=tmp_path).stdout)
     assert (finding["rank"], finding["step"], finding["module"]) == (1, 2, "blocks.1.spot")
     assert finding["run"].startswith("ranks-")

@@ -41,7 +41,7 @@ def test_a_fault_in_an_unmodified_fine_tuning_script_is_found_and_can_be_replaye
     answer = cli("why")
     assert answer.returncode == 0
     assert answer.stdout.startswith("Step 3, in the forward pass: transformer.h.4.ln_2 (LayerNorm)")
-    assert errors.endswith(answer.stdout)
+    assert errors.splitlines()[-2] == f"dbgstream: {answer.stdout.splitlines()[0]}"
     with dbgstream.Recording("dbgstream-runs") as recording:
         watched = [(e.step, e.name, e.value.shape) for e in recording.events("*h.2.attn*", step=1)]
         args, _, state = adapter.load_evidence(recording, dbgstream.why(recording))

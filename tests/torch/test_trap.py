@@ -217,6 +217,15 @@ def test_a_causal_mask_is_quiet_and_a_masked_row_is_blamed_on_the_softmax(
     assert "A whole row of weigh/input/0 is -inf" in str(finding)
 
 
+def test_a_diverging_output_of_minus_infinity_is_no_mask(rig, trapped):
+    model = nn.Sequential(nn.Linear(4, 2), models.Apply(), nn.Identity())
+    gains = iter([1, 1e10, math.inf])
+    model[1].function = lambda x: -x.abs() * next(gains)
+    models.train(*trapped(model, torch.optim.SGD(model.parameters(), 0)), 3)
+    assert blamed(rig.why()) == (2, "1", "forward", "overflow")
+    assert "diverging" in str(rig.why())
+
+
 def test_the_log_of_zero_is_not_taken_for_a_mask(rig, trapped):
     model = nn.Sequential(nn.Linear(4, 8), models.Apply(), nn.LayerNorm(8))
     plant = models.at(1, model[1], "function", lambda x: (x.abs() * torch.arange(8)).log())

@@ -13,11 +13,13 @@ pytestmark = pytest.mark.peer("torch")
 
 
 def test_all_names_are_declared_at_once(rig):
-    rig.attach(models.mlp())
+    rig.attach(model := models.mlp())
     names = rig.names()
     tensors = ["output", "a", "act", "b", "a.weight", "a.bias", "b.weight", "b.bias"]
     assert set(names) == {name + suffix for name in tensors for suffix in ("", "/grad")}
     assert (names["act"].kind, names["a.weight"].shape) == ("Tanh", (6, 4))
+    model(torch.ones(3, 4))
+    assert (rig.names()["act"].dtype, rig.names()["act"].shape) == ("float32", (3, 6))
 
 
 def test_outputs_parameters_and_gradients_match_a_calculation_by_hand(rig):
