@@ -68,8 +68,6 @@ def parse_constant(text: str, dtype: str) -> Array:
 
 def convert(array: Array, dtype: str) -> Array:
     """`array` as `dtype`. Floats may round; any other change of a value is refused."""
-    import ml_dtypes  # slow to load, and only edits need it
-
     storage = dtypes.named(dtype).numpy
     if storage is None or object in (storage, array.dtype) or array.dtype.kind in "SU":
         if dtype != "string":
@@ -78,17 +76,23 @@ def convert(array: Array, dtype: str) -> Array:
     if array.dtype.kind == "c" and storage.kind != "c":
         raise InvalidArgument(f"{dtype} cannot hold complex numbers")
     with np.errstate(all="ignore"):
-        converted = array.astype(storage)
-        if "float" in dtype or storage.kind == "c":
-            lost = np.isfinite(array) != np.isfinite(converted)
-            lost |= np.isnan(array) != np.isnan(converted)
-            # The narrowest floats have no infinity, and saturate.
-            lost |= np.isfinite(array) & (abs(array) / 1.01 > float(ml_dtypes.finfo(storage).max))
-        else:
-            lost = converted != array
-    if lost.any():
-        raise InvalidArgument(f"{dtype} cannot hold {array[lost].flat[0]}")
-    return converted
+        for _, block in _pieces(array) if array.dtype != storage else ():
+            if (lost := _changed(block, block.astype(storage))).any():
+                raise InvalidArgument(f"{dtype} cannot hold {block[lost][0]}")
+        return array.astype(storage, copy=False)
+
+
+def _changed(given: Array, converted: Array) -> Array:
+    """Where a conversion did more than round."""
+    if "float" not in converted.dtype.name and converted.dtype.kind != "c":
+        return np.asarray(converted != given)
+    import ml_dtypes  # slow to load
+
+    finite = np.isfinite(given)
+    changed = (finite != np.isfinite(converted)) | (np.isnan(given) != np.isnan(converted))
+    # The narrowest floats have no infinity, and saturate.
+    largest = float(ml_dtypes.finfo(converted.dtype).max)
+    return np.asarray(changed | finite & (abs(given) / 1.01 > largest))
 
 
 def _literal(node: ast.expr) -> complex | list[Any]:
@@ -105,13 +109,18 @@ def _literal(node: ast.expr) -> complex | list[Any]:
     return value
 
 
-def _blocks(array: Array) -> Iterator[tuple[int, Array]]:
-    """Offsets in C order, and the elements there as float64. Complex ones by magnitude."""
+def _pieces(array: Array) -> Iterator[tuple[int, Array]]:
+    """Offsets in C order, and the numbers there: views, if the array is in that order."""
     if array.dtype == object:
         return
     flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
     for start in range(0, array.size, _BLOCK):
-        block = flat[start : start + _BLOCK]
+        yield start, flat[start : start + _BLOCK]
+
+
+def _blocks(array: Array) -> Iterator[tuple[int, Array]]:
+    """The pieces as float64. Complex ones by magnitude."""
+    for start, block in _pieces(array):
         with np.errstate(all="ignore"):
             if array.dtype.kind == "c":
                 block = np.where(np.isnan(block), np.nan, np.abs(block.astype(np.complex128)))
@@ -158,6 +167,6 @@ def nonfinite_box(array: Array) -> list[tuple[int, int]] | None:
 def replace_nonfinite(array: Array, constant: Array) -> Array:
     """A copy with `constant`, of the same dtype, in place of every NaN and infinity."""
     edited = array.copy()
-    if array.dtype != object:
-        edited[~np.isfinite(array)] = constant
+    for _, piece in _pieces(edited):
+        piece[~np.isfinite(piece)] = constant
     return edited

@@ -1,13 +1,16 @@
 """The table of commands."""
 
+import os
+import shlex
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from . import breaking, demo, diff, overview, run, serve, show, transfer, watching, why
 from .exits import guarded
-from .terminal import say
+from .terminal import safe, say
 
 app = typer.Typer(
     add_completion=False,
@@ -39,6 +42,24 @@ def _root(
     """Watch, pause and edit the tensors of a running program. Start with `dbgstream demo`."""
 
 
+class _Command(TyperCommand):
+    """Guesses where a stray argument came from."""
+
+    allow_extra_args = True
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        stray = super().parse_args(ctx, args)
+        if not stray:
+            return stray
+        hint = ""
+        reads_recordings = any("--record" in option.opts for option in self.params)
+        if reads_recordings and len(stray) == 1 and os.path.isdir(stray[0]):
+            hint = f". For a recording, write --record {shlex.quote(stray[0])}"
+        elif all(map(os.path.lexists, stray)):
+            hint = ". If the shell expanded a pattern, quote it, as in '*'"
+        return ctx.fail(safe(f"unexpected argument {stray[0]!r}{hint}"))  # type: ignore[no-any-return]
+
+
 _PASS_THROUGH = {
     "allow_extra_args": True,
     "allow_interspersed_args": False,
@@ -63,4 +84,7 @@ _COMMANDS: dict[str, Callable[..., Any]] = {
 }
 
 for _name, _command in _COMMANDS.items():
-    app.command(_name, context_settings=_PASS_THROUGH if _name == "run" else {})(guarded(_command))
+    if _name == "run":
+        app.command(_name, context_settings=_PASS_THROUGH)(guarded(_command))
+    else:
+        app.command(_name, cls=_Command)(guarded(_command))

@@ -19,7 +19,7 @@ from .._core.rules import Rule, rule_fields
 from . import describe, prompt
 from .describe import NAME, label, limits_of, tensor_type
 from .exits import Code, complain
-from .matching import caution, check_matches
+from .matching import caution, check_matches, relay_notices
 from .options import Every, Op, Pattern, Rank, Run, Slot, Token, Url, When, whole
 from .sources import connect, entered
 from .terminal import say
@@ -101,6 +101,7 @@ class _Session:
         self._client = client
         self._pauses = pauses
         self._draft: prompt.Draft | None = None
+        self._notices: set[str] = set()
 
     @property
     def unsent(self) -> bool:
@@ -117,7 +118,7 @@ class _Session:
                     f" ({only})" * bool(only),
                     ". Ctrl-C leaves.",
                 )
-            pause = self._next_pause()
+            pause = self._next_pause(rule)
             self._draft = prompt.Draft(pause.event, pause.editable)
             self._announce(pause)
             self._draft.stats()
@@ -126,17 +127,19 @@ class _Session:
             command = self._converse(pause, self._draft)
             seen += 1
 
-    def _next_pause(self) -> "Pause":
+    def _next_pause(self, rule: Rule) -> "Pause":
         async def wait() -> "Pause":
             async for pause in self._pauses:
                 return pause
             raise Unavailable("the listener has closed, or this breakpoint's rule was removed")
 
         waiting = self._portal.start_task_soon(wait)
+        relay = self._portal.start_task_soon(relay_notices, self._client, rule, self._notices)
         try:
             return waiting.result()
         finally:
             waiting.cancel()
+            relay.cancel()
 
     def _announce(self, pause: "Pause") -> None:
         event = pause.event

@@ -1,12 +1,16 @@
 """What to say when a name, a pattern or a filter matches nothing."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from .._core.errors import NotFound
+import anyio
+
+from .._core.errors import NotFound, Unavailable
 from .._core.events import Name
 from .._core.patterns import close_names
-from .._core.rules import Rule
+from .._core.rules import Rule, selects_job
+from .describe import job as job_label
 from .describe import spans
 from .terminal import warn
 
@@ -39,8 +43,12 @@ def no_match(
 async def check_matches(client: "Client", rule: Rule) -> int:
     """How many names the rule matches now. Only warns of none: a job may come later."""
     offered = await client.names(rule.pattern, run=rule.run, rank=rule.rank)
-    matching = {n.name for n in offered if rule.slot in (None, n.slot) and rule.op in (None, n.op)}
-    if offered and not matching:
+    fitting = [n for n in offered if rule.slot in (None, n.slot) and rule.op in (None, n.op)]
+    connected = {job.run for job in (await client.status()).jobs if job.connected}
+    matching = {n.name for n in fitting if n.run in connected or not connected}
+    if fitting and not matching:
+        caution(f"only runs that have ended offered a tensor that matches {rule.pattern!r}")
+    elif offered and not matching:
         caution(f"no tensor that matches {rule.pattern!r} has that slot and op")
     elif not matching:
         error = no_match(rule.pattern, await client.names(), rule.run, rule.rank)
@@ -48,6 +56,18 @@ async def check_matches(client: "Client", rule: Rule) -> int:
         for hint in getattr(error, "__notes__", ()):
             warn(hint)
     return len(matching)
+
+
+async def relay_notices(client: "Client", rule: Rule, told: set[str]) -> None:
+    """Prints why watches cannot fire, once each, until cancelled or the listener leaves."""
+    with suppress(Unavailable):
+        while True:
+            for job in (await client.status()).jobs:
+                if job.connected and selects_job(rule, job.run, job.rank):
+                    for notice in [notice for notice in job.notices if notice not in told]:
+                        told.add(notice)
+                        caution(f"{job_label(job)}: {notice}")
+            await anyio.sleep(1)
 
 
 def caution(text: str) -> None:

@@ -26,7 +26,7 @@ class Outlet:
         self._skipped_line = skipped
         self._queue: deque[tuple[Callable[[], str], int, int]] = deque()
         self._changed = threading.Condition()
-        self._bytes = self._skipped = 0
+        self._bytes = self._skipped = self._untold = 0
         self._closed = False
         # A daemon, since a write to a stopped terminal cannot be interrupted.
         self._thread = threading.Thread(target=self._drain, name="dbgstream-output", daemon=True)
@@ -35,6 +35,7 @@ class Outlet:
         """Begins to write: `heading` first, then whatever was offered so far."""
         if heading is not None:
             self._queue.appendleft((lambda: heading, 0, 0))
+            self._untold += 1
         self._thread.start()
 
     def offer(self, make_text: Callable[[], str], size: int = 0) -> None:
@@ -42,6 +43,7 @@ class Outlet:
         with self._changed:
             if self._closed:
                 return
+            self._untold += 1
             if self._queue and self._bytes + size > _MAX_BYTES:
                 self._skipped += 1
                 return
@@ -50,13 +52,14 @@ class Outlet:
             self._skipped = 0
             self._changed.notify()
 
-    def close(self) -> None:
-        """Waits briefly for what is queued."""
+    def close(self) -> int:
+        """Waits briefly for what is queued. Returns how many entries its reader never heard of."""
         with self._changed:
             self._closed = True
             self._changed.notify()
         if self._thread.is_alive():
             self._thread.join(_CLOSE_SECONDS)
+        return self._untold
 
     def _drain(self) -> None:
         make_text: Callable[[], str] | None
@@ -75,9 +78,11 @@ class Outlet:
                     self._write(self._skipped_line(skipped))
                 if make_text:
                     self._write(make_text())
+                with self._changed:
+                    self._untold -= skipped + bool(make_text)
         except OSError:  # nobody reads any more
             with self._changed:
-                self._closed = True
+                self._closed, self._untold = True, 0
                 self._queue.clear()
 
     def _write(self, text: str) -> None:

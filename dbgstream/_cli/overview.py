@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from .._core.errors import Unsupported
 from .._core.events import Name, RunInfo
@@ -17,13 +18,16 @@ from .options import Json, Pattern, Rank, Records, Run, Token, Url
 from .sources import LiveSource, open_source
 from .terminal import Line, Part, print_json, print_table, say, warn
 
+if TYPE_CHECKING:
+    from .._analysis.source import Source
+
 
 def status(
     record: Records = None, url: Url = None, token: Token = None, as_json: Json = False
 ) -> None:
     """Show jobs, rules, pauses and recorded runs."""
     runs: list[RunInfo] = []
-    with open_source(record, url, token) as source:
+    with open_source(record, url, token, fall_back=False) as source:
         live = source.status() if isinstance(source, LiveSource) else None
         with suppress(Unsupported):  # a listener that keeps nothing
             runs = source.runs()
@@ -132,6 +136,7 @@ def ls(
         names = source.names(pattern, run=run, rank=rank)
         rules = source.status().rules if isinstance(source, LiveSource) else ()
         known = names or source.names()
+        runs = _newest_first(source, names)
     if as_json:
         print_json(names)
     if not names and (pattern, run, rank) != ("*", None, None):
@@ -139,13 +144,23 @@ def ls(
     if not names:
         warn("No job has offered a tensor yet.")
     elif not as_json:
-        _print_names(names, rules)
+        _print_names(sorted(names, key=lambda name: runs[name.run]), rules)
+
+
+def _newest_first(source: "Source", names: Sequence[Name]) -> dict[str, int]:
+    """Each run's place in the list: those that are connected, then the recorded ones."""
+    runs = [name.run for name in names]
+    with suppress(Unsupported):
+        runs += [info.run for info in source.runs()]
+    if isinstance(source, LiveSource):
+        runs += [job.run for job in source.status().jobs if job.connected]
+    return {run: place for place, run in enumerate(dict.fromkeys(reversed(runs)))}
 
 
 def _print_names(names: Sequence[Name], rules: Sequence[ActiveRule]) -> None:
-    # Ranks mostly offer the same tensors, and share a row where they do.
+    # Runs and ranks mostly offer the same tensors, and share a row where they do.
     index = PatternIndex((rule.pattern, rule) for rule in rules)
-    rows: dict[tuple[str, ...], list[int]] = {}
+    rows: dict[tuple[str, ...], dict[str, list[int]]] = {}
     for name in names:
         modes = [
             rule.mode
@@ -159,15 +174,13 @@ def _print_names(names: Sequence[Name], rules: Sequence[ActiveRule]) -> None:
             tensor_type(name.dtype, name.shape) or "?",
             name.kind,
             max(modes, key=STRENGTH.__getitem__, default=""),
-            name.run,
         )
-        rows.setdefault(key, []).append(name.rank)
+        rows.setdefault(key, {}).setdefault(name.run, []).append(name.rank)
     many_runs = len({name.run for name in names}) > 1
     many_ranks = any(name.rank for name in names)
-    print_table(
-        ["NAME", "TYPE", "KIND", "WATCHED", "RUN", "RANKS"],
-        [
-            [(text, NAME), *rest, run * many_runs, spans(ranks) * many_ranks]
-            for (text, *rest, run), ranks in rows.items()
-        ],
-    )
+    lines: list[Line] = []
+    for (text, *rest), runs in rows.items():
+        run, ranks = next(iter(runs.items()))
+        run += f" and {len(runs) - 1:,} more" * (len(runs) > 1)
+        lines.append([(text, NAME), *rest, run * many_runs, spans(ranks) * many_ranks])
+    print_table(["NAME", "TYPE", "KIND", "WATCHED", "RUN", "RANKS"], lines)

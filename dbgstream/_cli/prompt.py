@@ -118,15 +118,15 @@ class Draft:
         index, source = sliced.groups() if sliced else ("", text.removeprefix("=").strip())
         if not source:
             raise InvalidArgument("set needs a value: set 0, set [0, :] 1.5 or set good.npy")
-        edited = self._value.copy()
-        part = values.take(edited, values.parse_index(index))
-        new = self._read(source)
+        where = values.parse_index(index)
+        part, new = values.take(self._value, where), self._read(source)
         if new.ndim and new.shape != part.shape:
             raise InvalidArgument(
                 f"the new value has shape {list(new.shape)}; "
                 f"the {'slice' if index else 'tensor'} has {list(part.shape)}"
             )
-        part[...] = new
+        edited = self._value.copy() if self.edited is None else self.edited
+        values.take(edited, where)[...] = new
         self._keep(edited, f"Set {counted(part.size, 'element')}")
 
     def _read(self, text: str) -> Array:

@@ -149,7 +149,7 @@ async def serve(
         async with anyio.create_task_group() as tasks, AsyncExitStack() as stack:
             link = None
             with _hint(
-                "Is `dbgstream serve` running already? "
+                "Is `dbgstream serve` or `dbgstream run` running already? "
                 "A second needs its own --port, --socket and --http-port."
             ):
                 await stack.enter_async_context(listener)
@@ -270,7 +270,8 @@ class _Screen:
                     self._outlet.offer(functools.partial(self._format, event), size)
 
     def close(self) -> None:
-        self._outlet.close()
+        if count := self._outlet.close():
+            logger.warning("%s received but not printed before the end", counted(count, "tensor"))
 
     def _format(self, event: TensorEvent) -> str:
         return json_line(event) if self._as_json else _text(self._lines(event))

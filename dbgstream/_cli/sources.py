@@ -1,10 +1,12 @@
 """Where a command gets its data: a live listener, or recordings."""
 
 import functools
+import os
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
     AsyncExitStack,
+    ExitStack,
     asynccontextmanager,
     contextmanager,
     suppress,
@@ -19,6 +21,7 @@ from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStre
 from .._core.errors import InvalidArgument, Unauthorized, Unavailable
 from .._core.events import Name, Note, RunInfo, TensorEvent
 from .._core.status import Status
+from .terminal import warn
 
 if TYPE_CHECKING:
     from .._analysis.source import Source
@@ -49,24 +52,32 @@ async def connect(url: str | None, token: str | None) -> AsyncIterator["Client"]
 
 @contextmanager
 def open_source(
-    records: Sequence[Path] | None, url: str | None, token: str | None
+    records: Sequence[Path] | None, url: str | None, token: str | None, *, fall_back: bool = True
 ) -> Iterator["Source"]:
-    """The recordings if there are any, else the listener at `url`."""
+    """The recordings if there are any, else the listener at `url`.
+
+    If none was named and none is running, it can `fall_back` on what `run` recorded here.
+    """
     from .._store import Recording
 
     if records and url:
         raise InvalidArgument("give either --record or --url, not both")
-    if records:
-        with Recording(*records) as recording:
-            yield recording
-        return
-    try:
-        with start_blocking_portal() as portal, entered(portal, connect(url, token)) as client:
-            yield LiveSource(portal, client)
-    except Unavailable as error:
-        directory = RUNS if RUNS.is_dir() else "DIR"
-        error.add_note(f"To read a recording instead, pass --record {directory}")
-        raise
+    with ExitStack() as stack:
+        if records:
+            yield stack.enter_context(Recording(*records))
+            return
+        portal = stack.enter_context(start_blocking_portal())
+        source: Source
+        try:
+            source = LiveSource(portal, stack.enter_context(entered(portal, connect(url, token))))
+        except Unavailable as error:
+            if not (fall_back and RUNS.is_dir()) or url or os.environ.get("DBGSTREAM_URL"):
+                directory = RUNS if RUNS.is_dir() else "DIR"
+                error.add_note(f"To read a recording instead, pass --record {directory}")
+                raise
+            warn(f"No listener is running; reading {RUNS}.")
+            source = stack.enter_context(Recording(RUNS))
+        yield source
 
 
 @contextmanager

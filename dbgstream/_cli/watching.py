@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Annotated, cast
 
+import anyio
 from typer import Argument, Option
 
 from .._core.errors import InvalidArgument, NotFound
 from .._core.jsonable import jsonable
 from .._core.rules import ActiveRule, Mode, Rule, rule_fields
 from .describe import NAME, EventLines, counted, limits_of
-from .matching import caution, check_matches
+from .matching import caution, check_matches, relay_notices
 from .options import Every, Json, Op, Pattern, Rank, Run, Slot, Token, Url, When, whole
 from .sources import connect
 from .terminal import Line, print_json, say
@@ -135,8 +136,10 @@ async def tail(
     async with (
         connect(url, token) as client,
         client.subscribe(**rule_fields(rule), on_full="drop") as events,
+        anyio.create_task_group() as tasks,
     ):
         await check_matches(client, rule)
+        tasks.start_soon(relay_notices, client, rule, set[str]())
         async for event in events:
             if events.dropped > skipped:
                 caution(f"skipped {counted(events.dropped - skipped, 'tensor')} to keep up")
@@ -150,5 +153,7 @@ async def tail(
                     say(*line)
             shown += 1
             if shown == count:
-                return
-    caution("the listener has closed")
+                break
+        else:
+            caution("the listener has closed")
+        tasks.cancel_scope.cancel()

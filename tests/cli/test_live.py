@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import dbgstream
-from tests.cli.support import cli, cli_json, eventually, strict_json
+from tests.cli.support import cli, cli_json, event, eventually, strict_json
+from tests.store import builders
 
 
 def one_step(job):
@@ -34,6 +35,41 @@ def test_ranks_share_a_row(live):
         with dbgstream.connect_sync(run="ddp", rank=rank) as job:
             job.publish("w", np.zeros(2))
     assert cli("ls").stdout.splitlines()[1].split() == ["w", "float64[2]", "0-2,5"]
+
+
+def test_the_connected_run_comes_first_and_is_the_one_that_rules_are_checked_against(job):
+    for run in ("early", "late"):
+        with dbgstream.connect_sync(run=run) as ended:
+            ended.publish("old", 1.0)
+            ended.publish("loss", 1.0)
+    one_step(job)
+    assert [line.split(maxsplit=2)[::2] for line in cli("ls").stdout.splitlines()[1:]] == [
+        ["dense/out", "train"],
+        ["loss", "train and 2 more"],
+        ["old", "late and 1 more"],
+    ]
+    eventually(lambda: sum(job["connected"] for job in cli_json("status")["jobs"]) == 1)
+    assert "only runs that have ended" in cli("watch", "old").stderr
+    assert not cli("watch", "loss").stderr
+
+
+@pytest.mark.parametrize("command", ["tail", "break"])
+def test_a_command_that_waits_says_why_nothing_comes(job, spawn, command):
+    child = spawn(command, "loss")
+    eventually(lambda: job.is_open("loss"))
+    job.note("notice", {"text": "compiled code skips hooks"})
+    child.expect("run train, rank 0: compiled code skips hooks")
+    assert child.stop() == 130
+
+
+def test_with_no_listener_it_reads_what_run_recorded_here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    builders.record(tmp_path / "dbgstream-runs", [event("loss", 0.5)])
+    result = cli("show", "loss")
+    assert "0.5" in result.stdout and "reading dbgstream-runs" in result.stderr
+    assert "--record dbgstream-runs" in cli("status", code=3).stderr
+    monkeypatch.setenv("DBGSTREAM_URL", str(tmp_path / "none"))
+    cli("show", "loss", code=3)
 
 
 def test_a_pattern_that_matches_nothing_suggests_names(job):

@@ -61,8 +61,23 @@ def test_a_closed_pipe_is_quiet(record):
     assert (done.returncode, done.stderr) == (141, b"")
 
 
+def test_ctrl_c_while_it_loads_is_quiet(spawn, tmp_path):
+    (tmp_path / "typer.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
+    child = spawn("tail", env={"PYTHONPATH": str(tmp_path)})
+    assert (child.wait(), child.text) == (130, "")
+
+
+def test_stray_arguments_that_are_paths_get_a_hint(record, tmp_path, monkeypatch):
+    record(Name("x"))
+    (tmp_path / "train.py").touch()
+    monkeypatch.chdir(tmp_path)
+    assert "as in '*'" in cli("tail", "runs", "train.py", code=2).stderr
+    assert "--record runs" in cli("status", "runs", code=2).stderr
+    assert cli("ls", "a", "b\x1b", code=2).stderr.endswith("unexpected argument 'b\\x1b'\n")
+
+
 def test_starting_loads_nothing_heavy():
-    code = "import sys, dbgstream._cli; print(*sys.modules)"
+    code = "import sys, dbgstream._cli.app; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     heavy = {"dbgstream.graph", "torch", "jax", "pyarrow", "uvicorn", "starlette", "grpclib"}
     assert not heavy.intersection(loaded)

@@ -3,6 +3,7 @@ import re
 import signal
 import socket
 import stat
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 import trustme
 
 import dbgstream
-from tests.cli.support import cli, cli_json, strict_json
+from tests.cli.support import COMMAND, cli, cli_json, strict_json
 
 
 def publish(name, value, url=None, times=1):
@@ -89,6 +90,19 @@ def test_it_serves_and_stops_with_its_output_stuck_or_closed(serve, closed):
     assert cli_json("status")["runs"][0]["events"] == 500
     server.process.terminate()
     assert server.process.wait(60) == 0
+
+
+def test_what_a_stuck_terminal_never_got_is_counted_at_the_end():
+    command = [*COMMAND, "serve", "--port", "0", "--no-web", "--watch", "*"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as server:
+        try:
+            server.stdout.readline()
+            publish("x" * 1000, 1.0, times=500)
+        finally:
+            server.terminate()
+        log, lines = server.stderr.read().decode(), server.stdout.read().split(b"\n")[:-1]
+    unprinted = int(re.search(r"(\d+) tensors received but not printed", log)[1])
+    assert unprinted + sum(b"xxx" in line for line in lines) == 500
 
 
 def test_ipv6(spawn):
