@@ -69,6 +69,11 @@ def distance(a: TensorEvent, b: TensorEvent) -> Distance | None:
         return _continuous(a.value, b.value, masks, _same_values(a.stats, b.stats))
 
 
+def unlikeness(a: TensorEvent, b: TensorEvent) -> float:
+    apart = distance(a, b)
+    return math.inf if apart is None else apart.error
+
+
 def _mismatch(a: TensorEvent, b: TensorEvent, left: Stats, right: Stats) -> str:
     if a.shape != b.shape:
         return f"the shape is {list(a.shape)} in A and {list(b.shape)} in B"

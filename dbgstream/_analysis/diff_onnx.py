@@ -1,24 +1,19 @@
-"""Pairs PyTorch's module names with the tensor names of an ONNX export."""
+"""Pairs PyTorch's module names with an ONNX export whose nodes bear their module's path."""
 
-import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, pairwise
 
 from .._core.events import IDENTITY, Name, TensorEvent
-from .diff_distance import distance
-from .diff_keys import Catalog, Key, Partners, key_of
+from .diff_distance import unlikeness
+from .diff_keys import ROOT, Catalog, Key, Partners, key_of, module_outputs
 
 _REPEATED_CALL = re.compile(r"_\d+(?=\.|$)")
-_ROOT = "output"
 
 
-def exported(torch: Catalog, onnx: Catalog) -> Partners:
+def by_node_names(torch: Catalog, onnx: Catalog) -> Partners:
     """Pairs each module's output with the last ONNX node in each of its calls."""
-    outputs: dict[str, list[Key]] = {}
-    for key in torch.seen:
-        if not key.name.startswith("/") and not key.name.endswith("/grad"):
-            outputs.setdefault(key.name.partition("/")[0], []).append(key)
+    outputs = module_outputs(torch)
     known = {*outputs, *(name.name.partition("/")[0] for name in torch.declared)}
     calls: dict[str, list[Key]] = {}
     for scope, node in _last_nodes(onnx.declared).items():
@@ -26,7 +21,7 @@ def exported(torch: Catalog, onnx: Catalog) -> Partners:
         spellings = (scope, re.sub(r"_\d+$", "", scope), _REPEATED_CALL.sub("", scope))
         calls.setdefault(next(filter(known.__contains__, spellings), scope), []).append(node)
     _move_folded(calls, outputs, torch.declared, onnx.declared)
-    ends = _Ends(onnx, [torch.seen[key] for key in outputs.get(_ROOT, ())])
+    ends = _Ends(onnx, [torch.seen[key] for key in outputs.get(ROOT, ())])
     partners: Partners = {}
     for module, leaves in outputs.items():
         nodes = calls.get(module, [])
@@ -66,13 +61,8 @@ class _Ends:
             for key in (*calls, *(self._all if returned else following))
             if key in self._seen and self._seen[key].shape == output.shape
         ]
-        fitting.sort(key=lambda key: _unlikeness(output, self._seen[key]))
+        fitting.sort(key=lambda key: unlikeness(output, self._seen[key]))
         return tuple(fitting[:1])
-
-
-def _unlikeness(a: TensorEvent, b: TensorEvent) -> float:
-    apart = distance(a, b)
-    return math.inf if apart is None else apart.error
 
 
 def _last_nodes(declared: Iterable[Name]) -> dict[str, Key]:
@@ -118,4 +108,8 @@ def _move_folded(
     for before, module in [*pairwise(watched), *pairwise(layers)]:
         folded = "BatchNorm" in kinds.get(module, "") and module not in calls
         if folded and before in calls and calls[before][0] in convolutions:
-            calls[module] = calls.pop(before)
+            calls[module] = calls[before]
+            # The convolution's own result is gone, also for the modules that ended in it.
+            for other in [name for name, nodes in calls.items() if nodes == calls[module]]:
+                if not f"{module}.".startswith(f"{other}."):
+                    del calls[other]

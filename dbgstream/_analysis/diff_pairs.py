@@ -1,12 +1,14 @@
 """Which tensor of one run is which of the other."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
 from .._core.errors import InvalidArgument
 from .._core.patterns import check_pattern, matcher
-from .diff_keys import Catalog, Partners
-from .diff_onnx import exported
+from .diff_dynamo import by_results, keeps_its_name
+from .diff_keys import Catalog, Key, Partners
+from .diff_onnx import by_node_names
 
 
 def check_renames(renames: Mapping[str, str]) -> None:
@@ -19,10 +21,14 @@ def check_renames(renames: Mapping[str, str]) -> None:
             )
 
 
-def pair(a: Catalog, b: Catalog, renames: Mapping[str, str]) -> Partners:
-    """By the user's renames, then by equal names, then between PyTorch and ONNX."""
+def pair(a: Catalog, b: Catalog, renames: Mapping[str, str]) -> tuple[Partners, set[Key]]:
+    """By the user's renames, then by equal names, then between PyTorch and ONNX.
+
+    Also gives the ONNX tensors of A, which take the events of their module in turn.
+    """
     renamed = {key: key._replace(name=_rename(key.name, renames)) for key in a.seen}
     claimed = {new for key, new in renamed.items() if new != key}
+    claimed |= _namesakes(a, b) | _namesakes(b, a)
     partners: Partners = {
         key: (new,)
         for key, new in renamed.items()
@@ -33,15 +39,32 @@ def pair(a: Catalog, b: Catalog, renames: Mapping[str, str]) -> Partners:
     rest_a = Catalog(
         {new: a.seen[key] for new, key in original.items()},
         [replace(name, name=_rename(name.name, renames)) for name in a.declared],
+        Counter({new: a.calls[key] for new, key in original.items()}),
+        a.modules,
     )
-    rest_b = Catalog({k: event for k, event in b.seen.items() if k not in taken}, b.declared)
-    for module, nodes in exported(rest_a, rest_b).items():
+    rest_b = b._replace(seen={k: event for k, event in b.seen.items() if k not in taken})
+    for module, nodes in _exported(rest_a, rest_b).items():
         partners[original[module]] = nodes
     # Of the modules that end in one node, the innermost returns first and gets it.
-    for module, nodes in exported(rest_b, rest_a).items():
+    in_turn: Partners = {}
+    for module, nodes in _exported(rest_b, rest_a).items():
         for node in nodes:
-            partners.setdefault(original[node], (module,))
-    return partners
+            in_turn.setdefault(original[node], (module,))
+    return in_turn | partners, in_turn.keys() - partners.keys()
+
+
+def _exported(torch: Catalog, onnx: Catalog) -> Partners:
+    if torch.modules:  # both are exports
+        return {}
+    return by_results(torch, onnx) if onnx.modules else by_node_names(torch, onnx)
+
+
+def _namesakes(torch: Catalog, onnx: Catalog) -> set[Key]:
+    """The keys that mean one tensor in PyTorch and another in its export."""
+    # Any other side, such as an optimized copy of the export, declares no gradients.
+    if onnx.modules and any(name.name.endswith("/grad") for name in torch.declared):
+        return {key for key in onnx.seen if not keeps_its_name(key.name, onnx)}
+    return set()
 
 
 def _rename(name: str, renames: Mapping[str, str]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from .._core.arrays import stored_size
-from .._core.events import EVIDENCE, TensorEvent
+from .._core.events import EVIDENCE, Note, TensorEvent
 from .._core.limits import KIB, MIB
 from .diff_keys import Catalog, Key, Partners, key_of
 from .diff_result import Side
@@ -20,11 +20,15 @@ class Reader:
     def __init__(self, source: Source, side: Side, pattern: str, step: int | range | None) -> None:
         self._source, self.side, self.pattern = source, side, pattern
         seen: dict[Key, TensorEvent] = {}
+        calls: Counter[Key] = Counter()
         self.steps: set[int] = set()
         for event in self.events(step, values=False):
-            seen.setdefault(key_of(event), event)
+            key = key_of(event)
+            calls[key] += seen.setdefault(key, event).step == event.step
             self.steps.add(event.step)
-        self.catalog = Catalog(seen, source.names(run=side.run, rank=side.rank))
+        notes = source.notes("modules", run=side.run, rank=side.rank)
+        modules = {path: results for note in notes for path, results in _modules(note)}
+        self.catalog = Catalog(seen, source.names(run=side.run, rank=side.rank), calls, modules)
 
     def events(self, step: int | range | None, values: bool) -> Iterator[TensorEvent]:
         events = self._source.events(
@@ -38,6 +42,13 @@ class Reader:
         return self._source.events(
             name=key.name, slot=key.slot, op=key.op, run=side.run, rank=side.rank, step=step
         )
+
+
+def _modules(note: Note) -> Iterator[tuple[str, list[list[str]]]]:
+    """Any job may send a note of this kind, so what has another form is passed over."""
+    for path, calls in note.data.items():
+        if isinstance(calls, list) and all(isinstance(call, list) for call in calls):
+            yield path, [list(map(str, call)) for call in calls]
 
 
 class _Lookahead:
@@ -122,10 +133,9 @@ class _Cursor:
 class Pairs:
     """A's events of one step, in order, each with its partner. Counts those that have none."""
 
-    def __init__(self, a: Reader, b: Reader, partners: Partners) -> None:
+    def __init__(self, a: Reader, b: Reader, partners: Partners, in_turn: set[Key]) -> None:
         self._a, self._b, self._partners = a, b, partners
-        # The ONNX nodes of a module's successive calls take its events in turn.
-        self._owners = {k: keys if k.name.startswith("/") else k for k, keys in partners.items()}
+        self._owners = {k: keys if k in in_turn else k for k, keys in partners.items()}
         owned = {self._owners[key]: keys for key, keys in partners.items()}
         self._uses = Counter(key for keys in owned.values() for key in keys)
         self.unmatched = 0

@@ -61,11 +61,11 @@ def compare(
     if declared and not any(map(matches, declared)):
         similar = ", ".join(map(repr, close_names(a.pattern, declared)))
         raise NotFound(f"no name of A matches {a.pattern!r}{f'; try {similar}' * bool(similar)}")
-    partners = pair(a.catalog, b.catalog, renames)
+    partners, in_turn = pair(a.catalog, b.catalog, renames)
     taken = set(chain.from_iterable(partners.values()))
     if all(matches(key.name) for key in taken):
         b.pattern = a.pattern  # spares reading values that nothing is compared with
-    walk = _Walk(a, Pairs(a, b, partners), Judge(a.catalog.declared, tolerance))
+    walk = _Walk(a, Pairs(a, b, partners, in_turn), Judge(a.catalog.declared, tolerance))
     shared = sorted(step for step in a.steps if step + offset in b.steps)
     for step in shared if partners else ():
         walk.step(step, step + offset)

@@ -56,6 +56,7 @@ class Executor:
         self.graph, self.publisher = graph, publisher
         self._advance_step, self._soft_placement = advance_step, soft_placement
         self._prepared: dict[object, _Prepared] = {}
+        self._described = False
 
     async def run(
         self,
@@ -88,6 +89,9 @@ class Executor:
                 publisher.declare(declared, graph=outline)
             prepared.undeclared = []
             await publisher.ready()
+            if graph._modules and not self._described:
+                publisher.note("modules", graph._modules)
+                self._described = True
             step = self._take_step(publisher)
             names = ([x.name for x in group] for group in (fed, wanted, ends))
             await publisher.begin_run(*names)

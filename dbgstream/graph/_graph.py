@@ -27,6 +27,7 @@ class Graph:
         self._nodes: dict[str, Node] = {}
         self._tensors: dict[str, Output] = {}  # ONNX names tensors apart from nodes
         self._declared_outputs: tuple[Output, ...] | None = None
+        self._modules: dict[str, list[list[str]]] = {}  # of the PyTorch model behind an export
         self._loops: dict[str, LoopContext] = {}
         self._scopes: dict[str, None] = {}  # those taken by loops and conds
         self._reserved: set[str] = set()  # for nodes of a file that are still to come

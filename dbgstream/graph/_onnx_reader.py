@@ -19,6 +19,7 @@ from ._graph import Graph
 from ._kernels.shapes import constant
 from ._nodes import Node, Output
 from ._onnx_kernels import Sessions, subgraphs
+from ._onnx_modules import module_results
 from ._order import topological
 from ._values import StaticShape
 
@@ -45,6 +46,7 @@ def read_model(graph: Graph, path: Path) -> None:
     for index in topological(range(len(nodes)), followers.__getitem__, lambda i: _name(nodes[i])):
         reader.add_node(nodes[index])
     graph._declared_outputs = tuple(reader.tensor(x.name, "the model") for x in model.graph.output)
+    graph._modules = module_results(nodes, inputs, [x.name for x in model.graph.output])
 
 
 def _parse(path: Path) -> tuple[Any, dict[str, Any]]:

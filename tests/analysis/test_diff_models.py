@@ -130,6 +130,8 @@ async def test_an_export_with_folded_norms_and_a_shared_activation(record, dbg_l
     torch.manual_seed(0)
     relu = nn.ReLU()
     blocks = [nn.Sequential(nn.Conv2d(3, 3, 3), nn.BatchNorm2d(3, eps=1), relu) for _ in range(2)]
+    # This norm is folded into the convolution of another module.
+    blocks += [nn.Sequential(nn.Tanh(), nn.Conv2d(3, 3, 1)), nn.BatchNorm2d(3, eps=1), nn.Sigmoid()]
     model, x = nn.Sequential(*blocks).eval(), torch.randn(2, 3, 9, 9)
     path = tmp_path / "model.onnx"
     torch.onnx.export(model, (x,), path, dynamo=False, input_names=["x"], output_names=["y"])
@@ -137,7 +139,81 @@ async def test_an_export_with_folded_norms_and_a_shared_activation(record, dbg_l
     await run_onnx(path, "y", {"x": x.numpy()})
     result = dbgstream.diff(dbg_listener.recording)
     assert result.verdict in ("identical", "rounding"), result
-    assert {"0.1", "0.2", "1.1", "0", "1", "output"} <= {layer.name for layer in result.layers}
+    paired = {layer.name for layer in result.layers}
+    assert {"0.1", "0.2", "1.1", "0", "1", "3", "output"} <= paired
+    assert {"2.1", "2"} <= {*result.only_a}
+
+
+def as_dynamo_exports(model, path):
+    """The nodes, names and metadata that torch 2.13 writes, without needing onnxscript."""
+    import onnx
+
+    scoped = [
+        ("tanh = Tanh(x)", "pre pre.0"),
+        ("getitem = Gemm<transB=1>(tanh, folded)", "bn"),
+        ("linear = Gemm<transB=1>(getitem, first)", "first"),
+        ("relu = Relu(linear)", "relu"),
+        ("linear_1 = Gemm<transB=1>(relu, second)", "linear"),
+        ("relu_1 = Relu(linear_1)", "relu"),
+        ("sigmoid = Sigmoid(relu_1)", "cell"),
+        ("sigmoid_1 = Sigmoid(sigmoid)", "cell"),
+        ("neg = Neg(sigmoid_1)", ""),
+    ]
+    export = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["": 21]> model (float[2, 9] x) => '
+        f"(float[2, 9] neg, float[2, 9] sigmoid_1) {{ {' '.join(text for text, _ in scoped)} }}"
+    )
+    weights = {
+        "folded": ("pre.1.weight", model.pre[1].weight / 2**0.5),
+        "first": ("first.weight", model.first.weight),
+        "second": ("linear.weight", model.linear.weight),
+    }
+    for name, value in weights.values():
+        export.graph.initializer.append(onnx.numpy_helper.from_array(value.detach().numpy(), name))
+    for node, (_, modules) in zip(export.graph.node, scoped, strict=True):
+        node.input[:] = [weights.get(name, [name])[0] for name in node.input]
+        scopes = ["", *modules.split(), node.output[0]]
+        node.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=str(scopes))
+    onnx.save(export, path)
+
+
+@pytest.mark.peer("torch", "onnx", "onnxruntime")
+async def test_an_export_that_names_tensors_after_their_ops(record, dbg_listener, tmp_path):
+    import torch
+    from torch import nn
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.linear, inner = (nn.Linear(9, 9, bias=False) for _ in range(3))
+            self.pre, self.bn = nn.Sequential(nn.Tanh(), inner), nn.BatchNorm1d(9, eps=1)
+            self.relu, self.cell = nn.ReLU(), nn.Sigmoid()
+
+        def forward(self, x):
+            x = self.relu(self.linear(self.relu(self.first(self.bn(self.pre(x))))))
+            x = self.cell(self.cell(x))
+            return x, -x
+
+    torch.manual_seed(0)
+    model, x, recording = Model().eval(), torch.randn(2, 9), dbg_listener.recording
+    as_dynamo_exports(model, tmp_path / "model.onnx")
+    await run_onnx(tmp_path / "model.onnx", "neg", {"x": x.numpy()})
+    record("torch", model, lambda model: model(x))
+    result = dbgstream.diff(recording, run_a="torch", run_b="onnx")
+    assert result.verdict in ("identical", "rounding"), result
+    paired = {layer.name: layer.name_b for layer in result.layers}
+    assert paired.pop("relu") in ("relu", "relu_1")  # the call with the larger error
+    assert paired == {
+        **{"pre.0": "tanh", "bn": "getitem", "first": "linear", "linear": "linear_1"},
+        **{"output/0": "sigmoid_1", "output/1": "neg"},
+        **{"first.weight": "first.weight", "linear.weight": "linear.weight"},
+    }
+    assert result.compared == 10
+    model.linear.weight.data = model.linear.weight.data.T.contiguous()
+    record("transposed", model, lambda model: model(x))
+    for pattern, blamed in [("*", "linear.weight"), ("*_1", "linear_1")]:
+        result = dbgstream.diff(recording, run_a="onnx", run_b="transposed", pattern=pattern)
+        assert result.first.name == blamed
 
 
 @pytest.mark.peer("torch")
