@@ -1,6 +1,6 @@
 """Statistics over buckets of steps, for charts. Counts are summed, so no NaN is ever hidden."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -139,15 +139,15 @@ def health_map(
     op: str | None = None,
     steps: range | None = None,
     buckets: int = 200,
-    names: Sequence[str] | None = None,
+    keep: Callable[[str], bool] = lambda name: True,
 ) -> HealthMap:
-    """Rows are `names`, or else those with events, in order of their first.
+    """Rows are the names to `keep` that have events, in order of their first.
 
     With very many rows there are fewer columns than `buckets`.
     """
     selection = Selection(pattern, None, run, rank, step_range(steps), slot, op)
     known = {path: reader.name_ids(path, selection) for path in directories_of(recording)}
-    wanted = [name for pairs in known.values() for _, name in pairs] if names is None else names
+    wanted = [name for pairs in known.values() for _, name in pairs if keep(name)]
     row_of = {name: row for row, name in enumerate(dict.fromkeys(wanted))}
     cuts = _Buckets(recording, selection, min(buckets, max(_MOST_CELLS // (len(row_of) or 1), 1)))
     cells = _Cells(len(row_of), cuts)
@@ -159,8 +159,6 @@ def health_map(
             table[ids - ids[0]] = rows
             for records in reader.records(directory, cuts.selection, _Cells.FIELDS, ids):
                 cells.add(table[records["name"] - ids[0]], records)
-    if names is not None:
-        return cells.map(list(names), np.array([row_of[name] for name in names], np.int64))
     labels, order = list(row_of), cells.rows_by_arrival()
     return cells.map([labels[row] for row in order.tolist()], order)
 

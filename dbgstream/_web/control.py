@@ -28,11 +28,11 @@ class Control:
 
     async def status(self, request: Request) -> Response:
         status = await self._listener.status()
-        held = [
-            {"id": number, "editable": held.editable, "edits": held.edits}
-            for number, held in self._sessions.held.items()
-        ]
-        return answer({**jsonable(status), "held": held, "time": time.time()})
+        data = jsonable(status)
+        for pause in data["pauses"]:
+            held = self._sessions.pause(pause["id"])
+            pause |= {"editable": held.editable, "edits": held.edits}
+        return answer({**data, "time": time.time()})
 
     async def session(self, request: Request) -> Session:
         return Session(self._sessions)

@@ -12,7 +12,7 @@ from .._core import errors, limits
 from .._core.errors import InvalidArgument, LimitExceeded
 from .._core.events import check_text
 from .._core.jsonable import jsonable
-from .._core.patterns import check_pattern
+from .._core.patterns import check_pattern, matcher
 
 T = TypeVar("T")
 
@@ -92,6 +92,11 @@ class Query:
         pattern = self._given.get("pattern", "*")
         check_pattern(pattern)
         return pattern
+
+    def search(self) -> Callable[[str], bool]:
+        """A test for names, from a pattern that ignores case."""
+        matches = matcher((self.text("search") or "*").lower())
+        return lambda name: matches(name.lower())
 
     def job(self) -> dict[str, Any]:
         return {"run": self.text("run"), "rank": self.number("rank")}

@@ -39,9 +39,10 @@ class History:
     async def names(self, request: Request) -> Response:
         query = Query(request)
         limit = query.amount("limit", 20_000, 100_000)
-        names = await self._listener.names(query.pattern(), **query.job())
+        offered, wanted = await self._listener.names(query.pattern(), **query.job()), query.search()
 
         def work() -> Response:
+            names = [name for name in offered if wanted(name.name)]
             # Names hold no floats, and this is polled: `jsonable` is several times slower.
             rows = [dict(zip(_NAME_FIELDS, _read_name(n), strict=True)) for n in names[:limit]]
             return JSONResponse({"names": rows, "total": len(names)})
@@ -78,11 +79,10 @@ class History:
         query, recording = Query(request), recording_of(self._listener)
         rows, columns = query.amount("rows", 60, 200), query.amount("columns", 200, 500)
         ends = query.text("first_name"), query.text("last_name")
+        arguments = {**query.job(), "steps": query.steps(), "keep": query.search()}
 
         def work() -> dict[str, Any]:
-            whole = summaries.health_map(
-                recording, query.pattern(), **query.job(), steps=query.steps(), buckets=columns
-            )
+            whole = summaries.health_map(recording, query.pattern(), **arguments, buckets=columns)
             return health.fit(whole, rows, *ends)
 
         return await self._workers.answer(request, work)

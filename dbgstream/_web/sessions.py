@@ -5,13 +5,14 @@ connections in all. When the connection ends, so do its rules, and the jobs go o
 """
 
 import secrets
+from functools import partial
 
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 from starlette.types import Receive, Scope, Send
 
 from .._core.dtypes import Array
-from .._core.errors import NotFound, PauseEnded
+from .._core.errors import NotFound
 from .._core.events import TensorEvent
 from .._core.rules import ActiveRule, Rule, rule_fields
 from .._listen import Listener, Pause
@@ -24,20 +25,13 @@ class Held:
     """A pause, and the edited value that resuming will send. `event` shows that value."""
 
     def __init__(self, pause: Pause) -> None:
-        self.pauses: list[Pause] = []  # one from each rule that fired; the last to end ends it
+        self.pause = pause
         self.original = pause.event
         self.editable = pause.editable
         self.event = pause.event
         self.draft: Array | None = None
         self.edits = 0
         self.editing = anyio.Lock()
-
-    @property
-    def pause(self) -> Pause:
-        for pause in self.pauses:
-            if not pause.ended:
-                return pause
-        raise PauseEnded(f"the pause at {self.original.name!r} has ended")
 
     def keep(self, draft: Array | None) -> None:
         self.draft, self.event = draft, self.original
@@ -51,7 +45,7 @@ class Sessions:
     def __init__(self, listener: Listener) -> None:
         self.listener = listener
         self.open: dict[str, Session] = {}
-        self.held: dict[int, Held] = {}
+        self._held: dict[int, Held] = {}
 
     def session(self, identifier: str) -> "Session":
         if identifier not in self.open:
@@ -59,9 +53,11 @@ class Sessions:
         return self.open[identifier]
 
     def pause(self, identifier: int) -> Held:
-        if identifier not in self.held:
-            raise PauseEnded(f"pause {identifier} has ended, or another client holds it")
-        return self.held[identifier]
+        """Any of the listener's pauses, whoever's rule made it."""
+        if identifier not in self._held:
+            forget = partial(self._held.pop, identifier)
+            self._held[identifier] = Held(self.listener._borrow_pause(identifier, forget))
+        return self._held[identifier]
 
 
 class Session:
@@ -109,15 +105,10 @@ class Session:
                 self._tasks.start_soon(self._own_pause, pause)
 
     async def _own_pause(self, pause: Pause) -> None:
-        held = self._sessions.held.setdefault(pause.id, Held(pause))
-        held.pauses.append(pause)
         self._pauses.append(pause.id)
         self._changed.set()
         try:
             await pause.wait_ended()
         finally:
-            held.pauses.remove(pause)
-            if not held.pauses:
-                del self._sessions.held[pause.id]
             self._pauses.remove(pause.id)
             self._changed.set()

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -108,3 +110,20 @@ def test_positions_past_the_first_block():
     fixed = values.replace_nonfinite(array, values.parse_constant("2", "bfloat16"))
     assert fixed.astype(float).sum() == 4
     assert np.isnan(array[2, 7])
+
+
+def test_large_values_are_converted_and_mended_without_large_temporaries():
+    wide = np.ones((2048, 2048))
+    wide[-1, -1] = np.nan
+    tracemalloc.start()
+    try:
+        narrow = values.convert(wide, "float32")
+        mended = values.replace_nonfinite(narrow.T, np.float32(2))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (mended[-1, -1], mended.sum(dtype=float)) == (2, wide.size + 1)
+    assert peak < 2.1 * narrow.nbytes
+    wide[-1, -2] = 1e99
+    with pytest.raises(InvalidArgument, match=r"float32 cannot hold 1e\+99"):
+        values.convert(wide, "float32")

@@ -76,8 +76,8 @@ def test_the_map_hides_no_nan(training, buckets):
 
 def test_the_map_of_chosen_rows_and_steps(training):
     recording, _ = training
-    got = health_map(recording, run="run", rank=1, steps=range(99, 101), names=["a", "?", "c"])
-    assert (got.first_step, got.width, got.events.tolist()) == (99, 1, [[1, 0], [0, 0], [1, 1]])
+    got = health_map(recording, run="run", rank=1, steps=range(99, 101), keep="b".__ne__)
+    assert (got.first_step, got.width, got.events.tolist()) == (99, 1, [[1, 1], [1, 0]])
     assert health_map(recording, "z*").names == health_map(recording, run="none").names == []
     assert health_map(recording, steps=range(9000, 9999)).events.size == 0
 

@@ -66,7 +66,8 @@ async def test_edits_add_up_show_in_the_tensor_and_reach_the_job():
         await s.post(f"pauses/{pause}/edit", where="nonfinite", value="\N{MINUS SIGN}1")
         await s.post(f"pauses/{pause}/edit", where="[1, :]", value="[7, 8]")
         assert (await s.get("tensor/grid", pause=pause))["values"] == [[1, -1], [7, 8]]
-        assert (await s.get("status"))["held"] == [{"id": pause, "editable": True, "edits": 2}]
+        (listed,) = (await s.get("status"))["pauses"]
+        assert (listed["id"], listed["editable"], listed["edits"]) == (pause, True, 2)
         await s.post(f"pauses/{pause}/resume")
         assert (await tap).tolist() == [[1, -1], [7, 8]]
         assert (await s.http.post(f"/api/pauses/{pause}/resume")).status_code == 410
@@ -135,7 +136,7 @@ async def test_the_job_goes_on_unedited_when(how):
 
         async def nothing_is_left():
             status = await s.get("status")
-            return not (status["rules"] or status["pauses"] or status["held"])
+            return not (status["rules"] or status["pauses"])
 
         await until(nothing_is_left)
 
@@ -164,12 +165,29 @@ async def test_stopping_the_page_releases_the_job():
         assert await tap is BAD
 
 
-async def test_another_clients_pause_is_listed_but_not_held():
+async def test_another_clients_pause_can_be_edited_and_stepped():
     async with site() as s, s.job() as publisher, s.listener.breakpoints("x") as pauses:
         tap = asyncio.create_task(publisher.tap("x", BAD))
         pause = await anext(pauses)
-        status = await s.get("status")
-        assert ([p["name"] for p in status["pauses"]], status["held"]) == (["x"], [])
-        assert (await s.http.post(f"/api/pauses/{pause.id}/resume")).status_code == 410
+        await s.post(f"pauses/{pause.id}/edit", where="nonfinite", value=0)
+        await s.post(f"pauses/{pause.id}/step")
+        assert (await tap).tolist() == [[1, 0], [0, 4]] and pause.ended
+
+        tap = asyncio.create_task(publisher.tap("next", BAD))
+        pause = await anext(pauses)
+        await s.post(f"pauses/{pause.id}/edit", where="...", value=0)
         await pause.resume()
-        await tap
+        assert await tap is BAD
+        assert (await s.http.post(f"/api/pauses/{pause.id}/resume")).status_code == 410
+
+
+async def test_a_pause_that_nobody_owns_can_be_resumed():
+    async with site() as s, s.job() as publisher:
+        await s.listener.watch("x", mode="break")
+        tap = asyncio.create_task(publisher.tap("x", BAD))
+
+        async def pauses():
+            return (await s.get("status"))["pauses"]
+
+        await s.post(f"pauses/{(await until(pauses))[0]['id']}/resume")
+        assert await tap is BAD

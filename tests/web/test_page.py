@@ -340,7 +340,7 @@ async def test_the_listener_searches_when_it_has_more_names_than_one_answer_hold
         await page.route("**/api/names?*", lambda r: r.continue_(url=f"{r.request.url}&limit=2"))
         publisher.declare(MODEL)
         await expect(page.locator("#tree .side-head")).to_contain_text("2 of 5")
-        await page.get_by_label("Search tensors").fill("loss")
+        await page.get_by_label("Search tensors").fill("LOSS")
         await expect(page.get_by_label("Gate of loss")).to_be_visible()
 
 
@@ -365,6 +365,10 @@ async def test_ranks_zooming_and_finding_a_spike(browser, tmp_path):
         await cells.drag_to(cells, source_position=at(1000, 1), target_position=at(1500, 2))
         await expect(page.locator(".labels a")).to_have_text(["b", "c"])
         await page.go_back()
+        await expect(page.locator(".labels a")).to_have_count(3)
+        await page.get_by_label("Filter rows").fill("B")
+        await expect(page.locator(".labels a")).to_have_text(["b"])
+        await page.get_by_label("Filter rows").fill("")
         await expect(page.locator(".labels a")).to_have_count(3)
         await cells.hover(position=at(1100, 1))
         while "1e6" not in await page.get_by_role("tooltip").inner_text():
@@ -393,6 +397,18 @@ async def test_a_file_replaces_a_paused_value(browser, tmp_path):
         await click(page, "Continue and stop pausing")
         assert (await tap).tolist() == [0, 1, 2]
         await rules_become(s)
+
+
+async def test_it_edits_and_continues_the_pause_of_another_client(browser):
+    async with site() as s, s.job() as publisher, s.listener.breakpoints("x") as pauses:
+        tap = asyncio.create_task(publisher.tap("x", np.float32([1, np.nan])))
+        theirs = await anext(pauses)
+        async with tab(browser, s.link) as page:
+            await expect(page.get_by_role("region", name="Paused at x")).to_contain_text("1 NaN")
+            await page.keyboard.press("c")
+            await click(page, "Apply")
+            await click(page, "Continue with edit")
+            assert (await tap).tolist() == [1, 0] and theirs.ended
 
 
 async def test_a_hidden_tab_asks_for_nothing(browser):

@@ -11,7 +11,8 @@ const SHOWN = 3;
 const banners = new Map(); // pause id -> banner
 const others = h("div");
 
-export const heldPause = (id) => live.status.held.find((held) => held.id === Number(id));
+export const heldPause = (id) => live.status.pauses.find((pause) => pause.id === Number(id));
+const isOwnPause = ({ id }) => ownPauses.includes(id);
 const valueLink = (pause) => tensorLink(pause, { run: pause.run, rank: pause.rank, pause: pause.id });
 const whereabouts = (pause) => `${pause.run}, rank ${pause.rank}, step ${count(pause.step)}`;
 
@@ -105,7 +106,9 @@ function makeBanner(pause) {
 
   const update = attempt(async ({ edits, editable }) => {
     form.element.hidden = !editable;
-    show(actions, edits, () => [
+    const own = isOwnPause(pause);
+    show(actions, [edits, own], () => [
+      !own && h("span.muted", {}, "Not this tab's rule"),
       edits > 0 &&
         h("button.quiet", { onclick: () => change(() => post(`pauses/${pause.id}/revert`)) }, "Undo edits"),
       h(
@@ -113,11 +116,12 @@ function makeBanner(pause) {
         { onclick: () => release("step"), title: "Go on, and pause at the next tensor (n)" },
         "Step",
       ),
-      h(
-        "button",
-        { onclick: () => release("resume", true), title: "Go on, and remove this tab's break rules" },
-        "Continue and stop pausing",
-      ),
+      own &&
+        h(
+          "button",
+          { onclick: () => release("resume", true), title: "Go on, and remove this tab's break rules" },
+          "Continue and stop pausing",
+        ),
       h(
         "button.primary",
         { onclick: () => release("resume"), title: "Go on to the next pause (c)" },
@@ -157,8 +161,9 @@ function makeBanner(pause) {
 }
 
 function draw() {
-  const pauses = live.problem ? [] : live.status.pauses;
-  const shown = pauses.filter(({ id }) => heldPause(id)).slice(0, SHOWN);
+  const all = live.problem ? [] : live.status.pauses;
+  const pauses = [...all.filter(isOwnPause), ...all.filter((pause) => !isOwnPause(pause))];
+  const shown = pauses.slice(0, SHOWN);
   for (const [id, banner] of banners) {
     if (shown.some((pause) => pause.id === id)) continue;
     banner.element.remove();
@@ -170,13 +175,13 @@ function draw() {
       others.before(banners.get(pause.id).element);
     }
     const banner = banners.get(pause.id);
-    banner.update(heldPause(pause.id));
-    if (pause === shown[0] && ownPauses.includes(pause.id) && !banner.visited) {
+    banner.update(pause);
+    if (pause === shown[0] && isOwnPause(pause) && !banner.visited) {
       banner.visited = true;
       go(valueLink(pause));
     }
   }
-  const rest = pauses.filter((pause) => !shown.includes(pause));
+  const rest = pauses.slice(SHOWN);
   show(
     others,
     rest,
@@ -192,7 +197,6 @@ function draw() {
           h("span.mono", {}, title(rest[0])),
           whereabouts(rest[0]),
           rest.length > 1 && `and ${rest.length - 1} more`,
-          !heldPause(rest[0].id) && h("span.muted", {}, "Another client holds this pause, and continues it."),
         ),
       ),
   );
@@ -203,7 +207,8 @@ function draw() {
 export const aimEditor = (id, position, current) => banners.get(Number(id))?.aim(position, current);
 
 export function pauseKey(key) {
-  const [banner] = banners.values();
+  // A stray key must not release a job that someone else is studying.
+  const banner = [...banners].find(([id]) => isOwnPause({ id }))?.[1];
   const how = { c: "resume", n: "step" }[key];
   return Boolean(banner && how && banner.release(how));
 }

@@ -208,7 +208,7 @@ export function mountTree() {
   const reload = poll(async (signal) => {
     // With more names than one answer holds, the listener does the searching.
     narrowed = Boolean(search.value) && (narrowed || isPartial());
-    const wanted = { ...job(), pattern: narrowed ? searchPattern(search.value) : "*" };
+    const wanted = { ...job(), search: narrowed ? searchPattern(search.value) : "*" };
     if (live.loaded) await whenChanged(wanted, async () => accept(await get("names", wanted, signal)));
   }, 2000);
   const follow = () => {

@@ -179,7 +179,7 @@ export function healthView() {
       {
         ...job(),
         ...Object.fromEntries(Object.keys(WHOLE).map((field) => [field, here[field]])),
-        pattern: searchPattern(here.search),
+        search: searchPattern(here.search),
         rows: Math.min(Math.max(Math.floor(height / 13), 48), 200),
         columns: Math.min(Math.max(Math.floor(width / 6), 10), 500),
       },
