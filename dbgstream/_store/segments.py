@@ -5,7 +5,6 @@ has forgotten it. So a crash can leave too much on disk, but never too little.
 """
 
 import os
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from .._core.arrays import Bytes
 from .._core.dtypes import Array
@@ -66,7 +66,7 @@ class SegmentWriter:
                 self._write(*piece)
 
         with _meanwhile(write, records["size"].sum() >= _BACKGROUND_BYTES):
-            records["crc"] = list(map(zlib.crc32, payloads))
+            records["crc"] = list(map(crc32, payloads))
             yield
 
     def _place(self, records: Array) -> Iterator[tuple[int, int, list[int]]]:
@@ -146,7 +146,7 @@ class SegmentReader:
             data = self._file.read(size)
         except OSError as error:
             return self._damaged(error.strerror)
-        return data if zlib.crc32(data) == crc else self._damaged("wrong checksum")
+        return data if crc32(data) == crc else self._damaged("wrong checksum")
 
     def _open(self, segment: int) -> None:
         self.close()
