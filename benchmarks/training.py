@@ -18,7 +18,8 @@ import dbgstream.torch
 from .harness import figure, interleave, ratio
 
 WIDTH, HEADS, VOCABULARY, BATCH = 128, 4, 256, (8, 64)
-WARM_UP, STEPS, ROUNDS = 2, 2, 25
+# Attaching declares names and grows the heap, which takes a few steps to settle.
+WARM_UP, STEPS, ROUNDS = 3, 6, 11
 
 
 class Block(nn.Module):
