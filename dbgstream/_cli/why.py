@@ -1,15 +1,13 @@
 """`dbgstream why`."""
 
-from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 import typer
 
-from .._core.errors import Unavailable
 from .describe import BAD
 from .exits import Code
 from .options import Json, Records, Run, Token, Url
-from .sources import RUNS, open_source
+from .sources import open_source
 from .terminal import Part, print_json, say, warn
 
 if TYPE_CHECKING:
@@ -29,14 +27,7 @@ def why(
     """
     from .._analysis.why import why as find
 
-    with ExitStack() as stack:
-        try:
-            source = stack.enter_context(open_source(record, url, token))
-        except Unavailable:
-            if url or not RUNS.is_dir():
-                raise
-            warn(f"No listener is running; reading {RUNS}.")
-            source = stack.enter_context(open_source([RUNS], None, None))
+    with open_source(record, url, token) as source:
         finding = find(source, run=run)
     if as_json:
         print_json(finding and finding.to_json())
