@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from . import testing as testing
     from . import torch as torch
     from ._analysis.diff import diff as diff
+    from ._analysis.why import Finding as Finding
     from ._analysis.why import why as why
     from ._core.errors import *  # noqa: F403
     from ._core.events import Name as Name
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "_analysis.diff": ["diff"],
-    "_analysis.why": ["why"],
+    "_analysis.why": ["Finding", "why"],
     "_core.errors": [
         *("Closed", "ConnectTimeout", "Error", "FlushTimeout", "InvalidArgument", "Lagged"),
         *("LimitExceeded", "NotFound", "OutOfRange", "PauseEnded", "ProtocolError"),

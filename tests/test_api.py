@@ -46,7 +46,16 @@ def describe_class(path, kind):
 
 # Their constructors are no part of the API.
 MADE_BY_DBGSTREAM = {
-    *("Attachment", "Breakpoints", "JobStatus", "LoopContext", "Node", "Pause", "PauseStatus"),
+    *(
+        "Attachment",
+        "Breakpoints",
+        "Finding",
+        "JobStatus",
+        "LoopContext",
+        "Node",
+        "Pause",
+        "PauseStatus",
+    ),
     *("RunInfo", "Status", "Subscription", "SyncPublisher", "Tensors"),
 }
 
