@@ -57,6 +57,11 @@ class Judge:
         self._earlier_sizes: Mapping[str, float] = {}
         self._gradient_size = self._last_size = 0.0
 
+    @property
+    def excuses_nothing(self) -> bool:
+        """Whether the sides have parted with no rounding before that."""
+        return self._parted and not self._unit
+
     def begin_step(self, sizes: Mapping[Key, float]) -> None:
         """`sizes` is the root mean square of each of A's tensors at this step."""
         self._trained = self._inherited > 0
@@ -69,6 +74,7 @@ class Judge:
 
     def layer(self, a: TensorEvent, b: TensorEvent, distance: Distance) -> Layer:
         error, name = distance.error, key_of(a).label
+        unit = self._unit
         # A tensor that both sides rounded alike adds nothing to the difference.
         if error or a.dtype != b.dtype:
             self._unit = max(self._unit, _roundoff(a.dtype), _roundoff(b.dtype))
@@ -94,7 +100,9 @@ class Judge:
             detail = self._accusation(distance, limit)
         self._last_size = distance.size or self._last_size
         self._parted |= verdict in ("drift", "diverged")
-        if verdict == "rounding" and not self._parted:
+        if self._parted:  # nothing from here on excuses what follows
+            self._unit = unit
+        elif verdict == "rounding":
             self._inherited = max(self._inherited, error)
         return Layer(
             *(name, key_of(b).label, a.step, a.iteration, verdict, distance.basis, error),

@@ -19,6 +19,7 @@ class Reader:
 
     def __init__(self, source: Source, side: Side, pattern: str, step: int | range | None) -> None:
         self._source, self.side, self.pattern = source, side, pattern
+        self.is_whole = pattern == "*" and step is None
         seen: dict[Key, TensorEvent] = {}
         calls: Counter[Key] = Counter()
         self.steps: set[int] = set()
@@ -29,6 +30,10 @@ class Reader:
         notes = source.notes("modules", run=side.run, rank=side.rank)
         modules = {path: results for note in notes for path, results in _modules(note)}
         self.catalog = Catalog(seen, source.names(run=side.run, rank=side.rank), calls, modules)
+
+    def whole(self) -> "Reader":
+        """Of every name, and of the earlier steps too."""
+        return Reader(self._source, self.side, "*", range(max(self.steps) + 1))
 
     def events(self, step: int | range | None, values: bool) -> Iterator[TensorEvent]:
         events = self._source.events(

@@ -14,24 +14,51 @@ from .diff_result import Diff, Layer, Verdict, count
 
 
 class _Walk:
-    def __init__(self, a: Reader, pairs: Pairs, judge: Judge) -> None:
-        self._a, self.pairs, self._judge = a, pairs, judge
+    """Tensors outside the `selection` only show the judge how much has been rounded."""
+
+    def __init__(
+        self,
+        sides: tuple[Reader, Reader],
+        selection: Reader,
+        tolerance: float | None,
+        renames: Mapping[str, str],
+    ) -> None:
+        (self._a, self._b), self._selection = sides, selection
+        self.partners, in_turn = pair(self._a.catalog, self._b.catalog, renames)
+        self.pairs = Pairs(*sides, self.partners, in_turn)
+        self._judge = Judge(self._a.catalog.declared, tolerance)
         self.layers: dict[Key, Layer] = {}
         self.first: Layer | None = None
         self.first_difference: Layer | None = None
+        self.first_outside: Layer | None = None
         self.steps = self.compared = self.by_stats = self.unreadable = 0
 
-    def step(self, ours: int, theirs: int) -> None:
+    def run(self, offset: int) -> bool:
+        """False if it gave up, since nothing outside the selection can change the verdict."""
+        for step in _shared_steps(self._a, self._b, offset) if self.partners else ():
+            self._step(step, step + offset)
+            if self.first:
+                break
+            if self._judge.excuses_nothing:
+                return False
+        return True
+
+    def _step(self, ours: int, theirs: int) -> None:
         compared = self.compared
         layers: dict[Key, Layer] = {}
         sizes = {key_of(e): root_mean_square(e.stats) for e in self._a.events(ours, values=False)}
         self._judge.begin_step(sizes)
+        selection = self._selection.catalog.seen if ours in self._selection.steps else {}
         for left, right in self.pairs.at(ours, theirs):
-            apart = distance(left, right)
+            apart, selected = distance(left, right), key_of(left) in selection
             if apart is None:
-                self.unreadable += 1
+                self.unreadable += selected
                 continue
             layer = self._judge.layer(left, right, apart)
+            if not selected:
+                if layer.parted and not self.first:
+                    self.first_outside = self.first_outside or layer
+                continue
             self.compared += 1
             self.by_stats += layer.basis == "stats"
             if layer.verdict != "identical":
@@ -45,6 +72,10 @@ class _Walk:
         else:
             for key, layer in layers.items():
                 _keep_worst(self.layers, key, layer)
+
+
+def _shared_steps(a: Reader, b: Reader, offset: int) -> list[int]:
+    return sorted(step for step in a.steps if step + offset in b.steps)
 
 
 def _keep_worst(layers: dict[Key, Layer], key: Key, layer: Layer) -> None:
@@ -61,16 +92,19 @@ def compare(
     if declared and not any(map(matches, declared)):
         similar = ", ".join(map(repr, close_names(a.pattern, declared)))
         raise NotFound(f"no name of A matches {a.pattern!r}{f'; try {similar}' * bool(similar)}")
-    partners, in_turn = pair(a.catalog, b.catalog, renames)
+    walk = _Walk((a, b), a, tolerance, renames)
+    partners = walk.partners
     taken = set(chain.from_iterable(partners.values()))
     if all(matches(key.name) for key in taken):
         b.pattern = a.pattern  # spares reading values that nothing is compared with
-    walk = _Walk(a, Pairs(a, b, partners, in_turn), Judge(a.catalog.declared, tolerance))
-    shared = sorted(step for step in a.steps if step + offset in b.steps)
-    for step in shared if partners else ():
-        walk.step(step, step + offset)
-        if walk.first:
-            break
+    walk.run(offset)
+    if walk.first and tolerance is None and not a.is_whole:
+        # What looks like a jump may have built up in the tensors that were left out.
+        whole = _Walk((a.whole(), b.whole()), a, tolerance, renames)
+        if whole.run(offset):
+            walk = whole
+        walk.first_outside = whole.first_outside
+    shared = _shared_steps(a, b, offset)
     verdict: Verdict = "identical" if walk.compared else "incomparable"
     if walk.first:
         verdict = "drift" if walk.first.verdict == "drift" else "diverged"
@@ -99,6 +133,9 @@ def _step_caveats(a: Reader, b: Reader, shared: int, parted: bool) -> Iterator[s
 
 
 def _tensor_caveats(walk: _Walk) -> Iterator[str]:
+    if walk.first_outside:
+        when = "earlier" if walk.first else "elsewhere"
+        yield f"Outside the selection they part {when}, in {walk.first_outside.place}."
     if walk.by_stats:
         yield (
             f"Compared {count(walk.by_stats, 'tensor')} by statistics alone, which can hide a "

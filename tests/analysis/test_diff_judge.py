@@ -189,3 +189,23 @@ def test_a_fault_after_much_rounding_is_still_no_drift(compare):
     step = {f"{n}/grad": (X, noisy(0.01 * 4**n).astype(BF16)) for n in range(3)}
     assert compare(step).verdict == "rounding"
     assert compare(step | {"wrong/grad": (X, NOISE)}).verdict == "diverged"
+
+
+def test_rounding_outside_the_selection_excuses_what_is_selected(compare):
+    early = {"half": (X, X.astype(BF16)), "deep": (X, noisy(0.01))}
+    for arguments, step in [({"pattern": "deep"}, 0), ({"step": 1}, 1)]:
+        result = compare(early, {"deep": early["deep"]}, **arguments)
+        assert (result.verdict, result.first_difference.step) == ("rounding", step)
+        assert [layer.name for layer in result.layers] == ["deep"]
+    assert compare(early | {"deep": (X, X.T)}, pattern="deep").first.name == "deep"
+
+
+def test_parting_outside_the_selection_excuses_nothing(compare):
+    """As with data-parallel ranks under autocast, whose activations have nothing in common."""
+    batches = {"hidden": (X.astype(BF16), NOISE.astype(BF16))}
+    for steps in [[], [batches | {"weight": (X, X)}]]:
+        result = compare(*steps, batches | {"weight": (X, noisy(1e-3))}, pattern="weight")
+        assert (result.first.name, result.first.step) == ("weight", len(steps))
+        assert result.caveats == (
+            "Outside the selection they part earlier, in 'hidden' at step 0.",
+        )

@@ -204,9 +204,14 @@ async def test_an_export_that_names_tensors_after_their_ops(record, dbg_listener
     paired = {layer.name: layer.name_b for layer in result.layers}
     assert paired.pop("relu") in ("relu", "relu_1")  # the call with the larger error
     assert paired == {
-        **{"pre.0": "tanh", "bn": "getitem", "first": "linear", "linear": "linear_1"},
-        **{"output/0": "sigmoid_1", "output/1": "neg"},
-        **{"first.weight": "first.weight", "linear.weight": "linear.weight"},
+        "pre.0": "tanh",
+        "bn": "getitem",
+        "first": "linear",
+        "linear": "linear_1",
+        "output/0": "sigmoid_1",
+        "output/1": "neg",
+        "first.weight": "first.weight",
+        "linear.weight": "linear.weight",
     }
     assert result.compared == 10
     model.linear.weight.data = model.linear.weight.data.T.contiguous()
