@@ -11,7 +11,7 @@ from .._analysis.diff_keys import key_of
 from .._analysis.source import Source
 from .._core.dtypes import Array
 from .._core.errors import Closed
-from .._core.events import EVIDENCE, TensorEvent
+from .._core.events import EVIDENCE, IDENTITY, TensorEvent, check_seconds, split_key
 from .._core.patterns import check_pattern, close_names, matcher
 from .._publish import SyncPublisher
 from ._publisher import DELIVERY_TIMEOUT
@@ -40,9 +40,8 @@ class Tensors:
         self._snapshots, self._timeout = snapshots, timeout
 
     def __getitem__(self, name: str) -> Array:
-        """The latest value of exactly this name."""
-        self._flush()
-        event = next(self._source.events(name=name, reverse=True, limit=1), None)
+        """The latest value of `name`, `name:slot` or `name:slot:op`."""
+        event = self._latest(name, values=True)
         if event is None:
             raise self._absent(f"no tensor named {name!r} has arrived", name)
         if event.value is None:
@@ -50,13 +49,15 @@ class Tensors:
         return event.value
 
     def __contains__(self, name: str) -> bool:
-        self._flush()
-        return any(self._source.events(name=name, values=False, limit=1))
+        return self._latest(name, values=False) is not None
 
     def __iter__(self) -> Iterator[str]:
         """The names that have arrived, in order."""
         self._flush()
-        return iter(dict.fromkeys(event.name for event in self._source.events(values=False)))
+        return iter({key_of(event).label: None for event in self._source.events(values=False)})
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
     def events(self, pattern: str = "*", **filters: Any) -> list[TensorEvent]:
         """What has arrived so far, in order."""
@@ -105,11 +106,22 @@ class Tensors:
             with suppress(Closed):  # closing has flushed it
                 publisher.flush(DELIVERY_TIMEOUT)
 
+    def _latest(self, label: str, values: bool) -> TensorEvent | None:
+        self._flush()
+        readings = (label, 0, IDENTITY), split_key(f"{label}:{IDENTITY}"), split_key(label)
+        for name, slot, op in filter(None, readings):
+            for event in self._source.events(
+                name=name, slot=slot, op=op, values=values, reverse=True, limit=1
+            ):
+                return event
+        return None
+
     def _looks(
         self, pattern: str, timeout: float | None, filters: dict[str, Any]
     ) -> Iterator[TensorEvent | None]:
         check_pattern(pattern)
         seconds = self._timeout if timeout is None else timeout
+        check_seconds("timeout", seconds)
         deadline = time.monotonic() + seconds
         while True:
             late = time.monotonic() >= deadline
@@ -123,7 +135,7 @@ class Tensors:
     def _require_all(self, pattern: str, filters: dict[str, Any]) -> None:
         """An assertion about all tensors means nothing if there are none, or some were lost."""
         self._flush()
-        if not any(self._source.events(pattern, values=False, limit=1, **filters)):
+        if not any(event.stats for event in self._source.events(pattern, values=False, **filters)):
             raise self._absent(f"no tensor {_selection(pattern, filters)} has arrived", pattern)
         if lost := sum(info.dropped + info.evicted_events for info in self._source.runs()):
             raise AssertionError(
@@ -165,10 +177,9 @@ class Tensors:
         lines.append("these did arrive:" if arrived else "nothing has arrived")
         for name in sorted(arrived, key=lambda name: not matches(name))[:_LISTED]:
             last, number = arrived[name]
-            lines.append(
-                f"  {name!r}: {last.dtype}{list(last.shape)}, {number} in all, "
-                f"the last at step {last.step}"
-            )
+            what = f"{last.dtype}{list(last.shape)}" if last.stats else last.missing
+            label = key_of(last).label
+            lines.append(f"  {label!r}: {what}, {number} in all, the last at step {last.step}")
         if len(arrived) > _LISTED:
             lines.append(f"  and {len(arrived) - _LISTED} more names")
         return AssertionError("\n".join(lines))

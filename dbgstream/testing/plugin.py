@@ -67,15 +67,17 @@ def _settings(request: pytest.FixtureRequest) -> dict[str, Any]:
 
 
 @pytest.fixture
-def dbg_listener(
-    request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch
-) -> Iterator[BackgroundListener]:
+def dbg_listener(request: pytest.FixtureRequest) -> Iterator[BackgroundListener]:
     """A listener of this test's own, which publishers and clients find with no arguments."""
     from ._listener import BackgroundListener
 
-    with BackgroundListener(_settings(request)["watch"]) as listener:
-        monkeypatch.setenv("DBGSTREAM_URL", listener.url)
-        monkeypatch.setenv("DBGSTREAM_TOKEN", listener.token)
+    # Not the test's own `monkeypatch`: undoing that would send tensors to the user's listener.
+    with (
+        BackgroundListener(_settings(request)["watch"]) as listener,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("DBGSTREAM_URL", listener.url)
+        patch.setenv("DBGSTREAM_TOKEN", listener.token)
         yield listener
 
 

@@ -1,6 +1,7 @@
 """Waits and assertions, through the fixtures themselves."""
 
 import asyncio
+import os
 import subprocess
 import sys
 import threading
@@ -108,3 +109,31 @@ def test_a_listener_leaves_no_thread_behind():
     for thread in set(threading.enumerate()) - before:
         thread.join(30)
         assert not thread.is_alive()
+
+
+def test_each_slot_and_debug_op_has_its_own_name(dbg_sync_publisher, dbg_tensors):
+    assert not dbg_tensors
+    dbg_sync_publisher.tap("split", 1)
+    dbg_sync_publisher.tap("split", 2, slot=1)
+    dbg_sync_publisher.tap("split", 3, op="DebugNanCount")
+    dbg_sync_publisher.tap("port:80", 4)
+    expected = {"split": 1, "split:1": 2, "split:0:DebugNanCount": 3, "port:80": 4}
+    assert {name: dbg_tensors[name] for name in dbg_tensors} == expected
+    assert "split:0" in dbg_tensors and "split:2" not in dbg_tensors
+
+
+def test_what_is_no_tensor_does_not_pass_for_a_healthy_one(dbg_sync_publisher, dbg_tensors):
+    dbg_sync_publisher.tap("losses", {"total": np.nan})
+    with pytest.raises(AssertionError, match="'losses': unsupported"):
+        dbg_tensors.assert_no_nan()
+
+
+@pytest.mark.parametrize("timeout", ["3", -1, np.nan])
+def test_a_wait_needs_a_deadline(dbg_tensors, timeout):
+    with pytest.raises(dbgstream.InvalidArgument, match="timeout must be a number of seconds"):
+        dbg_tensors.wait_sync("x", timeout=timeout)
+
+
+def test_undoing_a_monkeypatch_keeps_the_listener(dbg_listener, monkeypatch):
+    monkeypatch.undo()
+    assert os.environ["DBGSTREAM_URL"] == dbg_listener.url
