@@ -41,6 +41,8 @@ def tap(name: str, x: T, dbg: SyncPublisher) -> T:
 def _tap_leaf(site: Site, leaf: Any) -> Any:
     if not isinstance(leaf, jax.Array):
         return site.tap(leaf)
+    if leaf.dtype == jax.dtypes.float0:  # the gradient of an integer, which holds nothing
+        return leaf
     if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         data = _tap.bind(jax.random.key_data(leaf), site=site)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))

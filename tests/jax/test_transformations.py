@@ -145,3 +145,10 @@ def test_an_async_publisher_is_refused(jax):
 
     with pytest.raises(dbgstream.InvalidArgument, match=r"connect_sync.*it is a Publisher"):
         tap("x", X, dbgstream.Publisher([]))
+
+
+def test_the_gradient_of_an_integer_is_passed_over(jax, tap, dbg_tensors):
+    gradients = jax.grad(lambda x, n: (x * n).sum(), (0, 1), allow_int=True)
+    tapped = jax.jit(lambda x, n: tap("g", gradients(x, n)))(X, np.arange(4))
+    assert tapped[1].dtype == jax.dtypes.float0
+    assert arrived(dbg_tensors) == [("g/0", 0, X.tolist())]
