@@ -18,7 +18,7 @@ from ._nodes import Node, Output
 from ._plan import Plan
 from ._run import Run
 from ._steps import DEAD, Opaque, scalar_form
-from ._values import as_tensor, compatible
+from ._values import as_tensor, compatible, listed
 from ._watches import Gates, Watch
 
 Tensor = Output | Node | str
@@ -72,12 +72,12 @@ class Executor:
         gated watch. Cancelling stops the run at once; a kernel in a thread ends unheeded.
         """
         graph, publisher = self.graph, self.publisher
-        wanted = tuple(map(graph.tensor, _listed(fetches)))
-        ends = tuple(
-            graph.node(x) if isinstance(x, str) else graph._own_node(x) for x in _listed(targets)
-        )
+        if isinstance(fetches, Mapping):
+            raise InvalidArgument("fetches must be a tensor or a list of them; feeds come second")
+        wanted = tuple(map(graph.tensor, listed(fetches)))
+        ends = graph._own_nodes(targets)
         fed = self._fed(feeds or {})
-        chosen = None if watches is None else tuple(_listed(watches))
+        chosen = None if watches is None else tuple(listed(watches))
         if not all(isinstance(watch, Watch) for watch in chosen or ()):
             raise InvalidArgument("watches must be Watch objects")
         if chosen and publisher is None:
@@ -157,10 +157,6 @@ class Executor:
             publisher.step()
         _last_steps[publisher] = publisher.current_step
         return publisher.current_step
-
-
-def _listed(items: Any) -> Iterable[Any]:
-    return items if np.iterable(items) and not isinstance(items, str) else [items]
 
 
 def _feed_value(output: Output, value: Any) -> Any:

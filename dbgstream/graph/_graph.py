@@ -14,9 +14,9 @@ from ._nodes import LoopContext, Node, Output, checked, frame_after
 from ._regions import Region, check_visible
 from ._registry import PROCESS_WIDE, Registry, not_found, parse_device
 from ._signature import bind
-from ._values import as_dtype, as_shape, as_tensor
+from ._values import as_dtype, as_shape, as_tensor, listed
 
-Dependencies = Iterable[Node | Output]
+Nodes = Node | Output | str | Iterable[Node | Output | str]
 
 
 class Graph:
@@ -101,18 +101,18 @@ class Graph:
         *,
         name: str | None = None,
         device: str | None = None,
-        control_inputs: Dependencies = (),
+        control_inputs: Nodes = (),
         label: str = "",
         **attrs: Any,
     ) -> Node:
         """Adds a node. Inputs are outputs, nodes, or values, which become constants."""
-        if isinstance(inputs, Output | Node):
-            inputs = [inputs]
         device = self._device if device is None else device
+        name = op if name is None else name
+        check_text("a node's name", name)
         with self._all_or_nothing():
-            name = self._unique(self._prefix + (op if name is None else name))
-            controls = [*self._controls, *map(self._own_node, control_inputs)]
-            return self._build(op, name, inputs, attrs, controls, device, label)
+            name = self._unique(self._prefix + name)
+            controls = [*self._controls, *self._own_nodes(control_inputs)]
+            return self._build(op, name, listed(inputs), attrs, controls, device, label)
 
     def placeholder(self, name: str, dtype: Any, shape: Any = None, **options: Any) -> Output:
         """A tensor that each run feeds. None in `shape` is any size."""
@@ -137,6 +137,7 @@ class Graph:
 
     def scope(self, name: str) -> contextlib.AbstractContextManager[None]:
         """Within it, the names of new nodes start with `name/`."""
+        check_text("a scope", name)
         name = name.strip("/")
         return self._setting(_prefix=f"{self._prefix}{name}/" if name else self._prefix)
 
@@ -145,9 +146,9 @@ class Graph:
         parse_device(device)
         return self._setting(_device=device)
 
-    def control_dependencies(self, nodes: Dependencies) -> contextlib.AbstractContextManager[None]:
+    def control_dependencies(self, nodes: Nodes) -> contextlib.AbstractContextManager[None]:
         """Within it, new nodes wait for these."""
-        return self._setting(_controls=(*self._controls, *map(self._own_node, nodes)))
+        return self._setting(_controls=(*self._controls, *self._own_nodes(nodes)))
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self._nodes)} nodes>"
@@ -250,6 +251,12 @@ class Graph:
         if not self._holds(node):
             raise InvalidArgument(f"node {node.name!r} is not in this graph")
         return node
+
+    def _own_nodes(self, nodes: Nodes) -> tuple[Node, ...]:
+        """One node or several, as objects or by name."""
+        return tuple(
+            self.node(x) if isinstance(x, str) else self._own_node(x) for x in listed(nodes)
+        )
 
     def _unique(self, wanted: str) -> str:
         name, number = wanted, self._suffixes.get(wanted, 0)

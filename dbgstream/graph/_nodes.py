@@ -1,6 +1,6 @@
 """The parts of a graph: nodes, their outputs, and the loops that they belong to."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -65,10 +65,17 @@ class Node:
         return f"<Node {self.name!r} {self.op}>"
 
 
+def matmul_op(operands: Iterable[Any]) -> str:
+    """The op for two matrices, or for batches of them where a shape shows more axes."""
+    batched = any(len(getattr(x, "shape", None) or ()) > 2 for x in operands)
+    return "BatchMatMulV2" if batched else "MatMul"
+
+
 def _operator(op: str, reflected: bool = False) -> Callable[..., "Output"]:
     def apply(self: "Output", *other: Any) -> "Output":
         inputs = (*other, self) if reflected else (self, *other)
-        return checked(self).node.graph.add(op, inputs).output()
+        chosen = matmul_op(inputs) if op == "MatMul" else op
+        return checked(self).node.graph.add(chosen, inputs).output()
 
     return apply
 

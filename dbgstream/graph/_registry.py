@@ -32,7 +32,7 @@ def not_found(what: str, name: str, known: Iterable[str]) -> NotFound:
 @functools.lru_cache(256)
 def parse_device(device: str) -> tuple[str, str]:
     """The device type and the full name of `GPU`, `/gpu:1`, `/job:a/device:CPU:0` and the like."""
-    match = _DEVICE.fullmatch(device.strip())
+    match = _DEVICE.fullmatch(device.strip()) if isinstance(device, str) else None
     if not match:
         raise InvalidArgument(f"{device!r} is not a device, such as 'CPU' or '/device:GPU:0'")
     kind = (match["type"] or "CPU").upper()

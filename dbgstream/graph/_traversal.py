@@ -1,11 +1,11 @@
 """Walks over data and control edges alike. Their order depends only on how the graph was built."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
-from ._graph import Graph
-from ._nodes import Node, Output
+from ._graph import Graph, Nodes
+from ._nodes import Node
 
-Starts = Iterable[Node | Output | str] | None
+Starts = Nodes | None
 
 
 def predecessors(node: Node) -> list[Node]:
@@ -35,7 +35,7 @@ def depth_first_search(
         # Then the rest, for cycles that no end leads to.
         roots = [*(node for node in nodes if not backward[node]), *nodes]
     else:
-        roots = [graph.node(x) if isinstance(x, str) else graph._own_node(x) for x in start]
+        roots = list(graph._own_nodes(start))
     seen: set[Node] = set()
     stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]
     while stack:

@@ -17,6 +17,11 @@ _ALIASES = {alias: name for name, alias in TENSORFLOW_NAMES.items()}
 _PYTHON_TYPES = {float: "float32", int: "int32", complex: "complex64"}
 
 
+def listed(items: Any) -> list[Any]:
+    """One item, or several."""
+    return list(items) if np.iterable(items) and not isinstance(items, str) else [items]
+
+
 def as_dtype(dtype: Any) -> str:
     """The name of a dtype. As in TensorFlow, `float` is float32 and `int` is int32."""
     if isinstance(dtype, str):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._core.errors import InvalidArgument, Unsupported
-from .._core.events import IDENTITY, Name
+from .._core.events import IDENTITY, Name, check_index
 from .._core.patterns import matcher
 from .._publish import Publisher
 from .._wire.addresses import parse_url
@@ -47,6 +47,8 @@ class Watch:
         ops = (ops,) if isinstance(ops, str) else tuple(ops)
         if urls is not None:
             urls = (urls,) if isinstance(urls, str) else tuple(urls)
+        if slot is not None:
+            slot = check_index("a watch's slot", slot)
         if not [parse_debug_op(op) for op in ops]:
             raise InvalidArgument(f"the watch of {name!r} has no debug op")
         for field, value in zip(self.__slots__, (name, slot, ops, urls, gated), strict=True):

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from ._control_flow import cond, while_loop
 from ._graph import graph_of
-from ._nodes import Node, Output
+from ._nodes import Node, Output, matmul_op
 
 __all__ = [
     "abs", "add", "add_n", "argmax", "argmin", "avg_pool", "bias_add", "broadcast_to", "cast",
@@ -91,8 +91,8 @@ def matmul(
     a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False, **options: Any
 ) -> Output:
     """The product of two matrices, or of batches of them where a shape shows more axes."""
-    if any(isinstance(x, Output) and len(x.shape or ()) > 2 for x in (a, b)):
-        return _apply("BatchMatMulV2", a, b, adj_x=transpose_a, adj_y=transpose_b, **options)
+    if (op := matmul_op([a, b])) != "MatMul":
+        return _apply(op, a, b, adj_x=transpose_a, adj_y=transpose_b, **options)
     return _apply("MatMul", a, b, transpose_a=transpose_a, transpose_b=transpose_b, **options)
 
 

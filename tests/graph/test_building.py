@@ -7,6 +7,7 @@ from dbgstream.graph import (
     Graph,
     Output,
     Registry,
+    Watch,
     depth_first_search,
     ops,
     post_order,
@@ -235,3 +236,32 @@ async def test_a_chain_of_100000_nodes_is_walked_and_run(graph):
         end = ops.neg(end)
     assert reverse_post_order(graph) == list(graph.nodes)
     assert await Executor(graph).run(end, {start: 3}) == 3
+
+
+def test_one_node_or_its_name_stands_for_a_list_of_nodes(graph):
+    first = graph.constant(1, name="first")
+    for given in (first, first.node, "first", ["first"]):
+        assert graph.constant(2, control_inputs=given).node.control_inputs == (first.node,)
+        with graph.control_dependencies(given):
+            assert graph.constant(3).node.control_inputs == (first.node,)
+        assert set(post_order(graph, start=given)) == set(graph.nodes)
+
+
+async def test_the_operator_multiplies_batches_of_matrices(graph):
+    a, b = np.arange(24, dtype=np.float32).reshape(2, 3, 2, 2)
+    products = await Executor(graph).run([graph.constant(a) @ b[0], a @ graph.constant(b[0])])
+    assert np.array_equal(products, [a @ b[0]] * 2)
+
+
+async def test_arguments_of_the_wrong_kind_are_named(graph):
+    x = graph.constant(1)
+    for mistake, message in [
+        (lambda: graph.constant(1, name=3), "name must be text"),
+        (lambda: graph.constant(1, device=0), "0 is not a device"),
+        (lambda: graph.scope(None), "scope must be text"),
+        (lambda: Watch("x", slot="0"), "slot must be a whole number"),
+    ]:
+        with pytest.raises(InvalidArgument, match=message):
+            mistake()
+    with pytest.raises(InvalidArgument, match="feeds come second"):
+        await Executor(graph).run({x: 2})
