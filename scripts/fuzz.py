@@ -1,7 +1,7 @@
 """Fuzz our parsers: `python -m scripts.fuzz TARGET -max_total_time=60`, with atheris installed.
 
 Bad input may raise `dbgstream.Error` and nothing else. Whatever a listener accepts, it must be
-able to pass on to a client and to record. Keep each finding in tests/wire/test_findings.py.
+able to pass on to a client and to record. Keep each finding as a test in tests/wire.
 """
 
 import atexit

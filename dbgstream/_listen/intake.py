@@ -59,7 +59,7 @@ class Intake:
         self.record_error: str | None = None
         self._jobs = jobs
         self._recorder: Recorder | None = None
-        self._is_promised = self._closing = False
+        self._is_promised = self._closing = self._writer_stopped = False
         self._unwritten: list[_Submission] = []
         self._unwritten_bytes = 0
         self._arrived = Signal()
@@ -114,9 +114,13 @@ class Intake:
 
     async def keep_writing(self, writer: Workers) -> None:
         """Each commit takes what arrived during the one before."""
-        while True:
-            await self._arrived.until(lambda: self._unwritten)
-            await self._commit(writer)
+        try:
+            while True:
+                await self._arrived.until(lambda: self._unwritten)
+                await self._commit(writer)
+        finally:  # the end of `asyncio.run` cancels this before the listener has closed
+            self._writer_stopped = True
+            self.room.notify()
 
     async def _commit(self, writer: Workers) -> None:
         count = bisect_left(list(accumulate(s.size for s in self._unwritten)), _GROUP_BYTES) + 1
@@ -167,7 +171,7 @@ class Intake:
         self.room.notify()
 
     async def settle(self) -> None:
-        await self.room.until(lambda: not self._unwritten_bytes)
+        await self.room.until(lambda: self._writer_stopped or not self._unwritten_bytes)
 
 
 def _key(name: Name) -> tuple[str, int, str]:

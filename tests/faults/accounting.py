@@ -61,8 +61,8 @@ async def take(events, count):
 async def together(*cases):
     """Runs cases that mostly wait side by side."""
     async with asyncio.TaskGroup() as group:
-        for case in cases:
-            group.create_task(case)
+        tasks = [group.create_task(case) for case in cases]
+    return [task.result() for task in tasks]
 
 
 def descriptors():

@@ -110,6 +110,35 @@ def stream_in_rounds(url, count, **options):
             say(asdict(dbg.counters()))
 
 
+def abandon_tasks(record):
+    """`asyncio.run` then cancels every task at once, the package's own among them."""
+
+    async def stream():
+        async with (
+            dbgstream.Listener(0, record=record) as listener,
+            dbgstream.Publisher(listener.url, close_timeout=0.1) as publisher,
+        ):
+            for number in itertools.count():
+                await publisher.publish("x", numbered(number, MEDIUM), iteration=number)
+
+    def write_slowly(recorder, items):
+        writing.set()
+        time.sleep(0.2)
+        write(recorder, items)
+
+    async def main():
+        task = asyncio.create_task(stream())
+        await asyncio.to_thread(writing.wait)
+        assert not task.done()
+
+    from dbgstream._store import Recorder
+
+    writing, write = threading.Event(), Recorder.write
+    Recorder.write = write_slowly
+    asyncio.run(main())
+    say([thread.name for thread in threading.enumerate()])
+
+
 def be_interrupted_often(url, times):
     """As a notebook is, at any instruction of a tap."""
     armed = False

@@ -7,7 +7,7 @@ from contextlib import suppress
 import anyio
 import pytest
 
-from dbgstream import Client, Listener, Publisher, Rule, Unavailable
+from dbgstream import Client, Listener, Publisher, Recording, Rule, Unavailable
 from tests.faults.accounting import (
     DEADLINE,
     LARGE,
@@ -18,6 +18,7 @@ from tests.faults.accounting import (
     numbered,
     take,
 )
+from tests.faults.processes import spawn
 
 
 async def cancel_after(passes, scenario, style):
@@ -144,6 +145,14 @@ async def test_a_listener(sock, style, history):
             if await cancel_after(count, scenario, style):
                 break
             assert not sock.exists()
+
+
+async def test_the_end_of_asyncio_run_closes_a_listener_that_is_writing(tmp_path):
+    async with spawn("abandon_tasks", record=tmp_path) as program:
+        assert await program.hear() == ["MainThread"]
+        assert "Traceback" not in await program.exit()
+    with Recording(tmp_path) as recording:
+        intact_numbers(recording.events())
 
 
 async def test_a_listener_that_closes_while_peers_are_connecting(sock, caplog):

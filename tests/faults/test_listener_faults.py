@@ -228,7 +228,7 @@ async def through_cuts(seed, shared_memory, record):
 async def test_connections_cut_at_random_offsets(tmp_path, caplog, no_backoff):
     async with no_leaks():
         cases = [through_cuts(n, n % 2, tmp_path / f"{n}" if n % 3 else None) for n in range(6)]
-        assert sum(await asyncio.gather(*cases)) > 25
+        assert sum(await together(*cases)) > 25
     assert [record for record in caplog.records if record.levelno > logging.INFO] == []
 
 

@@ -7,10 +7,11 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 import pytest
-from hypothesis import event, settings
+from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
+    initialize,
     invariant,
     precondition,
     rule,
@@ -30,7 +31,8 @@ wishes = st.fixed_dictionaries(
         "rank": st.sampled_from([None, None, None, 1]),
     }
 )
-ENDINGS = ["resume", "edit", "step", "leave", "cut", "restart", "cancel"]
+ENDINGS = ["edit", "resume", "step", "cancel", "cut", "leave", "restart"]
+taps = st.tuples(st.sampled_from(NAMES), st.booleans(), st.sampled_from(ENDINGS))
 
 
 def applies(wish, name, step):
@@ -43,8 +45,9 @@ def fires(wish, name, step, has_nan):
 
 
 class Debugging(RuleBasedStateMachine):
-    def __init__(self):
+    def __init__(self, endings_seen):
         super().__init__()
+        self.endings_seen = endings_seen
         self.runner = asyncio.Runner()
         self.watches, self.breakpoint, self.is_stepping = {}, None, False
         self.expected = []
@@ -125,12 +128,14 @@ class Debugging(RuleBasedStateMachine):
     def disturb(self, trouble):
         self.do(getattr(self, trouble)())
 
-    @rule(
-        taps=st.lists(st.tuples(st.sampled_from(NAMES), st.booleans()), min_size=1, max_size=3),
-        ending=st.sampled_from(ENDINGS),
-    )
-    def run_a_step(self, taps, ending):
-        for name, has_nan in taps:
+    @initialize(pattern=st.sampled_from(["*", "a/*"]), is_remote=st.booleans())
+    def begin_with_a_breakpoint(self, pattern, is_remote):
+        wish = {"pattern": pattern, "when": None, "every": None, "rank": None}
+        self.set_breakpoint(wish=wish, is_remote=is_remote)
+
+    @rule(taps=st.lists(taps, min_size=2, max_size=4))
+    def run_a_step(self, taps):
+        for name, has_nan, ending in taps:
             self.do(self.tap(name, has_nan, ending))
         self.job.step()
 
@@ -152,7 +157,7 @@ class Debugging(RuleBasedStateMachine):
         with pytest.raises(InvalidArgument):
             await pause.resume(np.float32([1, 2, 3]))
         assert not tapping.done()
-        event(f"a pause ended by {ending}")
+        self.endings_seen.add(ending)
         self.is_stepping = ending == "step"
         if ending == "edit":
             await pause.resume(np.float32([-1, -2]))
@@ -178,4 +183,6 @@ class Debugging(RuleBasedStateMachine):
 
 
 def test_any_order_of_rules_pauses_and_reconnects(no_backoff):
-    run_state_machine_as_test(Debugging, settings=settings(max_examples=40, stateful_step_count=20))
+    seen, effort = set(), settings(max_examples=40, stateful_step_count=20)
+    run_state_machine_as_test(lambda: Debugging(seen), settings=effort)
+    assert seen == set(ENDINGS)

@@ -42,8 +42,12 @@ def contents(draw):
 
 
 _stamp = {
-    "run": words, "rank": indexes, "publisher": words,
-    "step": counters, "seq": counters, "wall_time": times,
+    "run": words,
+    "rank": indexes,
+    "publisher": words,
+    "step": counters,
+    "seq": counters,
+    "wall_time": times,
 }
 _where = {"name": words, "slot": indexes, "op": words, "device": words}
 events = st.builds(
