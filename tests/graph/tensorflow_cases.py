@@ -181,6 +181,49 @@ raw(
     "DepthwiseConv2dNative",
     *({"input": _IMAGE, "filter": floats(3, 2, 4, 2), **where} for where in _PADDED),
 )
+
+
+@case
+def Conv2DBackpropInput(tf):
+    weights = floats(3, 2, 4, 5)
+    return [
+        tf.raw_ops.Conv2DBackpropInput(
+            input_sizes=_IMAGE.shape,
+            filter=weights,
+            out_backprop=tf.raw_ops.Conv2D(input=_IMAGE, filter=weights, **where) / 4,
+            **where,
+        )
+        for where in _PADDED
+    ]
+
+
+_SAMPLING = [{}, {"align_corners": True}, {"half_pixel_centers": True}]
+for name in ("ResizeBilinear", "ResizeNearestNeighbor"):
+    raw(
+        name,
+        *(
+            {"images": x, "size": size, **sampling}
+            for x in (_IMAGE, ints(1, 3, 4, 2))
+            for size in ([18, 16], [5, 7], [1, 3])
+            for sampling in _SAMPLING
+        ),
+    )
+_MARGINS = [([2, 3], [[1, 0], [2, 2]]), ([5], [[0, 1]])]
+raw("SpaceToBatchND", *({"input": _IMAGE, "block_shape": b, "paddings": m} for b, m in _MARGINS))
+raw(
+    "BatchToSpaceND",
+    *({"input": ints(30, 2, 3, 2), "block_shape": b, "crops": m} for b, m in _MARGINS),
+)
+for name in ("SpaceToDepth", "DepthToSpace"):
+    raw(name, {"input": floats(2, 4, 6, 8), "block_size": 2})
+raw(
+    "MatrixBandPart",
+    *(
+        {"input": x, "num_lower": lower, "num_upper": upper}
+        for x in (_CUBE, _CUBE > 0)
+        for lower, upper in ((-1, 0), (1, 2), (0, -1))
+    ),
+)
 raw("MaxPool", *({"input": _IMAGE, "ksize": [1, 3, 3, 1], **where} for where in _PADDED))
 raw("AvgPool", *({"value": _IMAGE, "ksize": [1, 3, 2, 1], **where} for where in _GEOMETRY))
 raw(

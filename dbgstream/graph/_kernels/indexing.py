@@ -115,6 +115,18 @@ def one_hot(indices: Any, depth: Any, on: Any, off: Any, *, axis: int) -> Any:
     return np.moveaxis(np.where(hot, on, off), -1, axis)
 
 
+@op(
+    "MatrixBandPart",
+    "input: T; num_lower: Tindex; num_upper: Tindex",
+    f"{ANY}; Tindex: {{int32, int64}} = int64",
+    shapes.same,
+)
+def band(x: Any, lower: Any, upper: Any) -> Any:
+    """A negative number of diagonals keeps them all."""
+    x = x if lower < 0 else np.triu(x, -int(lower))
+    return x if upper < 0 else np.tril(x, int(upper))
+
+
 @op("Where", "input: T", "T: {floats, ints, complexes, bool} = bool", outputs="index: int64")
 def where(x: Any) -> Any:
     return np.argwhere(x)

@@ -78,21 +78,36 @@ def _windows(
     dilations: Sequence[int] = (1, 1, 1, 1),
 ) -> Any:
     """A view with axes batch, row, column, channel, and row and column within the window."""
-    steps, gaps = _spatial(strides, data_format), _spatial(dilations, data_format)
-    if x.ndim != 4 or np.prod([*strides, *dilations]) != np.prod([*steps, *gaps]):
-        raise ValueError("it needs a tensor of rank 4, and steps only along rows and columns")
     x = np.moveaxis(x, 1, -1) if data_format == "NCHW" else x
+    geometry = (data_format, strides, padding, explicit_paddings, dilations)
+    steps, gaps, spans, widths = _layout(x.shape, size, *geometry)
+    padded = np.pad(x, [(0, 0), *widths, (0, 0)], constant_values=fill)
+    view = sliding_window_view(padded, spans, (1, 2))
+    return view[:, :: steps[0], :: steps[1], :, :: gaps[0], :: gaps[1]]
+
+
+def _layout(
+    shape: Sequence[int],
+    size: Sequence[int],
+    data_format: str,
+    strides: Sequence[int],
+    padding: str,
+    explicit_paddings: Sequence[int],
+    dilations: Sequence[int],
+) -> tuple[Sequence[int], Sequence[int], Sequence[int], Sequence[Any]]:
+    """For rows and columns: the steps, the gaps and span of a window, and the padding."""
+    steps, gaps = _spatial(strides, data_format), _spatial(dilations, data_format)
+    if len(shape) != 4 or np.prod([*strides, *dilations]) != np.prod([*steps, *gaps]):
+        raise ValueError("it needs a tensor of rank 4, and steps only along rows and columns")
     spans = [(taps - 1) * gap + 1 for taps, gap in zip(size, gaps, strict=True)]
     widths: Sequence[Any] = [(0, 0), (0, 0)]
     if padding == "EXPLICIT":
         widths = _spatial(np.reshape(explicit_paddings, (4, 2)).tolist(), data_format)
     elif padding == "SAME":
-        sides = zip(x.shape[1:3], spans, steps, strict=True)
+        sides = zip(shape[1:3], spans, steps, strict=True)
         lacking = [max(span - (side % step or step), 0) for side, span, step in sides]
         widths = [(total // 2, total - total // 2) for total in lacking]
-    padded = np.pad(x, [(0, 0), *widths, (0, 0)], constant_values=fill)
-    view = sliding_window_view(padded, spans, (1, 2))
-    return view[:, :: steps[0], :: steps[1], :, :: gaps[0], :: gaps[1]]
+    return steps, gaps, spans, widths
 
 
 def _formatted(x: Any, data_format: str) -> Any:
@@ -137,6 +152,41 @@ op("Conv2D", "input: T; filter: T", f"{_CONVOLUTION}; use_cudnn_on_gpu: bool = t
     _convolution(_across_channels)
 )
 op("DepthwiseConv2dNative", "input: T; filter: T", _CONVOLUTION)(_convolution(_within_channels))
+
+
+@op(
+    "Conv2DBackpropInput",
+    "input_sizes: int32; filter: T; out_backprop: T",
+    f"{_CONVOLUTION}; use_cudnn_on_gpu: bool = true",
+    inline=False,
+)
+def transposed_convolution(
+    sizes: Any,
+    weights: Any,
+    x: Any,
+    *,
+    data_format: str,
+    strides: Sequence[int],
+    padding: str,
+    explicit_paddings: Sequence[int],
+    dilations: Sequence[int],
+) -> Any:
+    """Each element is added to the window that a convolution would have computed it from."""
+    x, weights = widened(np.moveaxis(x, 1, -1) if data_format == "NCHW" else x), widened(weights)
+    rows, columns = _spatial(sizes.tolist(), data_format) if len(sizes) == 4 else sizes.tolist()
+    shape = (len(x), rows, columns, weights.shape[2])
+    if len(sizes) == 4 and np.prod(sizes) != np.prod(shape):
+        raise ValueError(f"a filter of shape {weights.shape} cannot give shape {sizes.tolist()}")
+    geometry = (data_format, strides, padding, explicit_paddings, dilations)
+    steps, gaps, spans, widths = _layout(shape, weights.shape[:2], *geometry)
+    total = np.pad(np.zeros(shape, x.dtype), [(0, 0), *widths, (0, 0)])
+    windows = sliding_window_view(total, spans, (1, 2), writeable=True)[:, :: steps[0], :: steps[1]]
+    if windows.shape[:3] != x.shape[:3]:
+        raise ValueError(f"no convolution of shape {shape} has shape {x.shape}")
+    for row, column in np.ndindex(weights.shape[:2]):
+        windows[..., row * gaps[0], column * gaps[1]] += x @ weights[row, column].T
+    (top, _), (left, _) = widths
+    return _formatted(total[:, top : top + rows, left : left + columns], data_format)
 
 
 def _pool_size(ksize: Sequence[int], data_format: str) -> Sequence[int]:
