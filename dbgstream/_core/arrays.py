@@ -40,7 +40,8 @@ def _as_bytes(item: object) -> bytes:
         return bytes(item)
     if isinstance(item, str):
         return item.encode("utf-8", "surrogatepass")
-    raise Unsupported(f"unsupported dtype object: it holds a {type(item).__name__}, not text")
+    hint = "; tap each of its values" if isinstance(item, dict) else ""
+    raise Unsupported(f"unsupported dtype object: it holds a {type(item).__name__}, not text{hint}")
 
 
 def strings(items: Sequence[bytes], shape: Shape) -> Array:

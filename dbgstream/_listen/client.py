@@ -10,12 +10,12 @@ from typing import Any, Self
 import anyio
 
 from .._core.arrays import Bytes
-from .._core.errors import Closed, Error, InvalidArgument, ProtocolError, Unavailable
+from .._core.errors import Closed, Error, InvalidArgument, ProtocolError, Unauthorized, Unavailable
 from .._core.events import Name, Note, RunInfo, TensorEvent, check_seconds
 from .._core.rules import ActiveRule, Rule
 from .._core.status import Status
 from .._wire import native, proto, tasks
-from .._wire.addresses import default_url, parse_url, token_for
+from .._wire.addresses import default_url, parse_url, stored_token, token_for
 from .._wire.batch import Decoder, Message
 from .._wire.connection import Connection, connect
 from .._wire.entries import Entry
@@ -63,8 +63,13 @@ class Client(Control):
         self._is_open = True
         try:
             await self.status()
-        except BaseException:
+        except BaseException as error:
             await self.__aexit__()
+            if isinstance(error, Unauthorized) and self._token and self._token == stored_token():
+                raise Unauthorized(
+                    "the listener needs its token, which is not the one that `dbgstream serve` "
+                    "stored: pass token= (a Listener has it as .token), or set DBGSTREAM_TOKEN"
+                ) from None
             raise
         return self
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from typing import Any, NoReturn, TypeVar
 
 from .._core import limits
 from .._core.errors import InvalidArgument
@@ -13,6 +14,8 @@ from .._core.rules import ActiveRule, Mode, Rule
 from .._core.status import Status
 from .pauses import Breakpoints
 from .subscriptions import OnFull, Subscription
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,24 @@ class Query:
             value = getattr(self, field)
             if value is not None and not (field == "step" and isinstance(value, range)):
                 object.__setattr__(self, field, check_index(field, value, 0, bits))
+
+
+class _Block(AbstractAsyncContextManager[T]):
+    """A context manager that says what it is, since it is easily taken for its iterator."""
+
+    def __init__(self, method: str, manager: AbstractAsyncContextManager[T]) -> None:
+        self._method, self._manager = method, manager
+
+    async def __aenter__(self) -> T:
+        return await self._manager.__aenter__()
+
+    async def __aexit__(self, *exception: Any) -> bool | None:
+        return await self._manager.__aexit__(*exception)
+
+    def __await__(self) -> NoReturn:
+        raise InvalidArgument(f"use `async with x.{self._method}(...) as items`, then iterate")
+
+    __aiter__ = __await__
 
 
 class Control(ABC):
@@ -82,7 +103,7 @@ class Control(ABC):
         wanted = Rule(pattern, "stats" if mode is None else mode, when, every, slot, op, run, rank)
         check_choice("on_full", on_full, ("raise", "drop", "wait"))
         size = check_index("max_bytes", max_bytes, 1, 63)
-        return self._subscribe(wanted, mode is not None, size, on_full)
+        return _Block("subscribe", self._subscribe(wanted, mode is not None, size, on_full))
 
     def breakpoints(
         self,
@@ -96,7 +117,8 @@ class Control(ABC):
         rank: int | None = None,
     ) -> AbstractAsyncContextManager[Breakpoints]:
         """Pauses jobs at matching tensors while it lasts. Leaving it releases them."""
-        return self._breakpoints(Rule(pattern, "break", when, every, slot, op, run, rank))
+        rule = Rule(pattern, "break", when, every, slot, op, run, rank)
+        return _Block("breakpoints", self._breakpoints(rule))
 
     async def names(
         self, pattern: str = "*", *, run: str | None = None, rank: int | None = None

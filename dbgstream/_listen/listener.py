@@ -77,10 +77,10 @@ class Listener(Control):
             raise InvalidArgument(f"refusing to listen on {host}, beyond loopback, without a token")
         self._token = new_token() if token is None else check_token(token)
         self._record = None if record is None else _user_path(record)
-        self._record_max_bytes, self._history = (
-            record_max_bytes,
-            check_index("history", history, 0, 63),
-        )
+        if history is True:
+            raise InvalidArgument("history must be a number of bytes, such as 1 << 30, not True")
+        self._history = check_index("history", history, 0, 63)
+        self._record_max_bytes = record_max_bytes
         self._ssl, self._allow_tensorflow = ssl, allow_tensorflow
         self._shared_memory = shared_memory
         self._hub = Hub(break_timeout)
@@ -100,6 +100,8 @@ class Listener(Control):
     @property
     def urls(self) -> tuple[str, ...]:
         """The TCP one first."""
+        if self._port == 0:
+            raise Closed("a listener on port 0 has no URL until it is entered with `async with`")
         scheme = "grpcs" if self._ssl else "grpc"
         tcp = [] if self._port is None else [Address(scheme, self._host, self._port)]
         unix = [] if self._socket is None else [Address("unix", path=str(self._socket))]

@@ -10,7 +10,7 @@ from concurrent.futures import CancelledError
 from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeVar
 
-from .._core.errors import Closed
+from .._core.errors import Closed, ConnectTimeout
 from .._core.events import IDENTITY
 from .._wire import tasks
 from .base import BasePublisher
@@ -76,6 +76,11 @@ class SyncPublisher(BasePublisher):
             return future.result()
         except CancelledError:
             raise Closed("the publisher is closed") from None
+        except ConnectTimeout as error:
+            if asyncio._get_running_loop():
+                error.add_note("This call blocked the event loop, and any listener on it.")
+                error.add_note("In async code, use `async with Publisher(...)`.")
+            raise
         finally:
             future.cancel()  # after Ctrl-C, this ends the wait or the pause
 

@@ -26,6 +26,7 @@ from .sample import Sample
 from .switchboard import Key, Switchboard
 
 OnLoop = Callable[[Coroutine[Any, Any, Any]], Awaitable[Any]]
+_NOT_OPEN = "the publisher is not open: use it in `async with`, or use connect_sync()"
 _EDIT = Header("edit", form=NOTE)
 
 
@@ -55,7 +56,7 @@ class Emitter:
     def __init__(self, board: Switchboard, options: Options) -> None:
         self._board, self._waits = board, options.on_full == "wait"
         self.on_loop: OnLoop = lambda coroutine: coroutine
-        self.closed: str | None = "the publisher is not open: use it in `async with`"
+        self.closed: str | None = _NOT_OPEN
 
     def offer(
         self,
@@ -98,6 +99,8 @@ class Emitter:
 
     async def tap(self, call: Call, value: Any) -> Any:
         if self.closed:
+            if self.closed is _NOT_OPEN:
+                self._board.warn(f"taps do nothing, because {_NOT_OPEN}")
             return value
         try:
             return await self._emit(call, value, strict=False)

@@ -195,9 +195,11 @@ class Outbox:
     def write_off_oldest(self) -> None:
         with self.lock:
             if self._in_flight:
-                last = self._in_flight[0].last_seq
-                self.write_off(self.acknowledged + 1, last)
-                self.acknowledge(last)
+                parcel = self._in_flight[0]
+                self.write_off(self.acknowledged + 1, parcel.last_seq)
+                self._gap += len(parcel.lost)
+                self._gap_step = parcel.entries[-1][2]
+                self.acknowledge(parcel.last_seq)
 
     def acknowledge(self, seq: int) -> None:
         with self.lock:
