@@ -378,6 +378,20 @@ async def test_ranks_zooming_and_finding_a_spike(browser, tmp_path):
         await expect(page.locator("#view")).to_contain_text("Only statistics were sent")
 
 
+async def test_a_tall_map_of_a_diverged_job_keeps_its_scale_and_its_steps(browser, tmp_path):
+    events = [
+        stats_only(f"t{row}", [level], step=step)
+        for step, level in enumerate([1e-30, 1.0, 1.0, 1e30])
+        for row in range(48)
+    ]
+    record(tmp_path, events).close()
+    async with site(record=tmp_path) as s, tab(browser, s.link) as page:
+        await page.set_viewport_size({"width": 1400, "height": 500})
+        await expect(page.locator(".legend .mono")).to_have_text(["1e-4", "1e30"])
+        await expect(page.locator(".map .axis")).to_be_in_viewport()
+        await expect(page.locator(".labels a").last).not_to_be_in_viewport()
+
+
 async def test_a_file_replaces_a_paused_value(browser, tmp_path):
     np.save(tmp_path / "short.npy", np.zeros(2))
     np.save(tmp_path / "good.npy", np.arange(3.0))

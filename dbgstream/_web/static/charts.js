@@ -130,7 +130,8 @@ export function histogramChart({ edges, counts }, width) {
   const chart = frame(
     "Histogram",
     width,
-    ticks(low, high, Math.floor(width / 70)).map((value) => [x(value), number(value)]),
+    // Room for five is what makes sure of two.
+    ticks(low, high, Math.max(Math.floor(width / 70), 5)).map((value) => [x(value), number(value)]),
     ticks(0, most, 4, 1).map((value) => [y(value), number(value)]),
     counts.map((amount, i) => {
       const height = amount && Math.max(FLOOR - y(amount), 1.5); // a lone outlier stays visible

@@ -4,7 +4,7 @@ import { get } from "../api.js";
 import { card, h, show, svg } from "../dom.js";
 import { badges, count, counted, health, signature, spread } from "../format.js";
 import { gateState, ruleButton } from "../gates.js";
-import { job, place, tensorLink } from "../state.js";
+import { job, link, place, tensorLink } from "../state.js";
 import { chooseTensor } from "./tensor.js";
 
 const [NODE_HEIGHT, ROW_GAP, COLUMN_GAP, HEADING] = [76, 14, 44, 30];
@@ -31,7 +31,11 @@ function verdict({ nodes, step }) {
       `Walk back to ${node.name}`,
     );
   const watchAll = ruleButton("Watch statistics of every tensor", { pattern: "*", mode: "stats" });
-  if (nodes.length === 1) return ["The job has declared no inputs or consumers for this tensor."];
+  if (nodes.length === 1)
+    return [
+      "The job has declared no inputs or consumers for this tensor. The health map has them all in order.",
+      h("a.button", { href: link("health") }, "Open the health map"),
+    ];
   if (state === "unknown") return ["Nothing is recorded of this tensor here.", watchAll];
   if (state === "finite") return ["This tensor is finite here. Click a neighbour to go there."];
   if (source) return [`The ${word} comes from an input.`, walk(source)];

@@ -12,20 +12,16 @@ import { findingCard } from "./why.js";
 
 const LETTER = 6.7; // pixels, in a label
 const AROUND = 236; // pixels above and below the map, with room for a finding
-const DECADES = 8; // of magnitude, below which all is one colour
+const DECADES = 4; // of magnitude under the median, below which all is one colour
 const WHOLE = { first_step: null, last_step: null, first_name: null, last_name: null };
 
 /** The logarithms of the smallest and largest magnitude that the colours tell apart. */
 function extent(values) {
   const levels = values.filter((value) => value > 0 && value < Infinity).map(Math.log10);
-  const high = levels.reduce((a, b) => Math.max(a, b), levels[0] ?? 0);
-  return [
-    Math.max(
-      levels.reduce((a, b) => Math.min(a, b), high),
-      high - DECADES,
-    ),
-    high,
-  ];
+  if (!levels.length) return [0, 0];
+  levels.sort((a, b) => a - b);
+  // Not counted from the top: one step of a diverging job would leave the rest a single colour.
+  return [Math.max(levels[0], levels[levels.length >> 1] - DECADES), levels.at(-1)];
 }
 
 function nothingToMap() {

@@ -129,7 +129,7 @@ export function tensorView() {
     const event = tensor?.event;
     const details = [
       event?.device.split("device:").at(-1),
-      event?.iteration != null && `iteration ${event.iteration}`,
+      event?.iteration > 0 && `iteration ${event.iteration}`,
     ]
       .filter(Boolean)
       .join(" · ");
