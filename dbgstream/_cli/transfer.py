@@ -67,6 +67,8 @@ def export(
 
     if "*" in output.name:
         raise InvalidArgument(f"the file comes before the pattern: export out.npz {str(output)!r}")
+    if str(output) in ("-", "/dev/stdout"):
+        raise InvalidArgument("export writes a file, not standard output: name one")
     if os.path.lexists(output) and not overwrite:
         raise InvalidArgument(f"{output} exists: choose another path, or pass --overwrite")
     with open_source(record, url, token) as source:

@@ -2,7 +2,7 @@
 
 Values get whatever the index leaves, newest and highest priority first. The index stops growing
 at three quarters of the cap: otherwise a long run would have no room for its first NaN. And a
-diverged job leaves an eighth to ordinary values: otherwise no later run could ever keep one.
+diverged job leaves an eighth to ordinary values: otherwise later runs would keep hardly any.
 """
 
 from collections.abc import Callable

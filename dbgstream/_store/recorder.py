@@ -45,6 +45,8 @@ class Recorder:
         self._closed = False
         self._untidy = False
         with failing_as("record in", self.directory), ExitStack() as stack:
+            if self.directory.is_file():
+                raise RecordingError(f"cannot record in {self.directory}: it is a file")
             self.directory.mkdir(0o700, parents=True, exist_ok=True)
             self._lock = self._take_lock(stack)
             self._db = stack.enter_context(closing(self._open_index()))

@@ -155,7 +155,7 @@ def test_the_size_cap(serve, tmp_path):
         (["--tls-key", "key.pem"], 2, "needs --tls-cert"),
         (["--tls-cert", "missing.pem"], 2, "missing.pem"),
         (["--tls-cert", __file__], 2, "cannot load a PEM certificate"),
-        (["--record", __file__], 5, __file__),
+        (["--record", __file__], 5, f"{__file__}: it is a file"),
     ],
 )
 def test_mistakes(arguments, code, message):

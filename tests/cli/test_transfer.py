@@ -72,6 +72,7 @@ def test_mistakes_lose_nothing(training, tmp_path):
     assert "safetensors" in cli("export", tmp_path / "out.xlsx", *training, code=2).stderr
     assert "nowhere" in cli("export", path, "--record", tmp_path / "nowhere", code=5).stderr
     assert "before the pattern" in cli("export", "*", "--format", "npz", *training, code=2).stderr
+    assert "standard output" in cli("export", "-", "--format", "csv", *training, code=2).stderr
     assert not path.exists()
     path.write_text("precious")
     assert "--overwrite" in cli("export", path, *training, code=2).stderr

@@ -104,7 +104,7 @@ def test_a_run_after_a_diverged_one_still_keeps_its_newest_values(tmp_path):
         for run in ("run", "next")
     )
     assert old[0] == 0 and len(old) > 30
-    assert new == list(range(new[0], 100)) and len(new) <= 6
+    assert new == list(range(new[0], 100)) and 4 <= len(new) <= 6
 
 
 def test_the_first_nan_outlives_a_diverged_job_that_never_steps(tmp_path):

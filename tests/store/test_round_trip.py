@@ -134,3 +134,14 @@ def test_declaring_a_name_again_uses_up_no_id(tmp_path):
     record(tmp_path, *[[Name("a")]] * 3, [Name("b")])
     with closing(sqlite3.connect(tmp_path / "index.sqlite")) as db:
         assert db.execute("SELECT id, name FROM names").fetchall() == [(1, "a"), (2, "b")]
+
+
+def test_large_commits_of_uneven_values_append_bit_for_bit(tmp_path):
+    rng = np.random.default_rng(0)
+    values = [rng.integers(0, 256, size, np.uint8) for size in (3, 5_000_001, 70_000, 2 << 20, 1)]
+    batch = [tensor("x", value) for value in values]
+    with Recorder(tmp_path) as recorder:
+        recorder.write(batch)
+        recorder.write(batch)
+    events = Recording(tmp_path).events()
+    assert all(np.array_equal(e.value, v) for e, v in zip(events, values * 2, strict=True))
