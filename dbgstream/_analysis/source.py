@@ -1,11 +1,12 @@
 """What the analyses read from."""
 
 from collections.abc import Iterator
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from .._core.events import Name, Note, RunInfo, TensorEvent
 
 
+@runtime_checkable
 class Source(Protocol):
     """The reading methods of `Recording`, which says what each argument means."""
 

@@ -1,9 +1,11 @@
 """Why a run went wrong: the report of its trap, or else what its events show."""
 
+import inspect
 from collections import defaultdict
 from dataclasses import replace
 
 from .._core.errors import InvalidArgument, NotFound
+from .._core.events import check_text
 from .source import Source
 from .why_events import trace_events
 from .why_finding import Finding
@@ -15,8 +17,14 @@ _GROUPS_SHOWN = 3
 
 def why(source: Source, *, run: str | None = None) -> Finding | None:
     """The first fault of `run`, or of the newest run that has one. None if there is none."""
-    if not hasattr(source, "runs"):
-        raise InvalidArgument(f"why takes a dbgstream.Recording, not a {type(source).__name__}")
+    readable = isinstance(source, Source) and not isinstance(source, type)
+    if not readable or inspect.iscoroutinefunction(source.runs):
+        raise InvalidArgument(
+            "why takes a Recording, such as dbgstream.Recording(DIRECTORY) or listener.recording, "
+            f"not {type(source).__name__}"
+        )
+    if run is not None:
+        check_text("run", run)
     runs = source.runs()
     if run is not None and run not in (known := [info.run for info in runs]):
         listed = ", ".join(map(repr, known[-10:])) or "none"

@@ -76,6 +76,8 @@ async def run(
         if listener:
             record = record or RUNS
             warn(f"dbgstream: recording the run {name} to {record}")
+            if url in listener.urls:
+                await _serve_page(stack, listener)
         elif client:
             for rule in rules:
                 active = await client.watch(rule.pattern, mode="values", run=name)
@@ -159,6 +161,21 @@ async def _listen(
             await anyio.sleep(0.1)
 
 
+async def _serve_page(stack: AsyncExitStack, listener: "Listener") -> None:
+    """On the usual port, else on any, else not at all: the program matters more."""
+    from .._web import serve_page
+
+    try:
+        try:
+            link = await stack.enter_async_context(serve_page(listener))
+        except Unavailable:
+            link = await stack.enter_async_context(serve_page(listener, port=0))
+    except Unavailable as error:
+        warn(f"dbgstream: {error}")
+    else:
+        warn("dbgstream: page at ", (link, "bold"))
+
+
 def _same(theirs: str | None, ours: Path) -> bool:
     return theirs is not None and Path(theirs).resolve() == ours.resolve()
 
@@ -214,8 +231,7 @@ def _conclude(record: Path | None, url: str, name: str) -> None:
             return
         finding = why(source, run=name)
     if finding is None:
-        warn("dbgstream: the trap saw no NaN in the model.")
-        warn("It sees a loss that is computed outside the model only once backward() is called.")
+        warn("dbgstream: the trap saw no NaN in the model or its training loss.")
     else:
         warn("dbgstream: ", story(finding)[0])
         warn(f"`dbgstream why{f' --record {record}' if record else ''}` has the rest.")

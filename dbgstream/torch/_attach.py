@@ -112,6 +112,7 @@ def configure(session: Session, trap: bool, uncompile: bool, keep_bytes: int = K
     session.silence.uncompile |= uncompile
     if trap and session.trap is None:
         session.trap = Trap(session.publisher, session.clock, keep_bytes)
+        _intercept.overhear_loss_tests()
     session.follow_gates()
 
 

@@ -88,6 +88,7 @@ class _Discovery(_intercept.Finder):
         prefix = next(text for text in prefixes if (f"{text}." if text else "") not in taken)
         Attachment(model, self._publisher, prefix, take_over=False)
         session = SESSIONS[id(self._publisher)]
+        session.clock.guesses = True
         for optimizer in self._optimizers:
             session.clock.add(optimizer)
         configure(session, self._trap, self._uncompile)

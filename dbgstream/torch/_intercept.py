@@ -18,6 +18,7 @@ from torch.optim.optimizer import (
 )
 
 from ._harmless import harmless, not_compiled, stack
+from ._overhear import stand_ins
 from ._session import SESSIONS, SITES, Session
 from ._sites import Call
 
@@ -63,6 +64,12 @@ def install() -> None:
     _undo.append(register_optimizer_step_post_hook(_after_update).remove)
 
 
+def overhear_loss_tests() -> None:
+    for owner, name, stand_in in stand_ins(_loss_tested):
+        if vars(owner).get(name) is not stand_in:
+            _replace(owner, name, stand_in)
+
+
 def uninstall_if_idle() -> None:
     while _undo and not SESSIONS and type(finder) is Finder:
         _undo.pop()()
@@ -70,11 +77,19 @@ def uninstall_if_idle() -> None:
 
 def _wrap(owner: Any, name: str, around: Callable[[Any], Any]) -> None:
     original = getattr(owner, name)
-    wrapper = functools.wraps(original)(not_compiled(around(original)))
-    setattr(owner, name, wrapper)
+    _replace(owner, name, functools.wraps(original)(not_compiled(around(original))))
+
+
+def _replace(owner: Any, name: str, ours: Any) -> None:
+    original = vars(owner).get(name)
+    setattr(owner, name, ours)
 
     def undo() -> None:
-        if getattr(owner, name) is wrapper:  # else another library has wrapped ours, now idle
+        if vars(owner).get(name) is not ours:  # another library has wrapped ours, now idle
+            return
+        if original is None:  # it was inherited
+            delattr(owner, name)
+        else:
             setattr(owner, name, original)
 
     _undo.append(undo)
@@ -160,6 +175,12 @@ def _around_backward(original: Any) -> Any:
             _tell(Session.after_backward, kwargs.get("accumulate_grad", True))
 
     return _engine_run_backward
+
+
+@not_compiled
+def _loss_tested(tensor: Any) -> None:
+    if _thread.call is None:
+        _tell(Session.loss_tested, tensor)
 
 
 def _around_scale(original: Any) -> Any:

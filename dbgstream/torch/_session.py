@@ -133,6 +133,8 @@ class Session:
                 self.silence.tell(f"Watches and the trap see nothing under {transform}.")
             return None
         recomputed = _graph_task() != -1
+        if parent is None and not recomputed and self.clock.was_updated_by_hand(self.slots):
+            self._advance()
         step = self.publisher.current_step
         call = Call(site, parent, step, recomputed)
         if parent is not None:
@@ -179,8 +181,14 @@ class Session:
             self.trap.before_backward(outputs, self.slots)
 
     def after_backward(self, accumulated: bool) -> None:
+        if accumulated and _graph_task() == -1:
+            self.clock.gradients_computed(self.slots)
         if self.trap and not tracer():
             self.trap.after_backward(accumulated, self.slots)
+
+    def loss_tested(self, tensor: Any) -> None:
+        if self.trap and not tracer():
+            self.trap.loss_tested(tensor)
 
     def loss_scaled(self, scaler: Any, loss: Any) -> None:
         self._updates = 0
@@ -215,7 +223,7 @@ class Session:
         self.follow_gates()
         self.watches.choose_stance(may_restore=False)  # this may not be the job's own thread
         if self.trap:
-            self.trap.check()
+            self.trap.settle()
 
     def warn_of_compilation(self) -> None:
         self.silence.warn_of_compilation()
@@ -246,7 +254,7 @@ class Session:
         if new and len(site.outputs) <= _OUTPUTS_PER_MODULE:
             site.outputs.update(name for name, _ in new)
             self.publisher.declare([n for name, t in new for n in _names_of(name, site.kind, t)])
-            self.watches.follow_new_outputs([name for name, _ in new])
+            self.watches.follow_new_outputs(site)
 
 
 def _after_fork() -> None:

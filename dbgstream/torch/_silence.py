@@ -84,8 +84,7 @@ class Silence:
         else:
             reason = (
                 "A watch cannot fire unless Python calls the module as module(...), which "
-                "containers, TorchScript and fused kernels do not; and where a module returns "
-                "several tensors, their names are NAME/*."
+                "containers, TorchScript and fused kernels do not, and it returns a tensor."
             )
         if compiler_has_run() and not self.uncompile:
             reason = f"A watch cannot fire inside torch.compile. {_REMEDY} Otherwise: {reason}"

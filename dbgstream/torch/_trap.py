@@ -33,6 +33,7 @@ REPORTS = 10
 # A scaler that starts at 2**30 and halves is below 1 by then.
 SKIPS_IN_A_ROW = 32
 _RUN_UP_STEPS = 20
+_TESTED_LOSSES = 16
 _graph_task = torch._C._current_graph_task_id
 _current_node = torch._C._current_autograd_node
 
@@ -71,10 +72,14 @@ class Trap:
         self._loss_is_scaled = False
         self._awaits_backward = False  # else nothing on the tape is of use to a later pass
         self._losses: list[Any] = []
+        # What the job has tested since the forward pass. It counts if no backward pass follows.
+        self._tested: deque[Any] = deque(maxlen=_TESTED_LOSSES)
 
     @_locked
     def enter(self, call: Call, args: Any, kwargs: Any, slots: list[Slot]) -> None:
         if call.parent is None and not call.recomputed:
+            if self._tested:
+                self.settle()
             idle = not self._awaits_backward and not self._open_roots
             if idle or self._tape.too_long or call.step != self._step:
                 self._start_over()
@@ -125,12 +130,17 @@ class Trap:
                 self.check()
                 tape.shrink(None)
 
+    def loss_tested(self, tensor: Any) -> None:
+        if self._awaits_backward and tensor.grad_fn is not None and tensor.numel() == 1:
+            self._tested.append(tensor.detach())
+
     def loss_scaled(self, scaler: Any, loss: Any) -> None:
         self._scaler, self._loss_is_scaled = scaler, True
         self._losses = [loss] if isinstance(loss, torch.Tensor) else []
 
     @_locked
     def before_backward(self, outputs: Any, slots: list[Slot]) -> None:
+        self._tested.clear()
         if not self._tape.roots:
             self._follow_step()
             self._hooks_parameters = True  # nothing else shows whose backward pass this is
@@ -159,7 +169,7 @@ class Trap:
     @_locked
     def before_update(self, optimizer: Any, slots: list[Slot]) -> None:
         self._follow_step()
-        self.check()
+        self.settle()
         if optimizer not in self._updaters:
             self._updaters.add(optimizer)
             unusual = self._weigh(_slots_of(optimizer, slots))
@@ -209,6 +219,12 @@ class Trap:
             for _, handles in hooked.values():
                 _remove(handles)
         self._hooks.clear()
+
+    @_locked
+    def settle(self) -> None:
+        while self._tested:
+            self._tape.add("loss", LOSS, None, self._tested.popleft())
+        self.check()
 
     @_locked
     def check(self) -> None:
@@ -262,7 +278,7 @@ class Trap:
             self._start_over()
 
     def _start_over(self) -> None:
-        self.check()
+        self.settle()
         self._tape.clear()
         self._awaits_backward = False
         step = self._publisher.current_step

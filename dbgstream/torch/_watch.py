@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from .._core.events import IDENTITY
 from .._core.frameworks import local_shard, restore, to_array
 from ._harmless import harmless, stack
 from ._silence import Silence
@@ -37,7 +38,7 @@ class Watches:
         self._stance: Any = None
 
     def follow_gates(self, sites: list[Site], slots: list[Slot]) -> None:
-        outputs = self._open_among(name for site in sites for name in site.outputs)
+        outputs = {name for site in sites for name in self._open_outputs(site)}
         self.open = outputs | self._open_among(slot.name for slot in slots)
         self._sent_parameters &= self.open
         self._outputs_open = bool(outputs)
@@ -45,8 +46,8 @@ class Watches:
         self._expect()
         self.hook_parameters(slots)
 
-    def follow_new_outputs(self, names: list[str]) -> None:
-        if opened := self._open_among(names):
+    def follow_new_outputs(self, site: Site) -> None:
+        if opened := self._open_outputs(site):
             self.open |= opened
             self._outputs_open = True
             self._gradients_open |= any(name.endswith(GRAD) for name in opened)
@@ -94,31 +95,41 @@ class Watches:
                     self._parameter_hooks[slot] = parameter, handle
 
     def offer_outputs(self, call: Call, tensors: list[tuple[str, Any]]) -> dict[str, Any]:
-        edits = {}
-        for name, tensor in tensors:
-            result = tensor
+        edits, module = {}, call.site.name
+        for slot, (name, tensor) in enumerate(tensors):
             if call.recomputed:
                 result = self._replay_edit(name, tensor)
-            elif name in self.open:
-                result = self.tap(name, tensor, call.number)
+            else:
+                result = self.offer(name, module, slot, tensor, call.number)
                 if result is not tensor:
                     self._edits.append((name, _bits(tensor), to_array(result)[1].copy()))
             if result is not tensor:
                 edits[name] = result
             # All gradients, not only open ones: a pause may open the next or step to it.
             if self._gradients_open and result.requires_grad:
-                self._hook_gradient(name + GRAD, result, call)
+                self._hook_gradient(_Gradient(self, name, slot, call), result, call)
         self._hook_new_parameters(call.site.slots)  # lazy ones exist only now
         return edits
 
-    def tap(self, name: str, tensor: Any, number: int | None) -> Any:
+    def offer(self, name: str, module: str, slot: int, tensor: Any, number: int) -> Any:
+        """A tensor that a module returns among others is also a slot of the module's own name."""
+        if name in self.open:
+            tensor = self.tap(name, tensor, number)
+        if name != module and module in self.open:
+            # A rule such as `*` matches both names, and must not get the tensor twice.
+            served = self._triggers(name, 0)
+            if any(trigger not in served for trigger in self._triggers(module, slot)):
+                tensor = self.tap(module, tensor, number, slot)
+        return tensor
+
+    def tap(self, name: str, tensor: Any, number: int | None, leaf: int | None = None) -> Any:
         self._silence.heard(name)
         local = local_shard(tensor)
         device = str(local.device)
         if local is not tensor:
             device += f" {'x'.join(map(repr, tensor.placements))} of {list(tensor.shape)}"
-        result = self._publisher.tap(name, tensor, device=device, iteration=number)
-        for slot, part in enumerate(_stored_parts(local), 1):
+        result = self._publisher.tap(name, tensor, leaf or 0, device=device, iteration=number)
+        for slot, part in enumerate(_stored_parts(local) if leaf is None else (), 1):
             if self._publisher.tap(name, part, slot, device=device, iteration=number) is not part:
                 self._silence.tell(f"An edit of {name} was not applied: it is sparse or nested.")
         return result
@@ -141,6 +152,17 @@ class Watches:
         is_open = self._publisher.is_open
         return {text for name in names for text in (name, name + GRAD) if is_open(text)}
 
+    def _open_outputs(self, site: Site) -> set[str]:
+        slots = range(1, len(site.outputs) - 1)
+        names = (site.name, site.name + GRAD)
+        by_slot = {name for name in names for slot in slots if self._triggers(name, slot)}
+        return self._open_among(site.outputs) | by_slot
+
+    def _triggers(self, name: str, slot: int) -> list[Any]:
+        """Unlike `is_open`, this tells rules apart and declares no name."""
+        gates = (link.session.gate(name, slot, IDENTITY) for link in self._publisher._board.links)
+        return [(url, trigger) for url, gate in enumerate(gates) for trigger in gate.triggers]
+
     def _expect(self) -> None:
         """A container or a tuple is not silent while something under its name is open."""
         names = sorted({name.removesuffix(GRAD) for name in self.open})
@@ -151,8 +173,7 @@ class Watches:
 
         self._silence.expect(name for name in self.open if not covered(name.removesuffix(GRAD)))
 
-    def _hook_gradient(self, name: str, tensor: Any, call: Call) -> None:
-        hook = _Gradient(self, name, call.number)
+    def _hook_gradient(self, hook: "_Gradient", tensor: Any, call: Call) -> None:
         handle = tensor.register_hook(hook)
         if tensor.grad_fn is None:  # it may outlive the step, and would collect hooks
             self._leaf_hooks.append(handle)
@@ -186,19 +207,20 @@ class Watches:
 
 
 class _Gradient(Hook):
-    __slots__ = ("fired", "name", "number", "watches")
+    __slots__ = ("fired", "module", "name", "number", "slot", "watches")
 
-    def __init__(self, watches: Watches, name: str, number: int) -> None:
-        self.watches, self.name, self.number = watches, name, number
+    def __init__(self, watches: Watches, name: str, slot: int, call: Call) -> None:
+        self.watches, self.slot, self.number = watches, slot, call.number
+        self.name, self.module = name + GRAD, call.site.name + GRAD
         self.fired = False
 
     @harmless
     def __call__(self, gradient: Any) -> Any:
         self.fired = True
         self.watches.poll()
-        if gradient is None or self.name not in self.watches.open:
+        if gradient is None:
             return None
-        result = self.watches.tap(self.name, gradient, self.number)
+        result = self.watches.offer(self.name, self.module, self.slot, gradient, self.number)
         return None if result is gradient else result
 
 

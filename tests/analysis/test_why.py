@@ -34,6 +34,12 @@ def recorded(tmp_path):
         recording.close()
 
 
+@pytest.mark.parametrize("source", ["runs", None, dbgstream.Recording, dbgstream.Client()])
+def test_anything_but_an_open_recording_is_refused(source):
+    with pytest.raises(dbgstream.InvalidArgument, match="why takes a Recording"):
+        why(source)
+
+
 def event(name, *numbers, step=0, run="r", **fields):
     value = np.array(numbers, np.float32)
     return TensorEvent(

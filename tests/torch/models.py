@@ -96,6 +96,10 @@ def overflow(x):
     return (x + 100).exp()
 
 
+def nonfinite(x):
+    return torch.isnan(x) | x.isinf() | ~torch.isfinite(x)
+
+
 def root_of_zero(x):
     """Finite going forward; its derivative is infinity times zero."""
     return x + (x * 0).sqrt()

@@ -3,8 +3,12 @@
 import json
 import os
 import signal
+import socket
 import sys
+from contextlib import ExitStack, suppress
 from subprocess import PIPE
+from urllib.parse import urlsplit
+from urllib.request import HTTPCookieProcessor, ProxyHandler, build_opener
 
 import pytest
 
@@ -94,6 +98,44 @@ def test_a_model_that_only_a_compiled_function_calls_is_listed_with_a_notice():
     with dbgstream.Recording("dbgstream-runs") as recording:
         assert "0.weight" in [name.name for name in recording.names()]
         assert "cannot fire" in recording.notes("notice")[0].data["text"]
+
+
+@pytest.mark.peer("torch")
+def test_a_job_with_no_optimizer_is_counted_and_its_guarded_loss_is_found():
+    result = cli("run", "--trap", JOBS / "by_hand.py")
+    assert (result.returncode, "RuntimeError: bad loss" in result.stderr) == (1, True)
+    assert "dbgstream: Step 4, in the forward pass: the loss is NaN" in result.stderr
+
+
+@pytest.mark.peer("torch")
+def test_an_unused_optimizer_does_not_hide_updates_by_hand(rig):
+    model = models.mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    rig.attach(model, optimizer=optimizer)._session.clock.guesses = True
+    steps = []
+    for number in range(6):
+        model(models.batch()).sum().backward()
+        steps.append(rig.dbg.current_step)
+        if number % 2:
+            with torch.no_grad():
+                model.b.bias -= model.b.bias.grad
+    assert steps == [0, 0, 1, 1, 2, 2]
+
+
+def test_its_own_listener_has_a_page_even_if_the_usual_port_is_taken():
+    with ExitStack() as stack:
+        with suppress(OSError):  # then it is taken already
+            stack.enter_context(socket.create_server(("127.0.0.1", 6065)))
+        command = dbgstream_command("run", "-c", "input()")
+        job = stack.enter_context(started(command, stdin=PIPE, stderr=PIPE))
+        link = next(line for line in job.stderr if "page at" in line).split()[-1]
+        address = urlsplit(link)
+        assert (address.hostname, address.port != 6065) == ("127.0.0.1", True)
+        opener = build_opener(ProxyHandler({}), HTTPCookieProcessor())
+        with opener.open(link, timeout=DEADLINE) as page:
+            assert b"<title>" in page.read()
+        job.communicate("\n", DEADLINE)
+    assert job.returncode == 0
 
 
 def test_the_script_runs_as_it_would_under_python(tmp_path):

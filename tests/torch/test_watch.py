@@ -93,6 +93,37 @@ def test_a_leaf_is_edited_inside_its_containers(rig, leaf, change):
     torch.testing.assert_close(edited, plain + change)
 
 
+def test_the_name_of_a_module_that_returns_several_tensors_has_them_as_slots(rig):
+    model = nn.LSTM(4, 3)
+    rig.attach(model, prefix="rnn")
+    rules = [rig.watch("rnn"), rig.watch("rnn/grad")]
+    output, (hidden, cell) = model(models.batch())
+    (output.sum() + 2 * hidden.sum() + 3 * cell.sum()).backward()
+    for slot, tensor in enumerate([output, hidden, cell]):
+        assert_same(rig.value("rnn", slot=slot), tensor)
+        assert_same(rig.value("rnn/grad", slot=slot), torch.full_like(tensor, slot + 1))
+    assert (len(rig.events()), rig.notices()) == (6, [])
+
+    def sent(pattern, **filters):
+        while rules:
+            rig.unwatch(rules.pop())
+        rules.append(rig.watch(pattern, **filters))
+        rig.dbg.step()
+        model(models.batch())
+        events = rig.events(step=rig.dbg.current_step)
+        return [(event.name, event.slot) for event in events if "." not in event.name]
+
+    assert sent("rnn", slot=2) == [("rnn", 2)]
+    assert sent("*") == [("rnn/0", 0), ("rnn/1/0", 0), ("rnn/1/1", 0)]
+
+
+def test_a_break_on_such_a_name_edits_its_tensor_while_everything_is_watched(rig):
+    model = nn.Sequential(models.Apply(lambda x: {"none": None, "y": x + 1}))
+    rig.attach(model)
+    rig.watch("*", mode="stats")
+    assert rig.edit("0", lambda: model(torch.ones(1)), lambda value: value * 5)["y"] == 10
+
+
 @pytest.mark.parametrize("reentrant", [None, False, True])
 def test_autograd_carries_on_from_an_edited_activation(rig, reentrant):
     model, x = models.Net(reentrant).eval(), models.batch()
