@@ -116,13 +116,18 @@ def compare(
         only_b=tuple(k.label for k in b.catalog.seen if k not in taken and matches(k.name)),
         steps=walk.steps,
         compared=walk.compared,
-        caveats=(*_step_caveats(a, b, len(shared), bool(walk.first)), *_tensor_caveats(walk)),
+        caveats=(
+            *_step_caveats(a, b, len(shared), bool(walk.first)),
+            *_tensor_caveats(walk),
+            *_rename_caveats(a, renames),
+        ),
     )
 
 
 def _step_caveats(a: Reader, b: Reader, shared: int, parted: bool) -> Iterator[str]:
+    what = "tensors" if a.is_whole else "tensors in the selection"
     spans = [
-        f"{side} has steps {min(steps)} to {max(steps)}" if steps else f"{side} has no tensors"
+        f"{side} has steps {min(steps)} to {max(steps)}" if steps else f"{side} has no {what}"
         for side, steps in (("A", a.steps), ("B", b.steps))
     ]
     if not shared:
@@ -145,3 +150,9 @@ def _tensor_caveats(walk: _Walk) -> Iterator[str]:
         yield f"Left out {count(walk.unreadable, 'tensor')} with neither values nor statistics."
     if walk.pairs.unmatched:
         yield f"Left out {count(walk.pairs.unmatched, 'tensor')} that one side sent more often."
+
+
+def _rename_caveats(a: Reader, renames: Mapping[str, str]) -> Iterator[str]:
+    for ours in renames:
+        if not any(map(matcher(ours), (key.name for key in a.catalog.seen))):
+            yield f"No tensor of A matches {ours!r}, so its pairing was not used."

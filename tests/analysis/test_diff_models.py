@@ -110,7 +110,10 @@ async def test_minilm_against_its_onnx_export(minilm, compare, dbg_listener):
     result = dbgstream.diff(recording, run_a="float32", run_b="onnx")
     assert result.verdict == "rounding", result
     assert max(layer.error for layer in result.layers) < 1e-5
-    left_out = [name for name in result.only_a if not name.endswith("/grad")]
+    # A module that returns a tuple is watched twice here: as `name/0`, and by its bare name.
+    modules = {layer.name.partition("/")[0] for layer in result.layers}
+    left_out = [name for name in result.only_a if "/grad" not in name]
+    left_out = [name for name in left_out if name.partition(":")[0] not in modules]
     assert all("dropout" in name or "pooler" in name for name in left_out), left_out
     assert len(result.layers) >= 83
     compare("transposed", transpose)

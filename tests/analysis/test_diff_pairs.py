@@ -23,7 +23,14 @@ def test_the_user_pairs_names(tmp_path):
     b = run_of("b", ("x", "", 1.0), ("dense", "", 2.0))
     result = diff(record(tmp_path, a, b), pairs={"bert.*": "*", "fc": "dense"})
     assert paired(result) == {"bert.x": "x", "fc": "dense"}
-    assert (result.verdict, result.only_a) == ("identical", ("dense",))
+    assert (result.verdict, result.only_a, result.caveats) == ("identical", ("dense",), ())
+
+
+def test_a_pair_that_matches_nothing_is_reported(tmp_path):
+    recording = record(tmp_path, run_of("a", ("fc", "", 1.0)), run_of("b", ("fc", "", 1.0)))
+    assert diff(recording, pairs={"cf": "dense"}).caveats == (
+        "No tensor of A matches 'cf', so its pairing was not used.",
+    )
 
 
 @pytest.fixture
