@@ -143,7 +143,7 @@ def minilm(run, publisher):
 
     ours = timed(lambda: run(executor.run("last_hidden_state", feeds)))
     times = interleave(
-        {"ours": rested(ours), "ONNX Runtime": rested(timed(session.run, None, feeds))}, 15
+        {"ours": rested(ours), "ONNX Runtime": rested(timed(session.run, None, feeds))}, 31
     )
     title = "MiniLM, batch 8x128, gates closed: time / ONNX Runtime's"
     ratio(title, *times.values(), at_most=1.4, detail=detail(times, 1e3, "ms"))
