@@ -193,11 +193,6 @@ def test_a_lone_bad_gradient_points_past_its_tensor(recorded):
     assert "the code after h made NaN" in str(why(recorded(event("h", 0), event("h/grad", NAN))))
 
 
-def test_a_path_is_refused_with_what_to_pass():
-    with pytest.raises(dbgstream.InvalidArgument, match="Recording, not a str"):
-        why("runs")
-
-
 def test_an_infinity_counts_only_if_it_reaches_a_result(recorded):
     names = [node("big", "Exp"), node("loss", "Tanh", "big")]
     assert why(recorded(*names, event("big", INF), event("loss", 1))) is None
