@@ -146,10 +146,14 @@ def blame_forward(first: Probe, tape: Tape, habitual: set[str]) -> Verdict:
             if _readable(probe) and probe.tensor.is_floating_point() and _has_masked_row(probe):
                 verdict.details.append(f"A whole row of {input_name(probe)} is -inf.")
             elif probe.dtype is torch.bool and probe.intact and probe.tensor.dim() > 1:
-                for value in (False, True):
-                    rows = (probe.tensor == value).all(-1)
-                    if rows.any() and not rows.all():
-                        verdict.details.append(f"A whole row of {input_name(probe)} is {value}.")
+                # Either value may mean "masked". The odd row out is the suspect.
+                rows = {
+                    value: int((probe.tensor == value).all(-1).sum()) for value in (False, True)
+                }
+                odd = [value for value in rows if 0 < rows[value] < probe.shape[:-1].numel()]
+                if odd:
+                    value = min(odd, key=rows.__getitem__)
+                    verdict.details.append(f"A whole row of {input_name(probe)} is {value}.")
     return verdict
 
 

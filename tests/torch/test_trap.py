@@ -217,6 +217,13 @@ def test_a_causal_mask_is_quiet_and_a_masked_row_is_blamed_on_the_softmax(
     assert "A whole row of weigh/input/0 is -inf" in str(finding)
 
 
+def test_the_odd_row_of_a_padding_mask_is_pointed_out(rig):
+    rig.attach(model := nn.MultiheadAttention(4, 2, batch_first=True), trap=True)
+    model(*[models.batch()] * 3, key_padding_mask=torch.arange(15).reshape(3, 5) < 5)
+    rows = [detail for detail in rig.why().details if "whole row" in detail]
+    assert rows == ["A whole row of input/key_padding_mask is True."]
+
+
 def test_a_diverging_output_of_minus_infinity_is_no_mask(rig, trapped):
     model = nn.Sequential(nn.Linear(4, 2), models.Apply(), nn.Identity())
     gains = iter([1, 1e10, math.inf])
