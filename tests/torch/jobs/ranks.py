@@ -3,6 +3,7 @@
 With no URLs it is a plain DDP job, in which rank 1 meets a fault at step 2.
 """
 
+import atexit
 import contextlib
 import os
 import sys
@@ -57,3 +58,6 @@ if urls:
 else:
     train(None, fault=models.log_of_negative)
 dist.destroy_process_group()
+# PyTorch now and then aborts a gloo job while the interpreter shuts down, with or without us.
+atexit._run_exitfuncs()
+os._exit(0)
