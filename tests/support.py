@@ -6,6 +6,8 @@ import socket
 import ml_dtypes
 import numpy as np
 
+from dbgstream._core.dtypes import BY_NAME
+
 DEADLINE = 20
 NUMPY_DTYPES = [
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
@@ -15,6 +17,8 @@ ML_DTYPES = [
     *("bfloat16", "float8_e5m2", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e4m3b11fnuz"),
     *("float8_e5m2fnuz", "int4", "uint4", "int2", "uint2", "float4_e2m1fn"),
 ]
+# Every dtype whose arrays travel as they are.
+PLAIN_DTYPES = [d.numpy for name, d in BY_NAME.items() if getattr(d.numpy, "name", "") == name]
 
 
 def random_bits(dtype, shape, seed=0):

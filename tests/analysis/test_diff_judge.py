@@ -9,9 +9,9 @@ from hypothesis.extra.numpy import arrays
 
 from dbgstream._analysis.diff import diff
 from dbgstream._analysis.diff_distance import distance
-from dbgstream._core import dtypes
 from dbgstream._core.events import Name
 from tests.store.builders import record, stats_only, tensor
+from tests.support import PLAIN_DTYPES
 
 RNG = np.random.default_rng(0)
 X, NOISE = RNG.normal(size=(2, 64, 64)).astype(np.float32)
@@ -62,7 +62,7 @@ def test_large_tensors_of_any_magnitude(scale):
     assert "at [150000]" in found.detail
 
 
-@pytest.mark.parametrize("dtype", list(dtypes.PLAIN), ids=str)
+@pytest.mark.parametrize("dtype", PLAIN_DTYPES, ids=str)
 def test_every_dtype(compare, dtype):
     a = np.ones(8).astype(dtype)
     b = np.full(8, 4 if "float" in dtype.name else 0).astype(dtype)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dbgstream
-from dbgstream._core import dtypes
+from tests.support import PLAIN_DTYPES
 
 pytestmark = pytest.mark.peer("jax")
 
@@ -119,7 +119,7 @@ def test_every_dtype_crosses_bit_for_bit(jax, tap, dbg_tensors):
     random = np.random.default_rng(0)
     values = {}
     # XLA has no 6-bit types on the processor.
-    for dtype in (dtype for dtype in dtypes.PLAIN if "float6_" not in dtype.name):
+    for dtype in (dtype for dtype in PLAIN_DTYPES if "float6_" not in dtype.name):
         bits = 1 if dtype == np.bool_ else min(jax.dtypes.itemsize_bits(dtype), 8)
         values[dtype.name] = random.integers(0, 1 << bits, 33 * dtype.itemsize, np.uint8).view(
             dtype

@@ -6,10 +6,10 @@ import stat
 import numpy as np
 import pytest
 
-from dbgstream._core import dtypes
 from dbgstream._core.errors import InvalidArgument
 from dbgstream.testing._snapshots import Snapshots
 from tests.store.builders import stats_only, tensor
+from tests.support import PLAIN_DTYPES
 
 X = np.random.default_rng(0).normal(size=(10, 10)).astype(np.float32)
 
@@ -51,17 +51,16 @@ def test_only_an_update_writes_and_only_what_changed(store):
 
 
 def test_every_dtype_comes_back_exactly(store):
-    kinds = [d.numpy for name, d in dtypes.BY_NAME.items() if getattr(d.numpy, "name", "") == name]
-    assert len(kinds) == 30
+    assert len(PLAIN_DTYPES) == 30
 
     def events(shift):
-        numbers = [tensor(d.name, (np.arange(2) + shift).astype(d)) for d in kinds]
+        numbers = [tensor(d.name, (np.arange(2) + shift).astype(d)) for d in PLAIN_DTYPES]
         odd = [[b"a\0", b"b" * shift], np.full((), shift), [np.nan, -np.inf, shift]]
         return [*numbers, *(tensor("../odd\n", value) for value in odd), tensor("empty", X[:0])]
 
     store.check(*events(0), update=True)
     store.check(*events(0), rtol=0, atol=0)
-    assert f"and {len(kinds) + 3 - 10} more" in store.problem(*events(1))
+    assert f"and {len(PLAIN_DTYPES) + 3 - 10} more" in store.problem(*events(1))
 
 
 def test_tolerances(store):
