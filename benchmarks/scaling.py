@@ -45,8 +45,14 @@ def cost(rules, publishers, names, count, size):
 
 
 def main():
-    (_, early), (_, late) = asyncio.run(measure(1, (1, 10, 100_000, 256), (1, 10, 10**6, 256)))
-    figure("listener's peak memory, growth over a million events", [late - early], "MiB")
+    # The first million fills the buffers, which are bounded but not small.
+    (_, early), (_, late) = asyncio.run(measure(1, *[(1, 10, 10**6, 256)] * 2))
+    figure(
+        "listener's peak memory, growth in its second million events",
+        [late - early],
+        "MiB",
+        detail=f"from {early:.0f} MiB",
+    )
     # Rules, publishers, names, tensors from each, bytes a tensor; and how much more is sent.
     pairs = {
         "100,000 names / 10,000": ((1, 1, 10**5, 10**5, 256), (1, 1, 10**4, 10**4, 256), 1),

@@ -72,7 +72,7 @@ class Finding:
         return {key.removesuffix("_"): value for key, value in jsonable(self).items()}
 
     @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "Finding":
+    def _from_json(cls, data: Mapping[str, Any]) -> "Finding":
         """Reads what a job sent. Fields that a later version adds are left out."""
         try:
             values = {}
@@ -84,9 +84,9 @@ class Finding:
             raise ProtocolError(f"a trap's report cannot be read: {error!r}") from None
 
     def __str__(self) -> str:
-        return "\n".join(self.lines())
+        return "\n".join(self._lines())
 
-    def lines(self) -> list[str]:
+    def _lines(self) -> list[str]:
         where = "the update" if self.pass_ == "update" else f"the {self.pass_} pass"
         rank = f", rank {self.rank}" if self.rank or self.other_ranks else ""
         lines = [f"Step {self.step}{rank}, in {where}: {self.summary}"]

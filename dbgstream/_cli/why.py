@@ -41,5 +41,5 @@ def why(
 
 
 def story(finding: "Finding") -> list[Part]:
-    headline, *rest = finding.lines()
+    headline, *rest = finding._lines()
     return [(headline, BAD), *rest]

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from .._core import arrays, frameworks, limits
+from .._core.arrays import Bytes
 from .._core.dtypes import Array
 from .._core.errors import Unsupported
 from .._core.events import STATS_ONLY, UNSUPPORTED, Name
@@ -22,7 +23,7 @@ class Sample:
         self.value, self._strict = value, strict
         self._array: Array | None = None
         self._stats: Stats | None = None
-        self._bytes: bytes | None = None
+        self._bytes: Bytes | None = None
         self._dtype = self._problem = ""
 
     def array(self) -> Array | None:
@@ -58,7 +59,7 @@ class Sample:
         arrays.check_size(size)
         return Header(*key, self._dtype, array.shape), size
 
-    def snapshot(self, header: Header, ring: Ring | None = None) -> bytes | Slot:
+    def snapshot(self, header: Header, ring: Ring | None = None) -> Bytes | Slot:
         array = self._array
         if array is None:
             return b""
@@ -70,5 +71,6 @@ class Sample:
         if ring and large and (slot := ring.store(array)):
             return slot
         if self._bytes is None:
-            self._bytes = arrays.to_bytes(array)
+            # NumPy's own copy gets huge pages, and lets go of the interpreter meanwhile.
+            self._bytes = arrays.byte_view(array.copy()) if large else arrays.to_bytes(array)
         return self._bytes

@@ -267,8 +267,11 @@ class Decoder:
             self._pieces.append(payload)
         if self._lacking:
             return []
-        data, self._pieces, self._unfinished = b"".join(self._pieces), [], None
-        return [from_entry((*entry[:5], data))]
+        pieces, self._pieces, self._unfinished = self._pieces, [], None
+        # NumPy asks for huge pages, which fill several times faster than those of `bytes`.
+        data = np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces])
+        data.flags.writeable = False
+        return [from_entry((*entry[:5], data.data))]
 
 
 def _check_length(header: Header, needs: int, size: int) -> None:
