@@ -1,0 +1,1 @@
+"""`why`, `diff` and the inspection of one value, as functions of events."""

@@ -19,9 +19,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._analysis.diff_distance import is_float
-from .._analysis.diff_judge import rounding_limit
-from .._analysis.diff_keys import key_of
+from .._analysis.diff.distance import is_float
+from .._analysis.diff.judge import rounding_limit
+from .._analysis.diff.keys import key_of
 from .._core import arrays
 from .._core.dtypes import Array
 from .._core.errors import Error, InvalidArgument

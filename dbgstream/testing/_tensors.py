@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from .._analysis.diff_keys import key_of
+from .._analysis.diff.keys import key_of
 from .._analysis.source import Source
 from .._core.dtypes import Array
 from .._core.errors import Closed

@@ -6,8 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from dbgstream._analysis import diff_reading
-from dbgstream._analysis.diff import diff
+from dbgstream._analysis.diff import diff, reading
 from dbgstream._core.errors import InvalidArgument, NotFound
 from dbgstream._core.events import EVIDENCE, Note, TensorEvent
 from dbgstream._store import Recording
@@ -139,7 +138,7 @@ def test_slots_are_apart_and_evidence_is_skipped(tmp_path):
 
 @pytest.mark.parametrize("budget", [0, 20_000, 1 << 30])
 def test_the_order_of_b_does_not_matter(tmp_path, monkeypatch, budget):
-    monkeypatch.setattr(diff_reading, "LOOKAHEAD_BYTES", budget)
+    monkeypatch.setattr(reading, "LOOKAHEAD_BYTES", budget)
     places = [(name, call) for call in range(4) for name in range(5)]
     a = [tensor(str(name), X + 10 * name + call, run="a") for name, call in places]
     places.sort(key=lambda place: -place[0])
@@ -150,7 +149,7 @@ def test_the_order_of_b_does_not_matter(tmp_path, monkeypatch, budget):
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_memory_does_not_grow_with_the_step(tmp_path, monkeypatch, order):
-    monkeypatch.setattr(diff_reading, "LOOKAHEAD_BYTES", 2 << 20)
+    monkeypatch.setattr(reading, "LOOKAHEAD_BYTES", 2 << 20)
     value = np.resize(X, 1 << 18)
     a = [tensor(str(name), value, run="a") for name in range(48)]
     b = [tensor(str(name), value * np.float32(1 + 1e-7), run="b") for name in range(48)[::order]]

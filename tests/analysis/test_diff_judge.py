@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from dbgstream._analysis.diff import diff
-from dbgstream._analysis.diff_distance import distance
+from dbgstream._analysis.diff.distance import distance
 from dbgstream._core.events import Name
 from tests.store.builders import record, stats_only, tensor
 from tests.support import PLAIN_DTYPES

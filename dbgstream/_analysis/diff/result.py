@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from .._core.arrays import Shape
+from ..._core.arrays import Shape
 
 LayerVerdict = Literal["identical", "rounding", "noise", "drift", "diverged"]
 Verdict = Literal["identical", "rounding", "drift", "diverged", "incomparable"]

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping
 from itertools import chain
 
-from .._core.errors import NotFound
-from .._core.patterns import close_names, matcher
-from .diff_distance import distance, root_mean_square
-from .diff_judge import Judge
-from .diff_keys import Key, key_of
-from .diff_pairs import pair
-from .diff_reading import Pairs, Reader
-from .diff_result import Diff, Layer, Verdict, count
+from ..._core.errors import NotFound
+from ..._core.patterns import close_names, matcher
+from .distance import distance, root_mean_square
+from .judge import Judge
+from .keys import Key, key_of
+from .pairing import pair
+from .reading import Pairs, Reader
+from .result import Diff, Layer, Verdict, count
 
 
 class _Walk:

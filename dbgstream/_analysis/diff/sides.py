@@ -1,17 +1,17 @@
-"""Finds the first tensor, in order of execution, where two runs or two ranks part."""
+"""Chooses the runs and ranks to compare, and reports the pair of ranks that parts first."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from .._core.errors import InvalidArgument, NotFound
-from .._core.events import RunInfo, check_index
-from .._core.patterns import check_pattern, close_names
-from .diff_pairs import check_renames
-from .diff_reading import Reader
-from .diff_result import Diff, Side
-from .diff_walk import compare
-from .source import Source
+from ..._core.errors import InvalidArgument, NotFound
+from ..._core.events import RunInfo, check_index
+from ..._core.patterns import check_pattern, close_names
+from ..source import Source
+from .pairing import check_renames
+from .reading import Reader
+from .result import Diff, Side
+from .walk import compare
 
 _SEVERITY = ("diverged", "drift", "rounding", "identical", "incomparable")
 

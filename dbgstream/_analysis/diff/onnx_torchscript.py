@@ -1,12 +1,12 @@
-"""Pairs PyTorch's module names with an ONNX export whose nodes bear their module's path."""
+"""Pairs PyTorch's module names with a `dynamo=False` export, whose nodes bear module paths."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, pairwise
 
-from .._core.events import IDENTITY, Name, TensorEvent
-from .diff_distance import unlikeness
-from .diff_keys import ROOT, Catalog, Key, Partners, key_of, module_outputs
+from ..._core.events import IDENTITY, Name, TensorEvent
+from .distance import unlikeness
+from .keys import ROOT, Catalog, Key, Partners, key_of, module_outputs
 
 _REPEATED_CALL = re.compile(r"_\d+(?=\.|$)")
 

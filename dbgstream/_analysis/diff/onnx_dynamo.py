@@ -1,11 +1,11 @@
-"""Pairs PyTorch's module names with an ONNX export that says what its modules return."""
+"""Pairs PyTorch's module names with a `dynamo=True` export, which says what modules return."""
 
 import re
 from itertools import product
 
-from .._core.events import IDENTITY, TensorEvent
-from .diff_distance import unlikeness
-from .diff_keys import ROOT, Catalog, Key, Partners, module_outputs
+from ..._core.events import IDENTITY, TensorEvent
+from .distance import unlikeness
+from .keys import ROOT, Catalog, Key, Partners, module_outputs
 
 # Modules that return their input, and so leave no node without having been folded.
 _IDLE = re.compile("Drop|Identity")

@@ -8,10 +8,10 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 
-from .._core.events import Name, TensorEvent
-from .diff_distance import Distance, float_info, is_float
-from .diff_keys import Key, key_of
-from .diff_result import Layer, LayerVerdict
+from ..._core.events import Name, TensorEvent
+from .distance import Distance, float_info, is_float
+from .keys import Key, key_of
+from .result import Layer, LayerVerdict
 
 # In MiniLM and distilgpt2 a healthy layer has under 3 times the largest error before it.
 _JUMP = 8

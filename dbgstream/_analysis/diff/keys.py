@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from .._core.events import IDENTITY, Name, TensorEvent
+from ..._core.events import IDENTITY, Name, TensorEvent
 
 # What PyTorch's adapter calls the model's own output.
 ROOT = "output"

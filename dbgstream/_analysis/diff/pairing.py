@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
-from .._core.errors import InvalidArgument
-from .._core.patterns import check_pattern, matcher
-from .diff_dynamo import by_results, keeps_its_name
-from .diff_keys import Catalog, Key, Partners
-from .diff_onnx import by_node_names
+from ..._core.errors import InvalidArgument
+from ..._core.patterns import check_pattern, matcher
+from .keys import Catalog, Key, Partners
+from .onnx_dynamo import by_results, keeps_its_name
+from .onnx_torchscript import by_node_names
 
 
 def check_renames(renames: Mapping[str, str]) -> None:

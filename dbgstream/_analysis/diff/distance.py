@@ -8,10 +8,10 @@ from typing import Literal
 import ml_dtypes
 import numpy as np
 
-from .._core import dtypes
-from .._core.dtypes import Array
-from .._core.events import TensorEvent
-from .._core.stats import Stats
+from ..._core import dtypes
+from ..._core.dtypes import Array
+from ..._core.events import TensorEvent
+from ..._core.stats import Stats
 
 _BLOCK = 1 << 16
 # The share of a difference that one cause must explain to be named.

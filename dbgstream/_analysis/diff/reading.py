@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
-from .._core.arrays import stored_size
-from .._core.events import EVIDENCE, Note, TensorEvent
-from .._core.limits import KIB, MIB
-from .diff_keys import Catalog, Key, Partners, key_of
-from .diff_result import Side
-from .source import Source
+from ..._core.arrays import stored_size
+from ..._core.events import EVIDENCE, Note, TensorEvent
+from ..._core.limits import KIB, MIB
+from ..source import Source
+from .keys import Catalog, Key, Partners, key_of
+from .result import Side
 
 LOOKAHEAD_BYTES = 128 * MIB
 
