@@ -149,7 +149,7 @@ class Listener(Control):
     def _handlers(self) -> dict[str, Handler]:
         hub = self._hub
         ours = NativeService(hub, self._shared_memory).handlers()
-        theirs = TfdbgService(hub, self._readers).handlers()
+        theirs = TfdbgService(hub, self._readers, self._recording).handlers()
         if self._is_exposed:
             ours = require_token(ours, self._token)
             theirs = theirs if self._allow_tensorflow else require_token(theirs, self._token)

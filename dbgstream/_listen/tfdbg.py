@@ -7,6 +7,7 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 import anyio
@@ -24,7 +25,11 @@ from .hub import Hub
 from .intake import Lane
 from .jobs import Job
 from .tfdbg_gates import Conversation, GateBook
+from .tfdbg_recall import recorded_keys
 from .workers import Workers
+
+if TYPE_CHECKING:
+    from .._store import Recording
 
 log = logging.getLogger("dbgstream")
 
@@ -39,7 +44,7 @@ _MESSAGE_COST = 8 * limits.KIB
 _PATH_NOTICE = "TensorFlow's gates and breakpoints do not work on a URL with a path"
 _NO_GRAPH_NOTICE = (
     "it sent its graph before this listener started, so patterns open only the names that "
-    "have arrived since; watch others by their exact names"
+    "are in its recording or have arrived since; watch others by their exact names"
 )
 _EAGER_NOTICE = "it sends tensors outside a session run, where gates and breakpoints do not work"
 
@@ -52,12 +57,12 @@ class _JobState:
         self.gates: dict[tfdbg.Key, Gate] = {}
         self.declared: dict[tfdbg.Key, Name] = {}  # in graphs, until their first tensor
         self.described: set[tfdbg.Key] = set()
-        self.has_graph = self.runs_overlap = False
+        self.has_graph = self.has_recalled = self.runs_overlap = False
 
 
 class TfdbgService:
-    def __init__(self, hub: Hub, workers: Workers) -> None:
-        self.hub, self.workers = hub, workers
+    def __init__(self, hub: Hub, workers: Workers, recording: "Recording | None") -> None:
+        self.hub, self.workers, self.recording = hub, workers, recording
         self._states: WeakKeyDictionary[Job, _JobState] = WeakKeyDictionary()
 
     def handlers(self) -> dict[str, Handler]:
@@ -220,7 +225,7 @@ class _EventStream:
             elif item.kind == "graph":
                 await self._on_graph(item)
             else:
-                self._on_metadata(item)
+                await self._on_metadata(item)
 
     def _owe(self, reply: bytes | tuple[TensorEvent, list[int]]) -> None:
         self._owed.append(reply)
@@ -258,7 +263,7 @@ class _EventStream:
         self._graphs = []
         return keys
 
-    def _on_metadata(self, note: Note) -> None:
+    async def _on_metadata(self, note: Note) -> None:
         job = self._join(dict(note.data))
         job.step = self._step = tfdbg.step_of(note.data)
         new_keys = self._adopt_graphs()
@@ -271,7 +276,18 @@ class _EventStream:
             return
         if self._is_tensorflow and not self._state.has_graph:
             job.notice(_NO_GRAPH_NOTICE)
+            new_keys = await self._recall_graphs(job)
         self._owe(self._talk.open_run(self._rules(), self._gate_step, new_keys))
+
+    async def _recall_graphs(self, job: Job) -> list[tfdbg.Key]:
+        state, recording = self._state, self._service.recording
+        if state.has_recalled or recording is None:
+            return []
+        state.has_recalled = True
+        keys = await self._service.workers.run(recorded_keys, recording, job.run, job.rank)
+        for key, gated in keys.items():
+            state.book.learn(key, gated)
+        return list(keys)
 
     def _on_tensor(self, tensor: tfdbg.Tensor) -> None:
         event, rules = tensor.event, self._rules()

@@ -76,7 +76,9 @@ def _array(text: str) -> tuple[Any, ...]:
     return tuple(json.loads(text))
 
 
-def notes(directory: Path, kind: str | None, selection: Selection) -> Iterator[Note]:
+def notes(
+    directory: Path, kind: str | None, selection: Selection, reverse: bool = False
+) -> Generator[Note, None, None]:
     if not selection.steps:
         return
     where, arguments = equalities(kind=kind, **{"runs.run": selection.run}, rank=selection.rank)
@@ -86,7 +88,7 @@ def notes(directory: Path, kind: str | None, selection: Selection) -> Iterator[N
                 segment, offset, size, crc
             FROM notes CROSS JOIN runs ON runs.id = notes.run
                 CROSS JOIN publishers ON publishers.id = notes.publisher
-            WHERE {where} AND step BETWEEN ? AND ? ORDER BY notes.id""",
+            WHERE {where} AND step BETWEEN ? AND ? ORDER BY notes.id {"DESC" if reverse else ""}""",
             (*arguments, selection.steps[0], selection.steps[-1]),
         ).fetchall()
         for found, text, run, rank, publisher, step, seq, wall_time, *place in rows:

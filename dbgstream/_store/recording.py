@@ -120,6 +120,12 @@ def directories_of(recording: Recording) -> tuple[Path, ...]:
     return recording._directories
 
 
+def latest_graphs(recording: Recording, run: str, rank: int) -> Generator[Note, None, None]:
+    """Newest first, and each read only when it is asked for."""
+    for path in directories_of(recording):
+        yield from reader.notes(path, "graph", Selection(run=run, rank=rank), reverse=True)
+
+
 def _interleaved(
     streams: list[Generator[TensorEvent, None, None]], reverse: bool, limit: int | None
 ) -> Iterator[TensorEvent]:

@@ -7,7 +7,8 @@ from contextlib import AsyncExitStack
 import numpy as np
 import pytest
 
-from dbgstream import Listener, Rule, Unsupported
+from dbgstream import Listener, Note, Rule, Unsupported
+from dbgstream._store import Recorder
 from tests.tfdbg import samples
 from tests.tfdbg.scripted import drain, soon, take
 
@@ -193,9 +194,10 @@ async def test_two_processes_are_gated_and_paused_apart(two_tensorflows, listene
         assert await names_in(listener, peer.run) == ["out"]
 
 
-async def leave_breakpoints(peer, pattern, **model):
+async def leave_breakpoints(peer, pattern, record=None, **model):
     """Returns the port of a listener that has gone, and whose breakpoints `peer` still has."""
-    async with Listener(port=0, rules=[Rule(pattern, "break")], break_timeout=0) as old:
+    rules = [Rule(pattern, "break")]
+    async with Listener(port=0, record=record, rules=rules, break_timeout=0) as old:
         await peer.build(old.url, **model)
         await peer.run()
     return old.port
@@ -213,6 +215,27 @@ async def test_a_new_listener_frees_a_job_from_the_breakpoints_of_the_last(tenso
             assert not (await asyncio.wait([running], timeout=0.2))[0]
             await pause.resume()
             assert await running == LOG_3
+
+
+async def test_a_new_listener_finds_the_graph_in_its_recording(tensorflow, tmp_path):
+    port = await leave_breakpoints(tensorflow, "out", record=tmp_path)
+    async with Listener(port, record=tmp_path) as listener:
+        await listener.watch("dense/*m")
+        await listener.watch("dense/d*", mode="values", when="max > 5")
+        (total,) = await during(listener, tensorflow.run)
+        assert (total.name, total.value, total.stats.max) == ("dense/sum", None, 3.0)
+        assert await names_in(listener, lambda: tensorflow.run(3.0)) == [
+            "dense/double",
+            "dense/sum",
+        ]
+
+
+async def test_a_recorded_graph_that_is_unreadable_does_not_fail_the_run(tensorflow, tmp_path):
+    port = await leave_breakpoints(tensorflow, "nothing", record=tmp_path)
+    with Recorder(tmp_path) as recorder:
+        recorder.write([Note("graph", {}, b"\xff", "tensorflow", publisher="other", seq=1)])
+    async with Listener(port, record=tmp_path, rules=[Rule("out")]) as listener:
+        assert await names_in(listener, tensorflow.run) == ["out"]
 
 
 @pytest.mark.parametrize("gated", [True, False])

@@ -1,0 +1,38 @@
+"""TensorFlow sends each graph once, so a listener that starts later finds it in the recording."""
+
+import logging
+from contextlib import closing
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from .._core import limits
+from .._core.errors import Error
+from .._wire import debug_nodes
+from .._wire.tfdbg import Key
+
+if TYPE_CHECKING:
+    from .._store import Recording
+
+log = logging.getLogger("dbgstream")
+
+# TensorFlow's run waits while these are read, and a recording may span many programs.
+_MOST_GRAPHS = 64
+_MOST_BYTES = 64 * limits.MIB
+
+
+def recorded_keys(recording: "Recording", run: str, rank: int) -> dict[Key, bool]:
+    """Whether a gate applies to each key of the run's latest graphs. The newest one decides."""
+    from .._store.recording import latest_graphs
+
+    keys: dict[Key, bool] = {}
+    size = 0
+    try:
+        with closing(latest_graphs(recording, run, rank)) as graphs:
+            for graph in islice(graphs, _MOST_GRAPHS):
+                for name, gated in debug_nodes.watched(graph.blob, ""):
+                    keys.setdefault((name.name, name.slot, name.op), gated)
+                if (size := size + len(graph.blob)) > _MOST_BYTES:
+                    break
+    except Error as error:  # raising would fail TensorFlow's run
+        log.warning("dbgstream: cannot read a recorded graph, so its gates stay shut: %s", error)
+    return keys
