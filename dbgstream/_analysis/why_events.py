@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .._core.events import EVIDENCE, RunInfo, TensorEvent
+from .._core.events import EVIDENCE, NOT_LOADED, RunInfo, TensorEvent
 from .._core.stats import Stats
 from .source import Source
 from .why_finding import Exhibit, Finding, nonfinite_word
@@ -39,7 +39,7 @@ class _Seen:
         event = self.event
         if event.op in (_SUMMARY, _NAN_COUNT):
             return Exhibit(event.name, event.op, (), self.stats, slot=event.slot)
-        saved = event.missing in (None, "not loaded")
+        saved = event.missing in (None, NOT_LOADED)
         return Exhibit(event.name, event.dtype, event.shape, self.stats, saved, event.slot)
 
 
@@ -50,6 +50,8 @@ def trace_events(source: Source, run: RunInfo, rank: int) -> Finding | None:
 
 
 class _Job:
+    """One rank of one run. `inputs` is its graph, and is empty if it declared none."""
+
     def __init__(self, source: Source, run: RunInfo, rank: int) -> None:
         self.source, self.run, self.rank = source, run, rank
         names = [n for n in source.names(run=run.run, rank=rank) if n.op != EVIDENCE]
@@ -62,7 +64,8 @@ class _Job:
             if name.inputs
         }
         self.consumed = {name for keys in self.inputs.values() for name, _ in keys}
-        self.step: list[_Seen] = []
+        # The events of the step that is being explained, in order and by tensor.
+        self.at_step: list[_Seen] = []
         self.by_key: dict[Key, list[_Seen]] = defaultdict(list)
 
     def first_fault(self) -> _Seen | None:
@@ -122,7 +125,11 @@ class _Job:
         earlier = range(max(event.step - _RUN_UP_STEPS, 0), event.step)
         run_up = {seen.event.name: self._sizes(seen, earlier) for seen in (origin, *inputs[:2])}
         return Finding(
-            *(module, "backward" if backward else "forward", event.name, event.step, cause),
+            module=module,
+            pass_="backward" if backward else "forward",
+            name=event.name,
+            step=event.step,
+            cause=cause,
             summary=summary,
             run=event.run,
             rank=event.rank,
@@ -149,15 +156,16 @@ class _Job:
             yield (_Seen(event, stats) for event in events if (stats := _summarized(event)))
 
     def _load_step(self, start: _Seen) -> _Seen:
+        """Reads the step of `start`, and returns the entry that stands for `start` in it."""
         streams = list(map(list, self._streams(start.event.step)))
-        self.step = [seen for stream in streams for seen in stream]
+        self.at_step = [seen for stream in streams for seen in stream]
         if sum(map(bool, streams)) > 1:
-            self.step.sort(key=lambda seen: seen.event.wall_time)
-        for seen in self.step:
+            self.at_step.sort(key=lambda seen: seen.event.wall_time)
+        for seen in self.at_step:
             same = self.by_key[seen.key]
             if not same or same[0].event.op == seen.event.op:
                 same.append(seen)
-        for index, seen in enumerate(self.step):
+        for index, seen in enumerate(self.at_step):
             seen.index = index
         fault = "nan" if start.stats.nan else "nonfinite"
         return next((s for s in self.by_key[start.key] if getattr(s.stats, fault)), start)
@@ -165,7 +173,7 @@ class _Job:
     def _inputs_of(self, seen: _Seen) -> tuple[list[_Seen], list[str]]:
         """The nearest watched tensors that `seen` was computed from, and the unwatched between."""
         if not self.inputs:
-            return self.step[max(seen.index - 1, 0) : seen.index], []
+            return self.at_step[max(seen.index - 1, 0) : seen.index], []
         found, unwatched, visited = [], [], set()
         pending = deque(self.inputs.get(seen.event.name, ()))
         while pending:
@@ -184,6 +192,7 @@ class _Job:
         return found, unwatched
 
     def _upstream(self, seen: _Seen, fault: str) -> _Seen:
+        """Walks back through inputs for as long as one has the count `fault` in its statistics."""
         visited = {seen}
         while True:
             bad = [s for s in self._inputs_of(seen)[0] if getattr(s.stats, fault)]
@@ -195,6 +204,7 @@ class _Job:
             visited.add(seen := earlier)
 
     def _is_mask(self, origin: _Seen, maker: _Seen) -> bool:
+        """Whether the -inf in `origin` is there on purpose, so that `maker` is to blame."""
         if origin.stats.pos_inf:
             return False
         kind = self._kind(origin)
@@ -202,7 +212,7 @@ class _Job:
             return True
         if "softmax" in f"{self._kind(maker)} {maker.event.name}".lower():
             return True
-        habit = self.source.events(
+        in_earlier_steps = self.source.events(
             name=origin.event.name,
             run=self.run.run,
             rank=self.rank,
@@ -211,7 +221,7 @@ class _Job:
             nonfinite=True,
             limit=1,
         )
-        return bool(list(habit))
+        return bool(list(in_earlier_steps))
 
     def _reaches_result(self, seen: _Seen) -> bool:
         name, scalar = seen.event.name, seen.stats.count == 1

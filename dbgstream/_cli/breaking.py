@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
+from .._analysis.wording import label
 from .._core.errors import Error, PauseEnded, Unavailable
 from .._core.rules import Rule, rule_fields
 from . import describe, prompt
-from .describe import NAME, label, limits_of, tensor_type
+from .describe import NAME, limits_of, tensor_type
 from .exits import Code, complain
 from .matching import caution, check_matches, relay_notices
 from .options import Every, Op, Pattern, Rank, Run, Slot, Token, Url, When, whole
@@ -148,7 +149,7 @@ class _Session:
         say(
             ("Paused", "bold yellow"),
             f" {describe.job(event)}, step {event.step}{loop}, at ",
-            (label(event.name, event.slot, event.op), f"bold {NAME}"),
+            (label(event), f"bold {NAME}"),
             f"  {tensor_type(event.dtype, event.shape)}",
         )
         for other in self._portal.call(self._client.status).pauses:

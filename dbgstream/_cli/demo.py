@@ -9,10 +9,11 @@ import anyio
 import numpy as np
 from typer import Option
 
+from .._analysis.wording import counted, label
 from .._core.limits import MIB
 from .._core.rules import Rule
 from . import detail
-from .describe import BAD, NAME, EventLines, counted, label, number, tensor_type
+from .describe import BAD, NAME, EventLines, number, tensor_type
 from .options import whole
 from .serve import stop_signals
 from .terminal import Part, say
@@ -106,7 +107,7 @@ async def _repair(listener: "Listener", pause: "Pause") -> None:
     say(
         (f"Paused at step {event.step}", "bold yellow"),
         " on ",
-        (label(event.name), NAME),
+        (label(event), NAME),
         f"  {tensor_type(event.dtype, event.shape)} = {name.kind}({', '.join(name.inputs)})",
     )
     detail.print_nonfinite(event.value, event.stats)

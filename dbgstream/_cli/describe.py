@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Protocol
 
+from .._analysis.wording import counted, label
 from .._core.arrays import Shape
 from .._core.dtypes import Array
-from .._core.events import IDENTITY, STATS_ONLY, TensorEvent
+from .._core.events import STATS_ONLY, TensorEvent
 from .._core.rules import Rule
 from .._core.stats import Stats
 from .terminal import Line, Part
@@ -30,19 +31,8 @@ def number(value: float) -> str:
     return f"{value:.4g}"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def tensor_type(dtype: str, shape: Shape | None) -> str:
     return dtype if shape is None else f"{dtype}[{','.join(map(str, shape))}]"
-
-
-def label(name: str, slot: int = 0, op: str = IDENTITY) -> str:
-    """The name, with as much of `:slot:op` as differs from the usual."""
-    if op != IDENTITY:
-        return f"{name}:{slot}:{op}"
-    return f"{name}:{slot}" if slot else name
 
 
 def job(item: Job) -> str:
@@ -127,7 +117,7 @@ class EventLines:
         if event.run != self._run:
             self._run = event.run
             lines.append([(f"run {event.run}", "bold")])
-        name = label(event.name, event.slot, event.op)
+        name = label(event)
         kind = tensor_type(event.dtype, event.shape)
         self._name_width = max(self._name_width, min(len(name), self._WIDEST))
         self._type_width = max(self._type_width, min(len(kind), self._WIDEST))

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from .._analysis import values
+from .._analysis.wording import counted
 from .._core.dtypes import Array
 from .._core.stats import Stats
-from .describe import BAD, counted, element, moments, nonfinite, number
+from .describe import BAD, element, moments, nonfinite, number
 from .terminal import console, print_table, safe, say
 
 _BINS = 12

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from .._analysis.wording import counted, label
 from .._core.errors import Unsupported
 from .._core.events import Name, RunInfo
 from .._core.jsonable import jsonable
@@ -12,7 +13,7 @@ from .._core.patterns import PatternIndex
 from .._core.rules import STRENGTH, ActiveRule, selects_job
 from .._core.status import JobStatus, Status
 from . import describe
-from .describe import BAD, NAME, label, span, spans, tensor_type
+from .describe import BAD, NAME, span, spans, tensor_type
 from .matching import no_match
 from .options import Json, Pattern, Rank, Records, Run, Token, Url
 from .sources import LiveSource, open_source
@@ -75,7 +76,7 @@ def _print_live(live: Status) -> None:
             ("Paused", "bold yellow"),
             f" for {max(time.time() - pause.since, 0):.0f} s: {describe.job(pause)}, ",
             f"step {pause.step}, at ",
-            (label(pause.name, pause.slot, pause.op), NAME),
+            (label(pause), NAME),
         )
 
 
@@ -110,7 +111,7 @@ def _run_row(info: RunInfo) -> Line:
         "" if info.first_step is None else span(info.first_step, info.last_step or 0),
         f"{info.events:,}",
         _losses(info.dropped),
-        ", ".join(describe.counted(count, noun) for noun, count in evicted.items() if count),
+        ", ".join(counted(count, noun) for noun, count in evicted.items() if count),
         _clock(info.started),
     ]
 
@@ -170,7 +171,7 @@ def _print_names(names: Sequence[Name], rules: Sequence[ActiveRule]) -> None:
             and rule.op in (None, name.op)
         ]
         key = (
-            label(name.name, name.slot, name.op),
+            label(name),
             tensor_type(name.dtype, name.shape) or "?",
             name.kind,
             max(modes, key=STRENGTH.__getitem__, default=""),

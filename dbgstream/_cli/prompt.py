@@ -10,13 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from .._analysis import values
+from .._analysis.wording import counted
 from .._core.dtypes import Array
 from .._core.errors import InvalidArgument, Unsupported
 from .._core.events import TensorEvent
 from .._core.patterns import close_names
 from .._core.stats import summarize
 from . import detail
-from .describe import counted, element
+from .describe import element
 from .options import user_path
 from .terminal import print_table, say
 

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument
 
 from .._analysis import values
+from .._analysis.wording import counted, label
 from .._core.errors import InvalidArgument, NotFound
 from .._core.events import IDENTITY, STATS_ONLY, Name, TensorEvent
 from .._core.jsonable import jsonable
 from .._core.stats import summarize
 from . import describe, detail
-from .describe import BAD, NAME, counted, label, tensor_type
+from .describe import BAD, NAME, tensor_type
 from .history import History
 from .matching import no_match
 from .options import Json, Rank, Records, Run, Steps, Token, Url, whole
@@ -63,7 +64,7 @@ def show(
         print_json(jsonable(event) | {"history": listed} | _as_data(event, where))
         return
     say(
-        (label(event.name, event.slot, event.op), f"bold {NAME}"),
+        (label(event), f"bold {NAME}"),
         "  ",
         describe.job(event),
         (_elsewhere(candidates, event), "dim"),
@@ -91,7 +92,7 @@ def _resolve(
         # Names may hold colons and stars themselves, so ask widely and compare exactly.
         offered = source.names(wanted.partition(":")[0] + "*", run=run, rank=rank)
         found = (
-            [n for n in offered if label(n.name, n.slot, n.op) == wanted]
+            [n for n in offered if label(n) == wanted]
             or [
                 n
                 for n in offered

@@ -21,7 +21,7 @@ import numpy as np
 
 from .._analysis.diff.distance import is_float
 from .._analysis.diff.judge import rounding_limit
-from .._analysis.diff.keys import key_of
+from .._analysis.wording import label
 from .._core import arrays
 from .._core.dtypes import Array
 from .._core.errors import Error, InvalidArgument
@@ -44,10 +44,8 @@ class _Identity(NamedTuple):
     call: int
 
     def __str__(self) -> str:
-        rank, call = (
-            f", rank {self.rank}" * bool(self.rank),
-            f", call {self.call}" * bool(self.call),
-        )
+        rank = f", rank {self.rank}" if self.rank else ""
+        call = f", call {self.call}" if self.call else ""
         return f"{self.name!r} at step {self.step}{rank}{call}"
 
 
@@ -89,7 +87,7 @@ def _file_stem(test: str) -> str:
 def _identified(events: Iterable[TensorEvent]) -> Iterator[tuple[_Identity, str, Array]]:
     calls: Counter[tuple[str, int, int]] = Counter()
     for event in events:
-        place = key_of(event).label, event.rank, event.step
+        place = label(event), event.rank, event.step
         identity = _Identity(*place, calls[place])
         calls[place] += 1
         if event.value is None:

@@ -7,8 +7,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from .._analysis.diff.keys import key_of
 from .._analysis.source import Source
+from .._analysis.wording import label
 from .._core.dtypes import Array
 from .._core.errors import Closed
 from .._core.events import EVIDENCE, IDENTITY, TensorEvent, check_seconds, split_key
@@ -54,7 +54,7 @@ class Tensors:
     def __iter__(self) -> Iterator[str]:
         """The names that have arrived, in order."""
         self._flush()
-        return iter({key_of(event).label: None for event in self._source.events(values=False)})
+        return iter({label(event): None for event in self._source.events(values=False)})
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -68,8 +68,8 @@ class Tensors:
         self, pattern: str, *, timeout: float | None = None, **filters: Any
     ) -> TensorEvent:
         """The first match, whether it has already arrived or does so within `timeout`."""
-        looks = self._looks(pattern, timeout, filters)
-        while (event := next(looks)) is None:
+        polls = self._polls(pattern, timeout, filters)
+        while (event := next(polls)) is None:
             await asyncio.sleep(_POLL)
         return event
 
@@ -77,8 +77,8 @@ class Tensors:
         self, pattern: str, *, timeout: float | None = None, **filters: Any
     ) -> TensorEvent:
         """`wait` for plain tests."""
-        looks = self._looks(pattern, timeout, filters)
-        while (event := next(looks)) is None:
+        polls = self._polls(pattern, timeout, filters)
+        while (event := next(polls)) is None:
             time.sleep(_POLL)
         return event
 
@@ -106,9 +106,9 @@ class Tensors:
             with suppress(Closed):  # closing has flushed it
                 publisher.flush(DELIVERY_TIMEOUT)
 
-    def _latest(self, label: str, values: bool) -> TensorEvent | None:
+    def _latest(self, text: str, values: bool) -> TensorEvent | None:
         self._flush()
-        readings = (label, 0, IDENTITY), split_key(f"{label}:{IDENTITY}"), split_key(label)
+        readings = (text, 0, IDENTITY), split_key(f"{text}:{IDENTITY}"), split_key(text)
         for name, slot, op in filter(None, readings):
             for event in self._source.events(
                 name=name, slot=slot, op=op, values=values, reverse=True, limit=1
@@ -116,9 +116,10 @@ class Tensors:
                 return event
         return None
 
-    def _looks(
+    def _polls(
         self, pattern: str, timeout: float | None, filters: dict[str, Any]
     ) -> Iterator[TensorEvent | None]:
+        """The first match or None, each time it is asked. Raises once the time is up."""
         check_pattern(pattern)
         seconds = self._timeout if timeout is None else timeout
         check_seconds("timeout", seconds)
@@ -153,7 +154,7 @@ class Tensors:
             if event.op != EVIDENCE and any(getattr(event.stats, count) for count in counts)
         )
         lines = [
-            f"  {key_of(event).label!r} at step {event.step}: {stats.nan} NaN, {stats.pos_inf} "
+            f"  {label(event)!r} at step {event.step}: {stats.nan} NaN, {stats.pos_inf} "
             f"+inf, {stats.neg_inf} -inf in {event.dtype}{list(event.shape)}"
             for event in islice(bad, _LISTED)
             if (stats := event.stats)
@@ -178,8 +179,9 @@ class Tensors:
         for name in sorted(arrived, key=lambda name: not matches(name))[:_LISTED]:
             last, number = arrived[name]
             what = f"{last.dtype}{list(last.shape)}" if last.stats else last.missing
-            label = key_of(last).label
-            lines.append(f"  {label!r}: {what}, {number} in all, the last at step {last.step}")
+            lines.append(
+                f"  {label(last)!r}: {what}, {number} in all, the last at step {last.step}"
+            )
         if len(arrived) > _LISTED:
             lines.append(f"  and {len(arrived) - _LISTED} more names")
         return AssertionError("\n".join(lines))

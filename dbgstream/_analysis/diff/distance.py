@@ -66,7 +66,7 @@ def distance(a: TensorEvent, b: TensorEvent) -> Distance | None:
     if not (is_float(a.dtype) or is_float(b.dtype)):
         return _discrete(a.value, b.value)
     with np.errstate(all="ignore"):
-        return _continuous(a.value, b.value, masks, _same_values(a.stats, b.stats))
+        return _continuous(a.value, b.value, masks, _stats_agree(a.stats, b.stats))
 
 
 def unlikeness(a: TensorEvent, b: TensorEvent) -> float:
@@ -150,10 +150,13 @@ def _discrete(a: Array, b: Array) -> Distance:
 
 
 class _Sums:
-    """Sums over a, b and d = b - a, in units of 2**exponent so that no square overflows."""
+    """Sums over a, b and d = b - a, in units of 2**exponent so that no square overflows.
+
+    The names spell the terms: `ad` is the sum of a * d, and `aaaa` that of a**4.
+    """
 
     def __init__(self) -> None:
-        self.exponent = -1100
+        self.exponent = -1100  # below that of any float64
         self.count = self.unequal = self.worst_at = 0
         self.d = self.aa = self.bb = self.dd = self.ad = self.aaaa = self.worst = 0.0
 
@@ -182,6 +185,7 @@ class _Sums:
         return float(np.ldexp(number, self.exponent))
 
 
+# The power of the unit that each field of `_Sums` is in.
 _POWERS = {"d": 1, "worst": 1, "aa": 2, "bb": 2, "dd": 2, "ad": 2, "aaaa": 4}
 
 
@@ -190,7 +194,7 @@ def _dot(a: Array, b: Array) -> float:
     return float(np.einsum("i,i", a, b))
 
 
-def _continuous(a: Array, b: Array, masks: tuple[float, float], same_values: bool) -> Distance:
+def _continuous(a: Array, b: Array, masks: tuple[float, float], stats_agree: bool) -> Distance:
     if a.dtype == b.dtype and all(x.tobytes() == y.tobytes() for _, x, y in _blocks(a, b)):
         return Distance(0.0, max_abs=0.0)
     parts, wide = (2, np.complex128) if "c" in (a.dtype.kind, b.dtype.kind) else (1, np.float64)
@@ -213,7 +217,7 @@ def _continuous(a: Array, b: Array, masks: tuple[float, float], same_values: boo
     error = max(math.sqrt(sums.dd / larger), math.ulp(0.0))
     spread = sums.aa**2 > _SPREAD * sums.aaaa
     rescaled = spread and sums.ad**2 > _MOSTLY * sums.aa * sums.dd
-    cause = _rearranged(a, b, error) if same_values else ""
+    cause = _rearranged(a, b, error) if stats_agree else ""
     cause = cause or _cause(sums, rescaled, spread)
     detail = "; ".join(filter(None, [cause, _element(a, b, sums.worst_at // parts)]))
     return Distance(
@@ -225,7 +229,7 @@ def _continuous(a: Array, b: Array, masks: tuple[float, float], same_values: boo
     )
 
 
-def _same_values(a: Stats, b: Stats) -> bool:
+def _stats_agree(a: Stats, b: Stats) -> bool:
     """Whether the statistics agree as closely as a change of precision leaves them."""
     slack = 0.005 * max(a.absmax, b.absmax)
     return all(abs(getattr(a, s) - getattr(b, s)) <= slack for s in ("min", "max", "mean", "std"))

@@ -9,8 +9,9 @@ import re
 from collections.abc import Iterable, Mapping
 
 from ..._core.events import Name, TensorEvent
+from ..wording import label
 from .distance import Distance, float_info, is_float
-from .keys import Key, key_of
+from .keys import Key
 from .result import Layer, LayerVerdict
 
 # In MiniLM and distilgpt2 a healthy layer has under 3 times the largest error before it.
@@ -18,7 +19,9 @@ _JUMP = 8
 _RESCALED_JUMP = 2
 # float32 and float64 add up long sums in their own precision; narrower types borrow float32.
 _ACCUMULATION = 32
+# What a few elements may add by crossing a kink or a tie.
 _FLIPS = 0.05
+# No rounding explains more than this, however gradually it has built up.
 _DRIFT = 0.25
 # The gradients of T5, which has ReLUs, reach 0.18 in bfloat16.
 _GRADIENT_DRIFT = 0.5
@@ -46,13 +49,16 @@ class Judge:
 
     def __init__(self, names: Iterable[Name], tolerance: float | None) -> None:
         self._tolerance = tolerance
+        # The inputs of each op in which large numbers can cancel.
         self._terms = {
             name.name: [text.removesuffix(":0") for text in name.inputs if not text.startswith("^")]
             for name in names
             if _CANCELLING.search(name.kind)
         }
-        self._unit = self._inherited = 0.0
-        self._parted = self._trained = False
+        self._unit = 0.0  # the roundoff of the narrowest dtype that has differed
+        self._inherited = 0.0  # the largest error that was put down to rounding
+        self._parted = False
+        self._trained = False  # an earlier step was rounded, so the weights may differ by now
         self._sizes: Mapping[str, float] = {}
         self._earlier_sizes: Mapping[str, float] = {}
         self._gradient_size = self._last_size = 0.0
@@ -66,14 +72,14 @@ class Judge:
         """`sizes` is the root mean square of each of A's tensors at this step."""
         self._trained = self._inherited > 0
         self._earlier_sizes = self._sizes
-        self._sizes = {key.label: size for key, size in sizes.items()}
+        self._sizes = {label(key): size for key, size in sizes.items()}
         endings = f"bias{_GRADIENT}", f"weight{_GRADIENT}"
         self._gradient_size = max(
             (size for name, size in self._sizes.items() if name.endswith(endings)), default=0.0
         )
 
     def layer(self, a: TensorEvent, b: TensorEvent, distance: Distance) -> Layer:
-        error, name = distance.error, key_of(a).label
+        error, name = distance.error, label(a)
         unit = self._unit
         # A tensor that both sides rounded alike adds nothing to the difference.
         if error or a.dtype != b.dtype:
@@ -105,9 +111,20 @@ class Judge:
         elif verdict == "rounding":
             self._inherited = max(self._inherited, error)
         return Layer(
-            *(name, key_of(b).label, a.step, a.iteration, verdict, distance.basis, error),
-            *(limit, distance.max_abs, a.dtype, b.dtype, a.shape, b.shape),
-            detail,
+            name=name,
+            name_b=label(b),
+            step=a.step,
+            iteration=a.iteration,
+            verdict=verdict,
+            basis=distance.basis,
+            error=error,
+            limit=limit,
+            max_abs=distance.max_abs,
+            dtype_a=a.dtype,
+            dtype_b=b.dtype,
+            shape_a=a.shape,
+            shape_b=b.shape,
+            detail=detail,
         )
 
     def _jump(self, name: str, distance: Distance) -> float:

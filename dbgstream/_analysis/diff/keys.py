@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..._core.events import IDENTITY, Name, TensorEvent
+from ..._core.events import Name, TensorEvent
 
 # What PyTorch's adapter calls the model's own output.
 ROOT = "output"
@@ -14,12 +14,6 @@ class Key(NamedTuple):
     name: str
     slot: int
     op: str
-
-    @property
-    def label(self) -> str:
-        if self.op != IDENTITY:
-            return f"{self.name}:{self.slot}:{self.op}"
-        return f"{self.name}:{self.slot}" if self.slot else self.name
 
 
 def key_of(item: TensorEvent | Name) -> Key:

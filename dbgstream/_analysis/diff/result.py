@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from ..._core.arrays import Shape
+from ..wording import counted
 
 LayerVerdict = Literal["identical", "rounding", "noise", "drift", "diverged"]
 Verdict = Literal["identical", "rounding", "drift", "diverged", "incomparable"]
@@ -86,7 +87,7 @@ class Diff:
 
     @property
     def summary(self) -> str:
-        scope = f"{count(self.compared, 'tensor')} in {count(self.steps, 'step')}"
+        scope = f"{counted(self.compared, 'tensor')} in {counted(self.steps, 'step')}"
         if self.first and self.verdict == "drift":
             return (
                 f"They drift apart: the error grows with no jump to blame, and reaches "
@@ -131,7 +132,7 @@ class Diff:
         if len(shown) < len(self.layers):
             lines.append(f"  ({len(shown)} of {len(self.layers)} layers shown)")
         notes = [
-            f"No partner for {count(len(names), 'name')} of {side}: {_listing(names, full)}"
+            f"No partner for {counted(len(names), 'name')} of {side}: {_listing(names, full)}"
             for side, names in (("A", self.only_a), ("B", self.only_b))
             if names
         ]
@@ -149,10 +150,6 @@ class Diff:
         unequal = [layer for layer in self.layers if layer.verdict != "identical"]
         worst = set(sorted(unequal, key=lambda x: (x.verdict == "noise", -x.error))[:_ROWS])
         return tuple(layer for layer in unequal if layer in worst)
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _table(layers: tuple[Layer, ...], first: Layer | None) -> list[str]:

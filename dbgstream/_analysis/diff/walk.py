@@ -5,12 +5,13 @@ from itertools import chain
 
 from ..._core.errors import NotFound
 from ..._core.patterns import close_names, matcher
+from ..wording import counted, label
 from .distance import distance, root_mean_square
 from .judge import Judge
 from .keys import Key, key_of
 from .pairing import pair
 from .reading import Pairs, Reader
-from .result import Diff, Layer, Verdict, count
+from .result import Diff, Layer, Verdict
 
 
 class _Walk:
@@ -111,9 +112,14 @@ def compare(
     elif walk.first_difference:
         verdict = "rounding"
     return Diff(
-        *(a.side, b.side, verdict, walk.first, walk.first_difference, tuple(walk.layers.values())),
-        only_a=tuple(key.label for key in a.catalog.seen if key not in partners),
-        only_b=tuple(k.label for k in b.catalog.seen if k not in taken and matches(k.name)),
+        a=a.side,
+        b=b.side,
+        verdict=verdict,
+        first=walk.first,
+        first_difference=walk.first_difference,
+        layers=tuple(walk.layers.values()),
+        only_a=tuple(label(key) for key in a.catalog.seen if key not in partners),
+        only_b=tuple(label(k) for k in b.catalog.seen if k not in taken and matches(k.name)),
         steps=walk.steps,
         compared=walk.compared,
         caveats=(
@@ -134,7 +140,7 @@ def _step_caveats(a: Reader, b: Reader, shared: int, parted: bool) -> Iterator[s
         advice = " A step offset lines them up." * bool(a.steps and b.steps)
         yield f"No step is on both sides: {spans[0]}, and {spans[1]}.{advice}"
     elif not parted and (alone := len(a.steps) + len(b.steps) - 2 * shared):
-        yield f"Left out {count(alone, 'step')} on one side only: {spans[0]}, and {spans[1]}."
+        yield f"Left out {counted(alone, 'step')} on one side only: {spans[0]}, and {spans[1]}."
 
 
 def _tensor_caveats(walk: _Walk) -> Iterator[str]:
@@ -143,13 +149,13 @@ def _tensor_caveats(walk: _Walk) -> Iterator[str]:
         yield f"Outside the selection they part {when}, in {walk.first_outside.place}."
     if walk.by_stats:
         yield (
-            f"Compared {count(walk.by_stats, 'tensor')} by statistics alone, which can hide a "
+            f"Compared {counted(walk.by_stats, 'tensor')} by statistics alone, which can hide a "
             "difference: watch values on both sides to be sure."
         )
     if walk.unreadable:
-        yield f"Left out {count(walk.unreadable, 'tensor')} with neither values nor statistics."
+        yield f"Left out {counted(walk.unreadable, 'tensor')} with neither values nor statistics."
     if walk.pairs.unmatched:
-        yield f"Left out {count(walk.pairs.unmatched, 'tensor')} that one side sent more often."
+        yield f"Left out {counted(walk.pairs.unmatched, 'tensor')} that one side sent more often."
 
 
 def _rename_caveats(a: Reader, renames: Mapping[str, str]) -> Iterator[str]:
