@@ -90,7 +90,9 @@ for name in ("Sum", "Mean", "Prod", "Max", "Min"):
 for name in ("All", "Any"):
     raw(name, *({"input": ints(2, 3, 4) > -5, **axes} for axes in _AXES))
 for name in ("ArgMax", "ArgMin"):
-    raw(name, {"input": floats(3, 4), "dimension": -1}, {"input": ints(30), "dimension": 0})
+    _pairs = np.stack(np.meshgrid(_SPECIAL, _SPECIAL), -1)
+    inputs = (floats(3, 4), ints(30), _SPECIAL[::-1], _pairs, _pairs.astype(ml_dtypes.bfloat16))
+    raw(name, *({"input": x, "dimension": -1} for x in inputs))
 raw(
     "Cumsum",
     *({"x": ints(3, 4), "axis": 1, "exclusive": n > 1, "reverse": n % 2 > 0} for n in range(4)),

@@ -52,14 +52,20 @@ _register("Any", "bool", "", lambda x, axes, keep: np.any(x, axes, keepdims=keep
 _POSITION = f"T: {{floats, ints, bool}}; Tidx: {INDEX}; output_type: {{ints}} = int64"
 
 
+def _without_nan(x: Any, clamp: np.ufunc, start: str) -> Any:
+    """TensorFlow starts from the worst finite number, and a NaN never beats it."""
+    x = x if x.dtype.kind in "iub" else widened(x)
+    return clamp(x, getattr(np.finfo(x.dtype), start)) if x.dtype.kind == "f" else x
+
+
 @op("ArgMax", "input: T; dimension: Tidx", _POSITION, shapes.reduced, "output: output_type")
 def arg_max(x: Any, axis: Any) -> Any:
-    return np.argmax(x, int(axis))
+    return np.argmax(_without_nan(x, np.fmax, "min"), int(axis))
 
 
 @op("ArgMin", "input: T; dimension: Tidx", _POSITION, shapes.reduced, "output: output_type")
 def arg_min(x: Any, axis: Any) -> Any:
-    return np.argmin(x, int(axis))
+    return np.argmin(_without_nan(x, np.fmin, "max"), int(axis))
 
 
 @op(
