@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import CancelledError
@@ -43,6 +44,7 @@ class SyncPublisher(BasePublisher):
             self._stop_thread()
             raise
         atexit.register(self._close_quietly)
+        self._cancel_finalizer = _at_child_exit(self._close_quietly)
 
     def _serve(self) -> None:
         self._loop.run_forever()
@@ -113,6 +115,7 @@ class SyncPublisher(BasePublisher):
             return
         self._pass_barriers()
         atexit.unregister(self._close_quietly)
+        self._cancel_finalizer()
         try:
             self._call(self._close(raises))
         except Closed:  # another thread got there first
@@ -198,6 +201,16 @@ class SyncPublisher(BasePublisher):
     def flush(self, timeout: float | None = None) -> None:
         self._pass_barriers()
         self._call(self._flush(timeout))
+
+
+def _at_child_exit(function: Callable[[], None]) -> Callable[[], None]:
+    """A child that multiprocessing has forked ends without `atexit`. Returns the way to cancel."""
+    package = sys.modules.get("multiprocessing")
+    if not (package and package.parent_process()) or package.get_start_method(True) == "spawn":
+        return lambda: None
+    from multiprocessing.util import Finalize
+
+    return Finalize(None, function, exitpriority=0).cancel
 
 
 async def _stop_other_tasks() -> None:

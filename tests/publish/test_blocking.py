@@ -1,5 +1,7 @@
 import asyncio
 import inspect
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -77,3 +79,26 @@ def test_barriers_run_before_a_step_so_late_taps_keep_theirs(dbg_sync_publisher,
     dbg_sync_publisher.step()
     dbg_sync_publisher.flush()
     assert [event.step for event in dbg_tensors.events("late")] == [0]
+
+
+_PARENT = """
+import multiprocessing, sys
+import dbgstream
+
+def work(url):
+    dbg = dbgstream.connect_sync(url)
+    for number in range(100):
+        dbg.publish("x", number)
+
+if __name__ == "__main__":
+    child = multiprocessing.get_context(sys.argv[1]).Process(target=work, args=sys.argv[2:])
+    child.start()
+    child.join()
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_a_child_process_need_not_close_it(dbg_listener, dbg_tensors, tmp_path, method):
+    (script := tmp_path / "parent.py").write_text(_PARENT)
+    subprocess.run([sys.executable, script, method, dbg_listener.url], check=True, timeout=60)
+    assert [event.value for event in dbg_tensors.events("x")] == list(range(100))
