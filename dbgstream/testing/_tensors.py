@@ -11,7 +11,7 @@ from .._analysis.source import Source
 from .._analysis.wording import label
 from .._core.dtypes import Array
 from .._core.errors import Closed
-from .._core.events import EVIDENCE, IDENTITY, TensorEvent, check_seconds, split_key
+from .._core.events import EVIDENCE, IDENTITY, UNSUPPORTED, TensorEvent, check_seconds, split_key
 from .._core.patterns import check_pattern, close_names, matcher
 from .._publish import SyncPublisher
 from ._publisher import DELIVERY_TIMEOUT
@@ -137,6 +137,7 @@ class Tensors:
         """An assertion about all tensors means nothing if there are none, or some were lost."""
         self._flush()
         if not any(event.stats for event in self._source.events(pattern, values=False, **filters)):
+            self._require_readable(pattern, filters)
             raise self._absent(f"no tensor {_selection(pattern, filters)} has arrived", pattern)
         if lost := sum(info.dropped + info.evicted_events for info in self._source.runs()):
             raise AssertionError(
@@ -163,6 +164,17 @@ class Tensors:
             more = sum(1 for _ in bad)
             lines += [f"  and {more} more"] * bool(more)
             raise AssertionError("\n".join([f"{what} found, in order of arrival:", *lines]))
+        self._require_readable(pattern, filters)
+
+    def _require_readable(self, pattern: str, filters: dict[str, Any]) -> None:
+        unreadable: dict[str, TensorEvent] = {}
+        for event in self._source.events(pattern, values=False, **filters):
+            if (event.missing or "").startswith(UNSUPPORTED):
+                unreadable[event.name] = event
+            elif (whole := unreadable.get(event.name)) and event.slot > whole.slot:
+                del unreadable[event.name]  # the numbers of a sparse tensor follow in later slots
+        for event in unreadable.values():
+            raise AssertionError(f"cannot check {label(event)!r}: {event.missing}")
 
     def _absent(self, problem: str, pattern: str) -> AssertionError:
         arrived: dict[str, tuple[TensorEvent, int]] = {}

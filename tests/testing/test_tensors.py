@@ -137,3 +137,15 @@ def test_a_wait_needs_a_deadline(dbg_tensors, timeout):
 def test_undoing_a_monkeypatch_keeps_the_listener(dbg_listener, monkeypatch):
     monkeypatch.undo()
     assert os.environ["DBGSTREAM_URL"] == dbg_listener.url
+
+
+async def test_a_value_that_could_not_travel_fails_an_assertion(dbg_publisher, dbg_tensors):
+    await dbg_publisher.tap("loss", 1.0)
+    await dbg_publisher.tap("pair", (np.full(2, np.nan), np.ones(3)))
+    for check in (dbg_tensors.assert_no_nan, dbg_tensors.assert_finite):
+        for pattern in ("*", "pair"):
+            with pytest.raises(AssertionError, match="cannot check 'pair'"):
+                check(pattern)
+        check("loss")
+    await dbg_publisher.tap("pair", np.ones(3), slot=1)  # as the parts of a sparse tensor do
+    dbg_tensors.assert_no_nan()
