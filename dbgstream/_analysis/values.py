@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from .._core import arrays, dtypes
+from .._core import arrays, edits
 from .._core.dtypes import Array
 from .._core.errors import InvalidArgument, OutOfRange
 from .._core.stats import Stats
 
 Index = tuple[int | slice | EllipsisType, ...]
 
-_BLOCK = 1 << 18
 _WORDS = {"nan": np.nan, "inf": np.inf, "infinity": np.inf, "true": True, "false": False}
 
 
@@ -58,41 +57,13 @@ def parse_constant(text: str, dtype: str) -> Array:
         return arrays.normalize(text)[1]
     try:
         # Parsed, never evaluated.
-        array = np.asarray(_literal(ast.parse(_plain(text), mode="eval").body))
+        numbers = _literal(ast.parse(_plain(text), mode="eval").body)
+        np.shape(numbers)  # refuses a ragged list
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         raise InvalidArgument(
             f"cannot read {text[:80]!r} as a number such as 0.5, -1e4 or nan, or a list like [1, 2]"
         ) from None
-    return convert(array, dtype)
-
-
-def convert(array: Array, dtype: str) -> Array:
-    """`array` as `dtype`. Floats may round; any other change of a value is refused."""
-    storage = dtypes.named(dtype).numpy
-    if storage is None or object in (storage, array.dtype) or array.dtype.kind in "SU":
-        if dtype != "string":
-            raise InvalidArgument(f"{dtype} cannot hold text, or a number that large")
-        return arrays.normalize(array if array.dtype.kind in "OSU" else array.astype(object))[1]
-    if array.dtype.kind == "c" and storage.kind != "c":
-        raise InvalidArgument(f"{dtype} cannot hold complex numbers")
-    with np.errstate(all="ignore"):
-        for _, block in _pieces(array) if array.dtype != storage else ():
-            if (lost := _changed(block, block.astype(storage))).any():
-                raise InvalidArgument(f"{dtype} cannot hold {block[lost][0]}")
-        return array.astype(storage, copy=False)
-
-
-def _changed(given: Array, converted: Array) -> Array:
-    """Where a conversion did more than round."""
-    if "float" not in converted.dtype.name and converted.dtype.kind != "c":
-        return np.asarray(converted != given)
-    import ml_dtypes  # slow to load
-
-    finite = np.isfinite(given)
-    changed = (finite != np.isfinite(converted)) | (np.isnan(given) != np.isnan(converted))
-    # The narrowest floats have no infinity, and saturate.
-    largest = float(ml_dtypes.finfo(converted.dtype).max)
-    return np.asarray(changed | finite & (abs(given) / 1.01 > largest))
+    return edits.from_python(numbers, dtype)
 
 
 def _literal(node: ast.expr) -> complex | list[Any]:
@@ -109,18 +80,9 @@ def _literal(node: ast.expr) -> complex | list[Any]:
     return value
 
 
-def _pieces(array: Array) -> Iterator[tuple[int, Array]]:
-    """Offsets in C order, and the numbers there: views, if the array is in that order."""
-    if array.dtype == object:
-        return
-    flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
-    for start in range(0, array.size, _BLOCK):
-        yield start, flat[start : start + _BLOCK]
-
-
 def _blocks(array: Array) -> Iterator[tuple[int, Array]]:
     """The pieces as float64. Complex ones by magnitude."""
-    for start, block in _pieces(array):
+    for start, block in arrays.pieces(array):
         with np.errstate(all="ignore"):
             if array.dtype.kind == "c":
                 block = np.where(np.isnan(block), np.nan, np.abs(block.astype(np.complex128)))
@@ -167,6 +129,6 @@ def nonfinite_box(array: Array) -> list[tuple[int, int]] | None:
 def replace_nonfinite(array: Array, constant: Array) -> Array:
     """A copy with `constant`, of the same dtype, in place of every NaN and infinity."""
     edited = array.copy()
-    for _, piece in _pieces(edited):
+    for _, piece in arrays.pieces(edited):
         piece[~np.isfinite(piece)] = constant
     return edited

@@ -11,8 +11,9 @@ import typer
 from typer import Argument, Option
 
 from .._core.errors import InvalidArgument, NotFound, Unavailable
+from .._core.paths import user_path
 from .exits import Code
-from .options import Json, Records, Steps, Token, Url, user_path
+from .options import Json, Records, Steps, Token, Url
 from .sources import open_source
 from .terminal import print_json, say
 

@@ -1,6 +1,5 @@
 """Options that several commands share, and parsers for what people type."""
 
-import os
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -8,12 +7,17 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
+from .._core.errors import InvalidArgument
+from .._core.paths import user_path
+
 _LAST_STEP = (1 << 63) - 1
 
 
-def user_path(text: str) -> Path:
-    """The shell leaves `~` alone in quotes and after `--flag=`."""
-    return Path(os.path.expanduser(text))
+def parse_path(text: str) -> Path:
+    try:
+        return user_path(text)
+    except InvalidArgument as error:
+        raise BadParameter(str(error)) from None
 
 
 def whole(
@@ -82,7 +86,7 @@ Records = Annotated[
     Option(
         "--record",
         metavar="DIR",
-        parser=user_path,
+        parser=parse_path,
         help="Read this recording, not a live listener. Repeat to read several as one.",
     ),
 ]

@@ -11,14 +11,15 @@ import numpy as np
 
 from .._analysis import values
 from .._analysis.wording import counted
+from .._core import edits
 from .._core.dtypes import Array
 from .._core.errors import InvalidArgument, Unsupported
 from .._core.events import TensorEvent
+from .._core.paths import user_path
 from .._core.patterns import close_names
 from .._core.stats import summarize
 from . import detail
 from .describe import element
-from .options import user_path
 from .terminal import print_table, say
 
 # Usage and help by command. The first word is its name.
@@ -137,7 +138,7 @@ class Draft:
         if not text.rstrip("'\"").lower().endswith(".npy"):
             return values.parse_constant(text, dtype)
         array = read_npy(_file(text))
-        converted = values.convert(array, dtype)
+        converted = edits.convert(array, dtype)
         if array.dtype.name != converted.dtype.name and dtype != "string":
             say(f"Converted {array.dtype.name} to {dtype}.")
         return converted

@@ -16,8 +16,8 @@ import typer
 from typer import Argument, Option
 
 from .._core.errors import Error, InvalidArgument, RecordingError, Unavailable
-from .._core.rules import Rule
-from .options import Url, user_path
+from .._core.rules import ActiveRule, Rule
+from .options import Url, parse_path
 from .sources import RUNS, open_source
 from .terminal import warn
 from .why import story
@@ -51,7 +51,7 @@ async def run(
         Option(
             "--record",
             metavar="DIR",
-            parser=user_path,
+            parser=parse_path,
             help=f"Record here. Default: a running listener, else ./{RUNS}.",
         ),
     ] = None,
@@ -81,7 +81,7 @@ async def run(
         elif client:
             for rule in rules:
                 active = await client.watch(rule.pattern, mode="values", run=name)
-                stack.push_async_callback(_unwatch, client, active.id)
+                stack.push_async_callback(_unwatch, client, active)
         settings = {"urls": urls, "trap": trap, "uncompile": uncompile}
         paths = filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])
         environment = os.environ | {
@@ -180,7 +180,7 @@ def _same(theirs: str | None, ours: Path) -> bool:
     return theirs is not None and Path(theirs).resolve() == ours.resolve()
 
 
-async def _unwatch(client: "Client", rule: int) -> None:
+async def _unwatch(client: "Client", rule: ActiveRule) -> None:
     with suppress(Error):  # the listener may have gone, and the program's code matters more
         await client.unwatch(rule)
 

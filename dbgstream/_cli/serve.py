@@ -25,7 +25,7 @@ from .._core.limits import GIB
 from .._core.patterns import PatternIndex
 from .._core.rules import Rule
 from .describe import EventLines
-from .options import Json, parse_size, user_path, whole
+from .options import Json, parse_path, parse_size, whole
 from .outlet import Outlet, OutletHandler
 from .terminal import Line, json_line, render
 
@@ -49,7 +49,7 @@ def _port(flag: str, text: str) -> Any:
 
 
 def _path(flag: str, metavar: str, text: str) -> Any:
-    return Option(flag, metavar=metavar, parser=user_path, help=text)
+    return Option(flag, metavar=metavar, parser=parse_path, help=text)
 
 
 async def serve(

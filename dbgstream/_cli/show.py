@@ -133,9 +133,11 @@ def _choose(source: "Source", candidates: Sequence[Name], step: range | None) ->
             for e in source.events(**key, values=False, reverse=back, limit=1)
         ]
         if ends:
-            raise NotFound(
-                f"{name!r} has no such step; its steps are {describe.span(ends[0], ends[-1])}"
-            )
+            first, last = ends[0], ends[-1]
+            known = f"its steps are {describe.span(first, last)}"
+            if first > last:  # the job has gone back to a checkpoint
+                known = f"it came first at step {first} and last at step {last}"
+            raise NotFound(f"{name!r} has no such step; {known}")
     error = NotFound(f"{name!r} is offered, but nothing of it is kept")
     error.add_note(_how_to_open(name))
     raise error

@@ -23,8 +23,8 @@ from .options import (
     Steps,
     Token,
     Url,
+    parse_path,
     parse_size,
-    user_path,
     whole,
 )
 from .sources import open_source
@@ -35,7 +35,7 @@ def export(
     output: Annotated[
         Path,
         Argument(
-            metavar="OUTPUT", parser=user_path, help="The file to write; for tfdbg, a directory."
+            metavar="OUTPUT", parser=parse_path, help="The file to write; for tfdbg, a directory."
         ),
     ],
     pattern: Pattern = "*",
@@ -109,13 +109,16 @@ def import_(
     paths: Annotated[
         list[Path],
         Argument(
-            metavar="PATH", parser=user_path, help="tfdbg dump directories, .npy or .npz files."
+            metavar="PATH", parser=parse_path, help="tfdbg dump directories, .npy or .npz files."
         ),
     ],
     record: Annotated[
         Path,
         Option(
-            "--record", metavar="DIR", parser=user_path, help="The recording to add to, or to make."
+            "--record",
+            metavar="DIR",
+            parser=parse_path,
+            help="The recording to add to, or to make.",
         ),
     ],
     run: Annotated[

@@ -88,7 +88,7 @@ async def unwatch(
             [r for r in rules if not r.attached] if every_rule else _pick(rules, which, rule_id)
         )
         for rule in chosen:
-            await client.unwatch(rule.id)
+            await client.unwatch(rule)
     if as_json:
         print_json(chosen)
         return

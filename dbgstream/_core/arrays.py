@@ -5,7 +5,7 @@ one 8-byte length per element, then the elements joined.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -13,23 +13,26 @@ import numpy as np
 
 from . import dtypes, limits
 from .dtypes import Array
-from .errors import InvalidArgument, LimitExceeded, ProtocolError, Unsupported
+from .errors import LimitExceeded, ProtocolError, Unsupported
 
 Bytes = bytes | bytearray | memoryview
 Shape = tuple[int, ...]
+
+_PIECE = 1 << 18
+_FLAT_RANK = 32  # NumPy's `flat` fails above it
 
 
 def normalize(value: Any) -> tuple[str, Array]:
     """The dtype name, and `value` as an array of that dtype's storage. May be a view."""
     try:
         array = np.asarray(value)
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RuntimeError) as error:
         raise Unsupported(f"a {type(value).__name__} is not a tensor: {error}") from None
     name = dtypes.name_of(array.dtype)
     if name == "string":
         # From `value` again: NumPy's fixed-width text drops trailing zero bytes.
         items = np.asarray(value, dtype=object)
-        return name, strings([_as_bytes(item) for item in items.flat], items.shape)
+        return name, strings([_as_bytes(item) for item in items.ravel()], items.shape)
     if array.dtype.names:
         array = array[name]
     return name, array.astype(dtypes.BY_NAME[name].numpy, copy=False)
@@ -52,7 +55,7 @@ def strings(items: Sequence[bytes], shape: Shape) -> Array:
 
 def stored_size(array: Array) -> int:
     if array.dtype == object:
-        return 8 * array.size + sum(map(len, array.flat))
+        return 8 * array.size + sum(map(len, array.ravel()))
     return array.nbytes
 
 
@@ -60,8 +63,8 @@ def to_bytes(array: Array) -> bytes:
     """A copy of a normalized array's stored bytes."""
     if array.dtype != object:
         return array.tobytes()
-    lengths = np.fromiter(map(len, array.flat), "<u8", array.size)
-    return b"".join([lengths.tobytes(), *array.flat])
+    lengths = np.fromiter(map(len, array.ravel()), "<u8", array.size)
+    return b"".join([lengths.tobytes(), *array.ravel()])
 
 
 def byte_view(array: Array) -> memoryview:
@@ -116,19 +119,12 @@ def _split_strings(count: int, shape: Shape, data: memoryview) -> list[bytes]:
     raise ProtocolError(f"length {len(data)} disagrees with shape {shape} and its string lengths")
 
 
-def replacement(value: Any, dtype: str, shape: Shape) -> Array:
-    """`value` as an edit of a tensor. Only plain Python numbers and lists are converted."""
-    storage = dtypes.named(dtype).numpy
-    found, array = normalize(value)
-    if array.shape != shape:
-        raise InvalidArgument(f"the new value has shape {array.shape}; the tensor has {shape}")
-    if array.dtype == storage:
-        return array
-    if not hasattr(value, "dtype") and storage is not None and "string" not in (found, dtype):
-        with np.errstate(all="ignore"):
-            rounds = array.dtype.kind == "f" and "float" in dtype
-            if array.dtype.kind != "c" or storage.kind == "c":
-                converted = array.astype(storage)
-                if rounds or storage.kind == "c" or np.array_equal(converted, array):
-                    return converted
-    raise InvalidArgument(f"the new value has dtype {found}; the tensor has {dtype}")
+def pieces(array: Array) -> Iterator[tuple[int, Array]]:
+    """Offsets in C order, and the numbers there: views, if the array is in that order."""
+    if array.dtype == object:
+        return
+    flat = (
+        array.flat if array.ndim <= _FLAT_RANK and not array.flags.c_contiguous else array.ravel()
+    )
+    for start in range(0, array.size, _PIECE):
+        yield start, flat[start : start + _PIECE]

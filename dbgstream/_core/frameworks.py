@@ -52,13 +52,15 @@ def to_array(value: Any) -> tuple[str, Array]:
 
 def restore(original: Any, edited: Array) -> Any:
     """An edited value as the type of `original`, on its device."""
+    if edited.dtype == object:
+        edited = _as_text(original, edited)
     if isinstance(original, np.ndarray):
-        return edited.astype(object if edited.dtype == object else original.dtype)
+        # A kind has no width, so longer text fits.
+        kind = original.dtype.kind
+        return edited.astype(kind if kind in "SU" else original.dtype)
     if isinstance(original, np.generic):
         return edited[()]
-    if isinstance(original, str):
-        return edited.item().decode(errors="replace")
-    if isinstance(original, bool | int | float | complex | bytes | list):
+    if isinstance(original, bool | int | float | complex | str | bytes | list):
         return edited.tolist()
     if _is(original, "torch", "Tensor"):
         # Autograd sees only the clone, so the edit's gradient goes to the original unchanged.
@@ -68,6 +70,13 @@ def restore(original: Any, edited: Array) -> Any:
     if _is(original, "jax", "Array"):
         return sys.modules["jax"].device_put(edited.copy(), original.sharding)
     return edited.copy()
+
+
+def _as_text(original: Any, edited: Array) -> Array:
+    """Strings travel as bytes. Those that were `str` become that again."""
+    pairs = zip(np.asarray(original, object).ravel(), edited.ravel(), strict=True)
+    items = [new.decode(errors="replace") if isinstance(old, str) else new for old, new in pairs]
+    return np.array(items, object).reshape(edited.shape)
 
 
 def local_shard(tensor: Any) -> Any:

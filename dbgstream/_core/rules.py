@@ -99,6 +99,9 @@ class Gate:
     def may_fire(self, step: int) -> bool:
         return any(step % trigger.every == 0 for trigger in self.triggers)
 
+    def may_break(self, step: int) -> bool:
+        return any(t.strength == BREAK and step % t.every == 0 for t in self.triggers)
+
     def decide(self, step: int, stats: Callable[[], Stats | None]) -> int:
         """The strongest mode that fires. Calls `stats` only if a condition needs it."""
         return next((t.strength for t in self.triggers if t.fires(step, stats)), CLOSED)

@@ -135,8 +135,9 @@ class Client(Control):
         answer = await self._call("Watch", [[bytes(native.rule_message(rule))]])
         return native.convert(parse(v1.Rule, answer), ActiveRule)
 
-    async def _unwatch(self, number: int) -> None:
-        await self._call("Unwatch", [[bytes(v1.RuleId(number))]])
+    async def _unwatch(self, number: int, expected: ActiveRule | None) -> None:
+        request = v1.RuleId(number, native.rule_message(expected) if expected else None)
+        await self._call("Unwatch", [[bytes(request)]])
 
     async def _items(self, method: str, query: Query) -> AsyncIterator[Any]:
         # A connection of its own: an abandoned iterator must not use up the shared window.

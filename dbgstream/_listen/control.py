@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
 from .._core import limits
-from .._core.errors import InvalidArgument
+from .._core.errors import Closed, InvalidArgument
 from .._core.events import Name, Note, RunInfo, TensorEvent, check_choice, check_index, check_text
 from .._core.patterns import check_pattern
 from .._core.rules import ActiveRule, Mode, Rule
@@ -49,8 +49,12 @@ class _Block(AbstractAsyncContextManager[T]):
 
     def __init__(self, method: str, manager: AbstractAsyncContextManager[T]) -> None:
         self._method, self._manager = method, manager
+        self._is_used = False
 
     async def __aenter__(self) -> T:
+        if self._is_used:
+            raise Closed(f"this can be entered only once: call {self._method}() again")
+        self._is_used = True
         return await self._manager.__aenter__()
 
     async def __aexit__(self, *exception: Any) -> bool | None:
@@ -75,15 +79,20 @@ class Control(ABC):
         run: str | None = None,
         rank: int | None = None,
     ) -> ActiveRule:
-        """Opens gates until `unwatch`. Returns once connected jobs have confirmed, or after 2 s."""
+        """Opens gates until `unwatch`. Returns once connected jobs have confirmed, or after 2 s.
+
+        Cancelling it before the listener has answered removes the rule again.
+        """
         return await self._watch(Rule(pattern, mode, when, every, slot, op, run, rank))
 
     async def unwatch(self, rule: ActiveRule | int) -> None:
         """Removes a rule, and ends the pauses that only it holds."""
-        if isinstance(rule, Rule) and not isinstance(rule, ActiveRule):
+        if isinstance(rule, ActiveRule):
+            await self._unwatch(rule.id, rule)
+        elif isinstance(rule, Rule):
             raise InvalidArgument("unwatch takes what watch returned, or a rule of status().rules")
-        number = rule.id if isinstance(rule, ActiveRule) else check_index("a rule id", rule, 0, 63)
-        await self._unwatch(number)
+        else:
+            await self._unwatch(check_index("a rule id", rule, 0, 63), None)
 
     def subscribe(
         self,
@@ -168,7 +177,7 @@ class Control(ABC):
     async def _watch(self, rule: Rule) -> ActiveRule: ...
 
     @abstractmethod
-    async def _unwatch(self, number: int) -> None: ...
+    async def _unwatch(self, number: int, expected: ActiveRule | None) -> None: ...
 
     @abstractmethod
     def _subscribe(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from .._core import limits
 from .._core.errors import PauseEnded, ProtocolError
 from .._core.events import TensorEvent
-from .._core.rules import Rule, rule_fields
+from .._core.rules import ActiveRule, Rule, rule_fields
 from .._wire import native, proto
 from .._wire.batch import Encoder, Message, encode_dropped, encode_names
 from .._wire.entries import to_entry
@@ -65,10 +65,16 @@ class ControlService:
 
     async def _watch(self, stream: Stream) -> None:
         rule = Rule(**rule_fields(await _request(stream, v1.Rule)))
-        await stream.send(bytes(native.rule_message(await self._listener._watch(rule))))
+
+        async def add() -> None:
+            await stream.send(bytes(native.rule_message(await self._listener._watch(rule))))
+
+        await race(add, partial(stream.changed.until, lambda: stream.lost))
 
     async def _unwatch(self, stream: Stream) -> None:
-        await self._listener.unwatch((await _request(stream, v1.RuleId)).id)
+        request = await _request(stream, v1.RuleId)
+        expected = native.convert(request.expected, ActiveRule) if request.expected else None
+        await self._listener._unwatch(request.id, expected)
         await stream.send()
 
     async def _status(self, stream: Stream) -> None:

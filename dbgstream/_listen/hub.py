@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
+from .._core.errors import NotFound
 from .._core.rules import ActiveRule, Rule
 from .intake import Intake
 from .jobs import Jobs
@@ -22,9 +23,16 @@ class Hub:
 
     async def watch(self, rule: Rule) -> ActiveRule:
         active = self.rulebook.add(rule)
-        return replace(active, unconfirmed=await self.rulebook.confirm(active))
+        try:
+            return replace(active, unconfirmed=await self.rulebook.confirm(active))
+        except BaseException:  # the caller would never learn of the rule
+            self._remove_if_present(active)
+            raise
 
-    async def unwatch(self, number: int) -> None:
+    async def unwatch(self, number: int, expected: ActiveRule | None) -> None:
+        found = self.rulebook.rules.get(number)
+        if found and expected and found != replace(expected, unconfirmed=()):
+            raise NotFound(f"rule {number} is another one now: the listener has restarted")
         await self.rulebook.confirm(self._remove(number))
 
     def _remove(self, number: int) -> ActiveRule:
@@ -32,13 +40,16 @@ class Hub:
         self.holds.drop_rule(number)
         return rule
 
+    def _remove_if_present(self, rule: ActiveRule) -> None:
+        if rule.id in self.rulebook.rules:
+            self._remove(rule.id)
+
     @asynccontextmanager
     async def _in_force(self, rule: ActiveRule) -> AsyncIterator[ActiveRule]:
         try:
             yield replace(rule, unconfirmed=await self.rulebook.confirm(rule))
         finally:
-            if rule.id in self.rulebook.rules:
-                self._remove(rule.id)
+            self._remove_if_present(rule)
         await self.rulebook.confirm(rule)
 
     @asynccontextmanager

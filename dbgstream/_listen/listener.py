@@ -15,6 +15,7 @@ import anyio
 from .._core import limits
 from .._core.errors import Closed, InvalidArgument, Unsupported
 from .._core.events import Name, Note, RunInfo, TensorEvent, check_index, check_seconds, check_text
+from .._core.paths import user_path
 from .._core.patterns import matcher
 from .._core.rules import ActiveRule, Rule
 from .._core.status import Status
@@ -68,7 +69,7 @@ class Listener(Control):
         # With port 0, the two addresses of `localhost` would get two ports.
         self._host = "127.0.0.1" if host.lower() == "localhost" else host
         self._port = None if port is None else check_index("port", port, 0, 16)
-        self._socket = None if socket is None else _user_path(socket)
+        self._socket = None if socket is None else user_path(socket).absolute()
         if port is None and socket is None:
             raise InvalidArgument("a listener needs a port or a socket")
         self._is_exposed = port is not None and not is_loopback(self._host)
@@ -76,7 +77,7 @@ class Listener(Control):
         if self._is_exposed and token is None:
             raise InvalidArgument(f"refusing to listen on {host}, beyond loopback, without a token")
         self._token = new_token() if token is None else check_token(token)
-        self._record = None if record is None else _user_path(record)
+        self._record = None if record is None else user_path(record).absolute()
         if history is True:
             raise InvalidArgument("history must be a number of bytes, such as 1 << 30, not True")
         self._history = check_index("history", history, 0, 63)
@@ -84,7 +85,7 @@ class Listener(Control):
         self._ssl, self._allow_tensorflow = ssl, allow_tensorflow
         self._shared_memory = shared_memory
         self._hub = Hub(break_timeout)
-        for rule in rules:
+        for rule in rules if isinstance(rules, Iterable) else [rules]:
             if not isinstance(rule, Rule):
                 raise InvalidArgument(f"rules must be Rule objects, not {type(rule).__name__}")
             self._hub.rulebook.add(rule)
@@ -214,8 +215,8 @@ class Listener(Control):
     async def _watch(self, rule: Rule) -> ActiveRule:
         return await self._live().watch(rule)
 
-    async def _unwatch(self, number: int) -> None:
-        await self._live().unwatch(number)
+    async def _unwatch(self, number: int, expected: ActiveRule | None) -> None:
+        await self._live().unwatch(number, expected)
 
     def _subscribe(
         self, wanted: Rule, opens_gates: bool, max_bytes: int, on_full: OnFull
@@ -267,10 +268,6 @@ class Listener(Control):
 
     async def runs(self) -> list[RunInfo]:
         return await self._readers.run(self._past().runs)
-
-
-def _user_path(path: str | os.PathLike[str]) -> Path:
-    return Path(path).expanduser().absolute()
 
 
 def _next_page(events: Iterator[TensorEvent]) -> list[TensorEvent]:

@@ -184,7 +184,13 @@ class NativeService:
             event = reader.add(part.batch)
         with self._hub.holds.hold(job, event, part.rules, stream.changed) as hold:
             await stream.changed.until(lambda: hold.ended or stream.lost, self._hub.break_timeout)
-        if hold.edit:
-            for message in native.wrap_tensor(hold.edit, 1):
+        try:
+            for message in native.wrap_tensor(hold.edit, 1) if hold.edit else ():
                 await stream.send(*message)
-        await stream.send(bytes(v1.Release(done=True, step=hold.step)))
+            await stream.send(bytes(v1.Release(done=True, step=hold.step)))
+            # The job half-closes when it has the edit, and resets the call if it gave up first.
+            hold.taken.set_result(hold.edit is not None and await stream.receive() is None)
+        except Unavailable:
+            if stream.lost:
+                hold.taken.set_result(False)
+            raise

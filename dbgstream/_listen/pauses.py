@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
-from .._core import arrays, frameworks
+from .._core import arrays, edits, frameworks
 from .._core.dtypes import Array
 from .._core.errors import Error, PauseEnded, Unsupported
 from .._core.events import TensorEvent
@@ -25,6 +25,8 @@ from .subscriptions import selector
 log = logging.getLogger("dbgstream")
 
 Release = Callable[[Entry | None, bool], Awaitable[None]]
+# A job that is frozen takes its edit when it wakes, which a resume cannot wait for.
+_TAKING_SECONDS = 2.0
 
 
 class Pause:
@@ -61,7 +63,7 @@ class Pause:
             reason = f"it has no value ({event.missing})" if event.missing else "it came over tfdbg"
             raise Unsupported(f"{event.name!r} cannot be edited: {reason}")
         given: Array = frameworks.to_array(value)[1] if hasattr(value, "dtype") else value
-        data = arrays.to_bytes(arrays.replacement(given, event.dtype, event.shape))
+        data = arrays.to_bytes(edits.replacement(given, event.dtype, event.shape))
         return Header(event.name, dtype=event.dtype, shape=event.shape), 0, 0, -1, 0.0, data
 
     def __repr__(self) -> str:
@@ -119,6 +121,8 @@ class Hold:
     ended: bool = False
     edit: Entry | None = None
     step: bool = False
+    # Whether the job took the edit, once that is known.
+    taken: "asyncio.Future[bool]" = field(default_factory=asyncio.Future)
     on_end: list[Callable[[], object]] = field(default_factory=list)
 
     def status(self) -> PauseStatus:
@@ -179,6 +183,10 @@ class Holds:
             hold.job.stepping_rule = rule or max(hold.rules)
         hold.edit, hold.step = edit, step
         self._end(hold)
+        if edit:
+            await asyncio.wait([hold.taken], timeout=_TAKING_SECONDS)
+            if hold.taken.done() and not hold.taken.result():
+                raise PauseEnded(f"the job had left {hold.event.name!r}, and did not get the edit")
 
     def _end(self, hold: Hold) -> None:
         hold.ended = True

@@ -27,7 +27,7 @@ from .switchboard import Key, Switchboard
 
 OnLoop = Callable[[Coroutine[Any, Any, Any]], Awaitable[Any]]
 _NOT_OPEN = "the publisher is not open: use it in `async with`, or use connect_sync()"
-_EDIT = Header("edit", form=NOTE)
+_EDIT, _NOTICE = Header("edit", form=NOTE), Header("notice", form=NOTE)
 
 
 class Call(NamedTuple):
@@ -151,6 +151,7 @@ class Emitter:
             if not call.gated:
                 sample.array()  # a bad value is refused before any wait
         failure: Error | None = None
+        may_be_edited = False
         # First the URLs that need no wait, so that a dead or paused one holds up no other.
         for may_wait in (False, True):
             later = []
@@ -162,6 +163,9 @@ class Emitter:
                             continue
                         await self.on_loop(link.ready())
                     gate = self._board.key(call.name, call.slot, call.op).gates[index]
+                    if may_be_edited and not may_wait and gate.may_break(stamp.step):
+                        later.append((index, link))  # its condition is about the edited value
+                        continue
                     result = await self._deliver(link, gate, key, sample, stamp, may_wait)
                 except Error as error:
                     if strict:
@@ -171,6 +175,7 @@ class Emitter:
                 else:
                     if result is None:
                         later.append((index, link))
+                        may_be_edited |= gate.may_break(stamp.step)
                     else:
                         sample = result
             links = sorted(later, key=lambda pair: not pair[1].connected)
@@ -186,6 +191,8 @@ class Emitter:
         if stamp.flags & UNGATED:
             strength = max(strength, VALUES)
         if strength == CLOSED:
+            if sample.problem and gate.may_fire(stamp.step):
+                self._tell_untestable(link, key, sample.problem)
             return sample
         if strength == BREAK and not may_wait:
             return None
@@ -211,6 +218,13 @@ class Emitter:
         where = {"name": header.name, "slot": header.slot, "op": header.op}
         link.outbox.put_note(_EDIT, stamp.step, pack_note(where))
         return edited
+
+    def _tell_untestable(self, link: Link, key: Key, problem: str) -> None:
+        text = (
+            f"no condition can fire on slot {key.name.slot} of {key.name.name!r:.200} ({problem})"
+        )
+        if self._board.warn(f"{link.address.url}: {text}"):
+            link.outbox.put_note(_NOTICE, self._board.step, pack_note({"text": text}))
 
     def _enqueue(
         self, link: Link, key: Key, sample: Sample, header: Header, size: int, stamp: _Stamp

@@ -208,12 +208,12 @@ class NativeSession(Session):
         fired = bytes(v1.Hold(rules=rules))
         for message in native.wrap_tensor(entry, 1):
             await stream.send(*message, fired)
-        stream.end()
         reader, edit = native.TensorReader(), None
         while not (release := await native.receive(stream, v1.Release)).done:
             edit = reader.add(release.batch)
         if edit and (edit.value is None or (edit.dtype, edit.shape) != entry[0][4:6]):
             raise ProtocolError("the listener sent an edit of another dtype or shape")
+        stream.end()  # says that the edit was taken
         if release.step:
             self._set_stepping(True)
         self._link.hurry()

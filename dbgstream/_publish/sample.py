@@ -17,25 +17,25 @@ from .._wire.ring import SMALLEST, Ring, Slot
 
 
 class Sample:
-    __slots__ = ("_array", "_bytes", "_dtype", "_problem", "_stats", "_strict", "value")
+    __slots__ = ("_array", "_bytes", "_dtype", "_stats", "_strict", "problem", "value")
 
     def __init__(self, value: Any, strict: bool) -> None:
         self.value, self._strict = value, strict
         self._array: Array | None = None
         self._stats: Stats | None = None
         self._bytes: Bytes | None = None
-        self._dtype = self._problem = ""
+        self._dtype = self.problem = ""
 
     def array(self) -> Array | None:
         """None for a value that cannot travel, unless the call is strict."""
-        if self._array is None and not self._problem:
+        if self._array is None and not self.problem:
             try:
                 self._dtype, self._array = frameworks.to_array(self.value)
             except Unsupported as error:
                 if self._strict:
                     raise
                 text = f"{UNSUPPORTED}: {error}"[: limits.NAME_BYTES // 4]
-                self._problem = text.encode(errors="replace").decode()
+                self.problem = text.encode(errors="replace").decode()
         return self._array
 
     def stats(self) -> Stats | None:
@@ -49,7 +49,7 @@ class Sample:
         if array is None:
             dtype, shape = frameworks.describe(self.value)
             arrays.check_shape(shape or ())
-            return Header(*key, dtype[:200], shape or (), entries.NOTHING, self._problem), 0
+            return Header(*key, dtype[:200], shape or (), entries.NOTHING, self.problem), 0
         if not array.size:
             arrays.check_shape(array.shape)
         if strength == STATS:

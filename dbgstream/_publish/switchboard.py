@@ -126,11 +126,13 @@ class Switchboard:
                 self.standing[about] = header, data
             return True
 
-    def warn(self, text: str) -> None:
-        """Once: a tap may be called millions of times."""
-        if text not in self._warned and len(self._warned) < _MOST_WARNINGS:
-            self._warned.add(text)
-            log.warning("dbgstream: %s", text)
+    def warn(self, text: str) -> bool:
+        """Once, since a tap may be called millions of times. True if this was that time."""
+        if text in self._warned or len(self._warned) >= _MOST_WARNINGS:
+            return False
+        self._warned.add(text)
+        log.warning("dbgstream: %s", text)
+        return True
 
     def all_keys(self) -> Iterable[Key]:
         with self.lock:

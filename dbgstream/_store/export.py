@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from .._core.errors import InvalidArgument, NotFound, Unsupported
+from .._core.paths import StrPath
 from .export_job import ExportJob
 from .export_tables import write_csv, write_parquet
 from .export_values import write_npz, write_safetensors, write_tfdbg
-from .files import StrPath, private, user_path
+from .files import private, real_path
 from .index import failing_as
 
 _WRITERS: dict[str, Callable[[ExportJob, Path], None]] = {
@@ -58,7 +59,7 @@ def export(
     One value is in memory at a time. `path` appears whole or not at all. `progress` is called
     with the number of events done so far.
     """
-    target = user_path(path)
+    target = real_path(path)
     format = format or Path(path).suffix.lower().removeprefix(".")
     if format not in _WRITERS:
         problem = f"unknown format {format!r}" if format else f"{target.name} has no suffix"

@@ -19,7 +19,7 @@ from .._core.arrays import byte_view
 from .._core.dtypes import Array
 from .._core.errors import LimitExceeded, Unsupported
 from .._core.events import IDENTITY, OPAQUE, UNINITIALIZED, Note, TensorEvent
-from .._wire import dump
+from .._wire import dump, tfdbg
 from .export_job import ExportJob
 from .npy import storable
 from .selection import step_range
@@ -149,6 +149,9 @@ def write_tfdbg(job: ExportJob, path: Path) -> None:
             continue
         if event.dtype and not dtypes.named(event.dtype).code:
             job.left_out[f"tfdbg has no dtype {event.dtype}"] += 1
+            continue
+        if not tfdbg.can_name(event):
+            job.left_out["tfdbg cannot hold its op or slot"] += 1
             continue
         origin = event.run, event.rank
         if origin not in writers:

@@ -9,16 +9,15 @@ from typing import BinaryIO
 
 from .._core.arrays import Bytes
 from .._core.limits import MIB
-
-StrPath = str | os.PathLike[str]
+from .._core.paths import StrPath, user_path
 
 # macOS has no fdatasync.
 sync_data = getattr(os, "fdatasync", os.fsync)
 _STRIDE_BYTES = 2 * MIB
 
 
-def user_path(path: StrPath) -> Path:
-    return Path(os.path.realpath(os.path.expanduser(path)))
+def real_path(path: StrPath) -> Path:
+    return Path(os.path.realpath(user_path(path)))
 
 
 def private(path: str, flags: int) -> int:

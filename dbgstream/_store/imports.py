@@ -18,10 +18,11 @@ from .._core.dtypes import Array
 from .._core.errors import Error, InvalidArgument, NotFound, Unsupported
 from .._core.events import IDENTITY, Item, Name, Note, TensorEvent, check_index, check_text
 from .._core.limits import MIB
+from .._core.paths import StrPath
 from .._wire.dump import read_dump
 from .._wire.tfdbg import text_field, whole_number
 from .export import listed
-from .files import StrPath, user_path
+from .files import real_path
 from .index import failing_as
 from .npy import read_npy, read_npy_stream, storable
 from .recorder import Recorder
@@ -59,12 +60,12 @@ def import_files(
     """
     if not paths:
         raise InvalidArgument("there is nothing to import: name at least one path")
-    sources = [user_path(path) for path in paths]
+    sources = [real_path(path) for path in paths]
     run = _stem(sources[0], paths[0]) if run is None else run
     check_text("run", run)
     filing = _Filing(run, check_index("rank", rank), step)
     left_out: Counter[str] = Counter()
-    with failing_as("import into", user_path(directory)):
+    with failing_as("import into", real_path(directory)):
         streams = [_open(*pair, left_out) for pair in zip(sources, paths, strict=True)]
         batches = _batched(map(filing.relabelled, chain.from_iterable(streams)))
         first = next(batches, None)

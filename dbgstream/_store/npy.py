@@ -10,15 +10,16 @@ from numpy.lib import format as npy_format
 from .._core import arrays
 from .._core.dtypes import Array
 from .._core.errors import Error, InvalidArgument, Unsupported
-from .files import StrPath, user_path
+from .._core.paths import StrPath
+from .files import real_path
 
 
 def storable(array: Array) -> Array:
     """The same values in a dtype that NumPy has without ml_dtypes."""
     if array.dtype == object:
-        if any(item.endswith(b"\0") for item in array.flat):
+        if any(item.endswith(b"\0") for item in array.ravel()):
             raise Unsupported("NumPy's files cannot hold strings that end in a zero byte")
-        arrays.check_size(array.size * max(map(len, array.flat), default=0))
+        arrays.check_size(array.size * max(map(len, array.ravel()), default=0))
         return array.astype(np.bytes_)
     if array.dtype.type.__module__ != "ml_dtypes":
         return array
@@ -28,7 +29,7 @@ def storable(array: Array) -> Array:
 
 def read_npy(path: StrPath) -> Array:
     """The file's array, normalized. It is mapped, so its size costs no memory."""
-    found = user_path(path)
+    found = real_path(path)
     with _reading(f"{found}: "):
         return _checked(np.asarray(npy_format.open_memmap(found, "r")))
 

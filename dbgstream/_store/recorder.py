@@ -16,12 +16,13 @@ from .._core.arrays import Bytes, byte_view, to_bytes
 from .._core.dtypes import Array
 from .._core.errors import RecordingError
 from .._core.events import STATS_ONLY, Item, Name, Note, TensorEvent
+from .._core.paths import StrPath
 from . import blocks, index, segments
 from .batch_stats import SMALL_BYTES, fill_pending, fill_stats
 from .blocks import EVIDENCE, NONFINITE, ORDINARY, RECORD, Block, Layout, Row
 from .catalog import Catalog
 from .eviction import Budget, Evictor, check_cap, settle_cap
-from .files import StrPath, private, user_path
+from .files import private, real_path
 from .index import failing_as, scalar, transaction
 
 _LOCK_NAME = "writer.lock"
@@ -40,7 +41,7 @@ class Recorder:
     def __init__(
         self, directory: StrPath, max_bytes: int | None = None, durable: bool = True
     ) -> None:
-        self.directory = user_path(directory)
+        self.directory = real_path(directory)
         check_cap(max_bytes)
         self._closed = False
         self._untidy = False

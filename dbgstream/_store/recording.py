@@ -10,8 +10,9 @@ from typing import Self
 
 from .._core.errors import Closed, InvalidArgument
 from .._core.events import Name, Note, RunInfo, TensorEvent, check_index, check_text
+from .._core.paths import StrPath
 from . import reader
-from .files import StrPath, user_path
+from .files import real_path
 from .selection import Selection, step_range
 
 _by_time = attrgetter("wall_time")
@@ -27,7 +28,7 @@ class Recording:
     def __init__(self, *directories: StrPath) -> None:
         if not directories:
             raise InvalidArgument("a Recording needs at least one directory")
-        self._directories = tuple(dict.fromkeys(map(user_path, directories)))
+        self._directories = tuple(dict.fromkeys(map(real_path, directories)))
         self._closed = False
         for directory in self._directories:
             with reader.connected(directory):

@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from .._analysis import values
-from .._core import arrays
+from .._core import arrays, edits
 from .._core.dtypes import Array
 from .._core.errors import InvalidArgument, Unsupported
 from .._core.events import TensorEvent
@@ -100,8 +100,8 @@ class Control:
 
 
 def _read(file: bytearray, event: TensorEvent) -> Array:
-    array = values.convert(read_npy_stream(io.BytesIO(file)), event.dtype)
-    return arrays.replacement(array, event.dtype, event.shape)
+    array = edits.convert(read_npy_stream(io.BytesIO(file)), event.dtype)
+    return edits.replacement(array, event.dtype, event.shape)
 
 
 def _edit(event: TensorEvent, where: str, text: str) -> Array:
@@ -113,5 +113,5 @@ def _edit(event: TensorEvent, where: str, text: str) -> Array:
         return values.replace_nonfinite(event.value, constant)
     edited = event.value.copy()
     part = values.take(edited, values.parse_index(where))
-    part[...] = arrays.replacement(constant, event.dtype, part.shape if constant.ndim else ())
+    part[...] = edits.replacement(constant, event.dtype, part.shape if constant.ndim else ())
     return edited

@@ -83,6 +83,8 @@ class Query:
     def steps(self) -> range | None:
         first, last = self.step("first_step"), self.step("last_step")
         if first is None and last is None:
+            first = last = self.step()
+        if first is None and last is None:
             return None
         if first is None or last is None or first > last:
             raise InvalidArgument("give first_step and last_step together, and in that order")

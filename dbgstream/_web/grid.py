@@ -81,7 +81,7 @@ def edges(size: int, most: int) -> Array:
 def _as_real(array: Array) -> Array:
     """Real numbers that NumPy compares quickly: magnitudes of complex, lengths of strings."""
     if array.dtype == object:
-        return np.fromiter(map(len, array.flat), np.int64).reshape(array.shape)
+        return np.fromiter(map(len, array.ravel()), np.int64).reshape(array.shape)
     if array.dtype.kind == "c":
         return np.where(np.isnan(array), np.nan, np.abs(array.astype(np.complex128)))
     if array.dtype.kind in "iu" or array.dtype == np.float64:

@@ -58,13 +58,20 @@ def _nested(number: int, parts: Message) -> Message:
     return [proto.head(number, sum(map(len, parts))), *parts]
 
 
+def can_name(event: TensorEvent) -> bool:
+    """False if its key would not be read back: the op has a colon, or the slot is huge."""
+    return split_key(event.key) == (event.name, event.slot, event.op)
+
+
 def check_sendable(event: TensorEvent, chunked: bool = True) -> None:
     if event.value is None and event.missing not in (UNINITIALIZED, OPAQUE):
         raise Unsupported(f"tfdbg cannot carry {event.key}, which has no value: {event.missing}")
+    if not can_name(event):
+        raise Unsupported(f"tfdbg cannot carry {event.key}: a colon in its op, or a huge slot")
     if event.dtype and not dtypes.named(event.dtype).code:
         raise Unsupported(f"tfdbg has no dtype {event.dtype}, which {event.key} has")
     if chunked and event.dtype == "string" and event.value is not None:
-        for index, item in enumerate(event.value.flat):
+        for index, item in enumerate(event.value.ravel()):
             if len(item) > CHUNK_BYTES:
                 raise LimitExceeded(
                     f"string value at index {index} from debug node {event.key} "
@@ -83,7 +90,7 @@ def _contents(event: TensorEvent, limit: int) -> list[Message]:
         return [_nested(4, [data[start : start + limit]]) for start in range(0, len(data), limit)]
     chunks: list[Message] = [[]]
     size = 0
-    for item in event.value.flat:
+    for item in event.value.ravel():
         encoded = proto.blob(8, item)
         if chunks[-1] and size + len(encoded) > limit:
             chunks.append([])

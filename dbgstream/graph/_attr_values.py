@@ -47,7 +47,7 @@ def _read_tensor(tensor: tf.TensorProto) -> Array:
 def _write_tensor(array: Array) -> tf.TensorProto:
     tensor = tf.TensorProto(dtype_code(dtypes.name_of(array.dtype)), _write_shape(array.shape))
     if array.dtype == object:
-        tensor.string_val = list(array.flat)
+        tensor.string_val = list(array.ravel())
     else:
         tensor.tensor_content = array.tobytes()
     return tensor

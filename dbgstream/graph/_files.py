@@ -13,6 +13,7 @@ from .._core.errors import (
     ProtocolError,
     Unsupported,
 )
+from .._core.paths import user_path
 from ._graph import Graph
 from ._graphdef_reader import read_graph
 from ._graphdef_writer import write_graph
@@ -26,7 +27,7 @@ _OTHER_FORMATS = {
 
 
 def load(graph: Graph, location: str | os.PathLike[str]) -> Graph:
-    path = Path(location).expanduser()
+    path = user_path(location)
     for ending, what in _OTHER_FORMATS.items():
         if path.name.endswith(ending) or (path / ending).exists():
             raise Unsupported(f"{path} is {what}")
@@ -59,7 +60,7 @@ def _read_onnx(graph: Graph, path: Path) -> None:
 
 def save(graph: Graph, location: str | os.PathLike[str]) -> None:
     """A failure leaves an earlier file as it was."""
-    path = Path(location).expanduser()
+    path = user_path(location)
     if path.suffix.lower() in (".onnx", ".pbtxt"):
         raise Unsupported(f"cannot write {path}: the one format is a binary GraphDef (.pb)")
     try:

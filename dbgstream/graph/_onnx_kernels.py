@@ -246,7 +246,7 @@ def _to_runtime(value: Any) -> Any:
         return value
     array = np.asarray(value)
     if array.dtype == object:
-        texts = [item.decode() if isinstance(item, bytes) else item for item in array.flat]
+        texts = [item.decode() if isinstance(item, bytes) else item for item in array.ravel()]
         return np.array(texts, object).reshape(array.shape)
     if _is_native(array):
         return array

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis.extra import numpy as hnp
 
 from dbgstream._analysis import values
+from dbgstream._core import edits
 from dbgstream._core.errors import InvalidArgument, OutOfRange
 from dbgstream._core.stats import summarize
 
@@ -117,7 +118,7 @@ def test_large_values_are_converted_and_mended_without_large_temporaries():
     wide[-1, -1] = np.nan
     tracemalloc.start()
     try:
-        narrow = values.convert(wide, "float32")
+        narrow = edits.convert(wide, "float32")
         mended = values.replace_nonfinite(narrow.T, np.float32(2))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
@@ -126,4 +127,11 @@ def test_large_values_are_converted_and_mended_without_large_temporaries():
     assert peak < 2.1 * narrow.nbytes
     wide[-1, -2] = 1e99
     with pytest.raises(InvalidArgument, match=r"float32 cannot hold 1e\+99"):
-        values.convert(wide, "float32")
+        edits.convert(wide, "float32")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "numbers"), [("uint64", [2**63 + 1, 1]), ("int64", [2**53 + 1, 1.0])]
+)
+def test_large_integers_of_a_list_stay_exact(dtype, numbers):
+    assert values.parse_constant(str(numbers), dtype).tolist() == numbers

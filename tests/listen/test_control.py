@@ -6,7 +6,7 @@ import pytest
 
 import dbgstream
 from dbgstream import Client, Listener, Name, Publisher, connect_sync
-from tests.support import eventually
+from tests.support import eventually, soon
 
 
 async def test_status_shows_jobs_and_rules(control, listener):
@@ -117,3 +117,34 @@ async def test_many_rules_reach_a_job_that_comes_later():
         await pub.ready()
         assert all(pub.is_open(f"block{number}/out") for number in range(1000))
         assert not pub.is_open("block1000/out")
+
+
+async def test_a_rule_of_the_last_listener_does_not_remove_one_of_the_next():
+    async with AsyncExitStack() as stack:
+        async with Listener(0, token="the-same-for-both") as old:
+            client = await stack.enter_async_context(Client(old.url, token=old.token))
+            stale = await client.watch("mine")
+        async with Listener(old.port, token=old.token) as new, new.breakpoints("loss") as pauses:
+            assert pauses.rule.id == stale.id
+            for control in (client, new):
+                with pytest.raises(dbgstream.NotFound, match="restarted"):
+                    await control.unwatch(stale)
+            assert (await new.status()).rules == (pauses.rule,)
+
+
+async def test_a_cancelled_watch_leaves_no_rule(control, listener, monkeypatch):
+    waiting = asyncio.Event()
+
+    async def never_confirmed(rule):
+        waiting.set()
+        await asyncio.Future()
+
+    async def has_no_rule():
+        return not (await listener.status()).rules
+
+    monkeypatch.setattr(listener._hub.rulebook, "confirm", never_confirmed)
+    watching = asyncio.create_task(control.watch("*", mode="break"))
+    await soon(waiting.wait())
+    assert not await has_no_rule()
+    watching.cancel()
+    await eventually(has_no_rule)

@@ -46,9 +46,16 @@ async def test_a_pause_edits_the_value_and_leaves_the_original(control, pub):
         (np.float32(1), np.float32(0)),
         (np.zeros(2, ml_dtypes.bfloat16), np.ones(2, ml_dtypes.bfloat16)),
         (np.array([b"a"], object), np.array([b"longer"], object)),
+        (np.array(["a", "b"]), np.array(["a", "longer é"])),
+        (np.array([b"a"]), np.array([b"longer"])),
+        (np.array(["a"], np.dtypes.StringDType()), ["é"]),
+        (np.array(["a", b"b"], object), np.array(["c", b"d"], object)),
+        ([["a"]], [["é"]]),
+        (np.full((1,) * 33, b"a", object), np.full((1,) * 33, b"b", object)),
+        (np.zeros(2, "u8"), [2**64 - 1, 1]),
         (np.zeros(3_000_000, "i4"), random_bits("int32", (3_000_000,))),
     ],
-    ids=["float", "str", "scalar", "bfloat16", "strings", "12 MB"],
+    ids="float str scalar bfloat16 strings U S T mixed list rank-33 uint64 12MB".split(),  # noqa: SIM905
 )
 async def test_an_edit_comes_back_as_the_type_that_was_tapped(control, pub, value, edit):
     async with control.breakpoints("x") as pauses:
@@ -56,6 +63,7 @@ async def test_an_edit_comes_back_as_the_type_that_was_tapped(control, pub, valu
         await pause.resume(value=edit)
         result = await soon(tapping)
     assert type(result) is type(value) and np.array_equal(result, edit)
+    assert np.asarray(result).dtype.kind == np.asarray(value).dtype.kind
 
 
 async def test_a_wrong_shape_or_dtype_raises_and_keeps_the_pause(control, pub):
@@ -223,3 +231,40 @@ async def test_the_recording_keeps_the_original_and_notes_the_edit(tmp_path):
             await soon(tapping)
         assert [event.value async for event in listener.events()] == [1]
         assert [note.data["name"] for note in await listener.notes("edit")] == ["x"]
+
+
+@pytest.mark.parametrize(("dtype", "number"), [("float16", 1e10), ("float8_e4m3fn", 1000.0)])
+async def test_a_number_that_would_overflow_is_refused(control, pub, dtype, number):
+    async with control.breakpoints("x") as pauses:
+        tapping, pause = await reach(pub, pauses, np.zeros(2, dtype))
+        with pytest.raises(dbgstream.InvalidArgument, match=f"{dtype} cannot hold {number}"):
+            await pause.resume(value=[number, 1])
+        await pause.resume(value=[17.001, 1])
+        assert (await soon(tapping)).tolist() == np.array([17.001, 1], dtype).tolist()
+
+
+async def test_a_later_urls_condition_is_about_the_edited_value(listener):
+    async with Listener(0) as other, Publisher([other.url, listener.url]) as pub:
+        async with listener.breakpoints("x", when="nan") as second, other.breakpoints("x") as first:
+            tapping, pause = await reach(pub, first, 1.0)
+            await pause.resume(value=np.nan)
+            await (await soon(anext(second))).resume(value=3.0)
+            assert await soon(tapping) == 3
+
+
+async def test_an_edit_that_comes_too_late_says_so(listener, pub):
+    async with listener.breakpoints("x") as pauses:
+        tapping, pause = await reach(pub, pauses, 1.0)
+        tapping.cancel()  # the listener has not heard of it yet
+        with pytest.raises(dbgstream.PauseEnded, match="did not get the edit"):
+            await pause.resume(value=2.0)
+
+
+async def test_a_condition_that_cannot_be_tested_is_shown_once(listener, pub, caplog):
+    async with listener.breakpoints("*", when="nan"):
+        for _ in range(3):
+            await soon(pub.tap("pair", {"a": np.nan}))
+        await pub.flush()
+    ((notice,),) = [job.notices for job in (await listener.status()).jobs]
+    assert "no condition can fire on slot 0 of 'pair'" in notice and "dict" in notice
+    assert caplog.text.count("no condition can fire") == 1

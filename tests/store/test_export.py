@@ -125,7 +125,9 @@ def test_hostile_names_stay_inside_a_dump(tmp_path):
     parent = tmp_path / "a/b/c/d"
     done = export(record(tmp_path / "r", sent), parent / "dump", "tfdbg")
     files = [path for path in (tmp_path / "a").rglob("*") if path.is_file()]
-    assert len(files) == done.written == len(sent)
+    unreadable = sum(":" in event.op for event in sent)
+    assert done.left_out == {"tfdbg cannot hold its op or slot": unreadable}
+    assert len(files) == done.written == len(sent) - unreadable
     assert all(path.is_relative_to(parent / "dump") for path in files)
     assert sorted(os.listdir(tmp_path)) == ["a", "r"] and os.listdir(parent) == ["dump"]
 

@@ -445,6 +445,11 @@ default_message_pool.register_message("dbgstream.v1", "Rule", Rule)
 class RuleId(betterproto2.Message):
     id: "int" = betterproto2.field(1, betterproto2.TYPE_UINT64)
 
+    expected: "Rule | None" = betterproto2.field(2, betterproto2.TYPE_MESSAGE, optional=True)
+    """
+    What the caller takes it for. A listener that has restarted gives the ids out again.
+    """
+
 
 default_message_pool.register_message("dbgstream.v1", "RuleId", RuleId)
 
