@@ -102,3 +102,19 @@ def test_an_output_of_the_graph_finds_its_module(tmp_path, last, nodes, expected
     result = diff(record(tmp_path, torch, onnx))
     assert paired(result) == {"act": "/act/Relu"} | expected
     assert result.first.name == last
+
+
+@pytest.mark.parametrize("onnx_first", [False, True])
+def test_an_output_of_the_wrong_shape_parts_the_sides(tmp_path, onnx_first):
+    torch = run_of("torch", ("fc", "Linear", np.ones((5, 4))), ("output", "Net", np.ones(4)))
+    onnx = [
+        Name("/fc/Add", kind="Add", run="onnx"),
+        Name("y", kind="ReduceMean", inputs=("/fc/Add",), run="onnx"),
+        tensor("/fc/Add", np.ones((5, 4)), run="onnx"),
+        tensor("y", np.ones(5), run="onnx"),
+    ]
+    result = diff(record(tmp_path, *([onnx, torch] if onnx_first else [torch, onnx])))
+    assert (result.verdict, {result.first.name, result.first.name_b}) == (
+        "diverged",
+        {"output", "y"},
+    )

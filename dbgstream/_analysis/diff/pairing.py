@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ..._core.errors import InvalidArgument
+from ..._core.events import IDENTITY
 from ..._core.patterns import check_pattern, matcher
-from .keys import Catalog, Key, Partners
+from .keys import ROOT, Catalog, Key, Partners, module_outputs
 from .onnx_dynamo import by_results, keeps_its_name
 from .onnx_torchscript import by_node_names
 
@@ -56,7 +57,25 @@ def pair(a: Catalog, b: Catalog, renames: Mapping[str, str]) -> tuple[Partners, 
 def _exported(torch: Catalog, onnx: Catalog) -> Partners:
     if torch.modules:  # both are exports
         return {}
-    return by_results(torch, onnx) if onnx.modules else by_node_names(torch, onnx)
+    partners = by_results(torch, onnx) if onnx.modules else by_node_names(torch, onnx)
+    return partners | _last_result(torch, onnx, partners) if partners else partners
+
+
+def _last_result(torch: Catalog, onnx: Catalog, partners: Partners) -> Partners:
+    """Pairing goes by shape, which would let an export with a wrongly shaped output pass."""
+    if onnx.modules:
+        outputs = [name for call in onnx.modules.get("", [])[:1] for name in call]
+    else:
+        consumed = {source for name in onnx.declared for source in name.inputs}
+        computed = (name.name for name in onnx.declared if name.inputs)
+        outputs = [name for name in computed if name not in consumed and not name.startswith("/")]
+    leaves = module_outputs(torch).get(ROOT, [])
+    taken = {key for leaf in leaves for key in partners.get(leaf, ())}
+    ours = [leaf for leaf in leaves if leaf not in partners]
+    theirs = {Key(name, 0, IDENTITY) for name in outputs} - taken
+    if len(ours) == len(theirs) == 1 and theirs <= onnx.seen.keys():
+        return {ours[0]: tuple(theirs)}
+    return {}
 
 
 def _namesakes(torch: Catalog, onnx: Catalog) -> set[Key]:
