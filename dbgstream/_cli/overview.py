@@ -54,10 +54,11 @@ def _print_live(live: Status) -> None:
         say((f"The recording cannot be written: {live.record_error}", BAD))
     say()
     if live.jobs:
+        jobs = sorted(live.jobs, key=lambda job: not job.connected)
         held = {pause.publisher for pause in live.pauses}
         print_table(
             ["RUN", ">RANK", "STATE", ">STEP", ">TENSORS", ">PER SEC", ">DROPPED", "PROCESS"],
-            [_job_row(job, job.publisher in held) for job in live.jobs],
+            [_job_row(job, job.publisher in held) for job in jobs],
         )
     else:
         say("No job has connected. Start one with `dbgstream run train.py`, or add taps to it.")
@@ -85,7 +86,8 @@ def _losses(count: int) -> Part:
 
 
 def _job_row(job: JobStatus, paused: bool) -> Line:
-    state = ("running", "green") if job.connected else ("gone", "dim")
+    absent = "idle or gone" if job.protocol == "tfdbg" else "gone"
+    state = ("running", "green") if job.connected else (absent, "dim")
     return [
         job.run,
         str(job.rank),

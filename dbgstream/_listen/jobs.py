@@ -22,6 +22,7 @@ class Job:
     pid: int
     protocol: str
     connections: int = 0
+    expected_until: float = 0.0  # it counts as connected until then, even with no connection
     step: int = 0
     received: int = 0
     # The highest seq accepted; None until it is known whether a recording has some.
@@ -70,7 +71,7 @@ class Job:
         since, count = self._marks[0]
         return JobStatus(
             *(self.publisher, self.run, self.rank, self.host, self.pid, self.protocol),
-            *(self.connections > 0, self.step, self.received),
+            *(self.connections > 0 or now < self.expected_until, self.step, self.received),
             max(self.dropped, self.dropped_reported),
             (self.received - count) / max(now - since, 1e-3),
             tuple(self.notices),

@@ -35,6 +35,8 @@ log = logging.getLogger("dbgstream")
 
 _NUDGE_SECONDS, _NEXT_NUDGE_SECONDS = 1.0, 0.002
 _LAST_RUN_SECONDS = 1.5
+# Each run has a stream of its own, and nothing says when the program has ended.
+_BETWEEN_RUNS_SECONDS = 5.0
 _MOST_OWED = 256
 _MOST_HELD_GRAPHS = 1024
 _MOST_HELD_BYTES = 256 * limits.MIB
@@ -142,6 +144,7 @@ class _EventStream:
             self._submit()
             if self._lane:
                 self._lane.job.connections -= 1
+                self._lane.job.expected_until = time.monotonic() + _BETWEEN_RUNS_SECONDS
         for owed in self._owed:  # a client that sent everything first may still read these
             await self._stream.send(owed if isinstance(owed, bytes) else b"")
         if self._lane:
@@ -285,8 +288,10 @@ class _EventStream:
             return []
         state.has_recalled = True
         keys = await self._service.workers.run(recorded_keys, recording, job.run, job.rank)
-        for key, gated in keys.items():
+        for key, (name, gated) in keys.items():
             state.book.learn(key, gated)
+            if key in state.book.gated:
+                state.declared.setdefault(key, name)
         return list(keys)
 
     def _on_tensor(self, tensor: tfdbg.Tensor) -> None:

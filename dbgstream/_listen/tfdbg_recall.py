@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from .._core import limits
 from .._core.errors import Error
+from .._core.events import Name
 from .._wire import debug_nodes
 from .._wire.tfdbg import Key
 
@@ -20,17 +21,17 @@ _MOST_GRAPHS = 64
 _MOST_BYTES = 64 * limits.MIB
 
 
-def recorded_keys(recording: "Recording", run: str, rank: int) -> dict[Key, bool]:
-    """Whether a gate applies to each key of the run's latest graphs. The newest one decides."""
+def recorded_keys(recording: "Recording", run: str, rank: int) -> dict[Key, tuple[Name, bool]]:
+    """The names in the run's latest graphs, and whether each is gated. The newest one decides."""
     from .._store.recording import latest_graphs
 
-    keys: dict[Key, bool] = {}
+    keys: dict[Key, tuple[Name, bool]] = {}
     size = 0
     try:
         with closing(latest_graphs(recording, run, rank)) as graphs:
             for graph in islice(graphs, _MOST_GRAPHS):
                 for name, gated in debug_nodes.watched(graph.blob, ""):
-                    keys.setdefault((name.name, name.slot, name.op), gated)
+                    keys.setdefault((name.name, name.slot, name.op), (name, gated))
                 if (size := size + len(graph.blob)) > _MOST_BYTES:
                     break
     except Error as error:  # raising would fail TensorFlow's run

@@ -224,6 +224,8 @@ async def test_a_new_listener_finds_the_graph_in_its_recording(tensorflow, tmp_p
         await listener.watch("dense/d*", mode="values", when="max > 5")
         (total,) = await during(listener, tensorflow.run)
         assert (total.name, total.value, total.stats.max) == ("dense/sum", None, 3.0)
+        (name,), (job,) = await listener.names("dense/sum"), (await listener.status()).jobs
+        assert (name.kind, name.inputs[1], job.connected) == ("AddV2", "dense/sum/y", True)
         assert await names_in(listener, lambda: tensorflow.run(3.0)) == [
             "dense/double",
             "dense/sum",
