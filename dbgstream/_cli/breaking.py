@@ -111,7 +111,7 @@ class _Session:
     def run(self, rule: Rule, count: int | None) -> None:
         only = limits_of(rule)
         seen, command = 0, ""
-        while seen != count and command != "quit":
+        while command == "step" or (command != "quit" and (count is None or seen < count)):
             if command != "step":
                 say(
                     "Waiting for ",

@@ -185,3 +185,18 @@ def test_ranks_come_to_the_prompt_in_turn(live, spawn, in_thread):
     assert terminal.wait() == 0
     assert [future.result(DEADLINE) for future in ranks] == [0, 1, 2]
     assert f"Also held: run ddp, rank {number}" in terminal.text
+
+
+def test_step_goes_past_the_count(live, spawn, in_thread):
+    def job():
+        with dbgstream.connect_sync() as dbg:
+            dbg.ready()
+            return dbg.tap("x", 1), dbg.tap("y", 2)
+
+    terminal = spawn("break", "x", "--count", 1, terminal=True)
+    terminal.expect("Waiting for x")
+    running = in_thread(job)
+    for line in ("step", "set 5", "c"):
+        terminal.expect(PROMPT)
+        terminal.send(line)
+    assert (terminal.wait(), running.result(DEADLINE)) == (0, (1, 5))
