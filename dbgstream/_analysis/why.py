@@ -36,12 +36,17 @@ def why(source: Source, *, run: str | None = None) -> Finding | None:
             replace(Finding._from_json(note.data), run=note.run, rank=note.rank)
             for note in source.notes("trap", run=info.run)
         ]
+        harmless = {(note.rank, note.step) for note in source.notes("contained", run=info.run)}
+        contained = [f for f in findings if (f.rank, f.step) in harmless]
+        findings = [f for f in findings if (f.rank, f.step) not in harmless] or [*contained]
         # A rank that only received the NaN says nothing of its origin, but events may.
         if all(finding.cause == "received" for finding in findings):
             for rank in set(info.ranks) - {finding.rank for finding in findings}:
                 findings += filter(None, [trace_events(source, info, rank)])
         if findings:
             first = _first(findings)
+            asides = [*_edits(source, first), *_harmless(first, contained)]
+            first = replace(first, details=(*first.details, *asides))
             if run is None and info is not runs[-1]:
                 older = (
                     f"This is from the run {info.run!r}; the newest, {runs[-1].run!r}, has none."
@@ -79,6 +84,19 @@ def _first(findings: list[Finding]) -> Finding:
         for rank, f in sorted(others.items())
     )
     return replace(first, details=(*first.details, *details), other_ranks=briefs)
+
+
+def _edits(source: Source, first: Finding) -> list[str]:
+    notes = source.notes("edit", run=first.run, rank=first.rank, step=first.step)
+    names = list(dict.fromkeys(str(note.data.get("name")) for note in notes))
+    return [f"In this step a pause edited {', '.join(names[:_GROUPS_SHOWN])}."] * bool(names)
+
+
+def _harmless(first: Finding, contained: list[Finding]) -> list[str]:
+    if any((f.rank, f.step) == (first.rank, first.step) for f in contained):
+        return ["It did no harm: the model's output, the loss and the weights stayed finite."]
+    faults = list(dict.fromkeys(f"{f.module} at step {f.step}" for f in contained))
+    return [f"NaN that did no harm: {', '.join(faults[:_GROUPS_SHOWN])}."] * bool(faults)
 
 
 def _ranks(ranks: list[int]) -> str:

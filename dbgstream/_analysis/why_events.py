@@ -94,6 +94,10 @@ class _Job:
         origin = self._upstream(maker, "nonfinite")
         if origin is not maker and maker.stats.nan and self._is_mask(origin, maker):
             origin = maker
+        if not self.inputs:
+            # Without a graph the trail ends at any healthy event. But no gradient is a mask.
+            bad = (seen for seen in self.at_step[: origin.index] if seen.stats.nonfinite)
+            origin = next((seen for seen in bad if seen.event.name.endswith("/grad")), origin)
         event = origin.event
         inputs, unwatched = self._inputs_of(origin)
         module, kind = event.name, self._kind(origin)

@@ -8,7 +8,7 @@ from typing import Any
 
 from .._core.arrays import Shape
 from .._core.errors import ProtocolError
-from .._core.events import IDENTITY
+from .._core.events import EVIDENCE, IDENTITY
 from .._core.jsonable import jsonable
 from .._core.stats import Stats
 
@@ -89,7 +89,9 @@ class Finding:
     def _lines(self) -> list[str]:
         where = "the update" if self.pass_ == "update" else f"the {self.pass_} pass"
         rank = f", rank {self.rank}" if self.rank or self.other_ranks else ""
-        lines = [f"Step {self.step}{rank}, in {where}: {self.summary}"]
+        # A trap's iteration is a call of the module, which its details speak of.
+        loop = f", iteration {self.iteration}" if self.iteration and self.op != EVIDENCE else ""
+        lines = [f"Step {self.step}{loop}{rank}, in {where}: {self.summary}"]
         rows = [("defined at", self.source), ("called from", self.called_from)]
         rows.append(("first bad", str(self.tensor or self.name)))
         groups = {"input": self.inputs, "parameter": self.parameters}

@@ -12,6 +12,7 @@ from .._core.events import check_index, check_text
 from .._publish import SyncPublisher, connect_sync
 from . import _intercept
 from ._session import SESSIONS, Session
+from ._silence import compiler_has_run
 from ._trap import Trap
 
 KEEP_BYTES = limits.GIB
@@ -110,6 +111,8 @@ def attach(
 
 def configure(session: Session, trap: bool, uncompile: bool, keep_bytes: int = KEEP_BYTES) -> None:
     session.silence.uncompile |= uncompile
+    if compiler_has_run():
+        session.warn_of_compilation()
     if trap and session.trap is None:
         session.trap = Trap(session.publisher, session.clock, keep_bytes)
         _intercept.overhear_loss_tests()

@@ -1,7 +1,7 @@
 """From the first bad tensor on a tape to what made it. Runs only after a fault, and may wait."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -67,7 +67,7 @@ def in_a_group() -> bool:
 
 def first_forward_fault(unusual: list[Probe], tape: Tape, habitual: set[str]) -> Probe | None:
     """The first NaN, or else an infinity that has got as far as the loss or a model's output."""
-    results = {probe for root in tape.roots for probe in root.outputs}
+    results = tape.results()
     for probe in unusual:
         if math.isnan(probe.norm):
             return probe
@@ -91,9 +91,9 @@ def spoils_weights(probe: Probe, habitual: set[str]) -> bool:
     return has_nan(probe) or (probe.name not in habitual and has_infinity(probe))
 
 
-def blame_forward(first: Probe, tape: Tape, habitual: set[str]) -> Verdict:
+def blame_forward(first: Probe, tape: Tape, habitual: set[str], contained: set[str]) -> Verdict:
     call = first.call
-    walk = _Walk(tape, habitual, call)
+    walk = _Walk(tape, habitual, contained, call)
     if call is None:  # the loss, computed outside the model
         call = walk.last_tainted(tape.roots)
         if call is None:
@@ -119,6 +119,8 @@ def blame_forward(first: Probe, tape: Tape, habitual: set[str]) -> Verdict:
     call, bad_input, inline_before = walk.origin(call)
     site = call.site
     if bad_input is not None and inline_before is None:
+        if bad_input.computed:
+            return _blame_code_between(call, bad_input, first, tape)
         return _blame_data(call, bad_input, first)
     made = bad_input or next((p for p in call.outputs if walk.is_tainted(p)), first)
     verdict = Verdict(site.name, "forward", "nan", "", made, first.position, call, site)
@@ -142,6 +144,8 @@ def blame_forward(first: Probe, tape: Tape, habitual: set[str]) -> Verdict:
         place = "the loss" if first.call is None else first.name
         verdict.details.append(f"It {'became NaN in' if has_nan(first) else 'reached'} {place}.")
     if verdict.cause == "nan":
+        for name in _contained_nans(call, contained)[:1]:
+            verdict.details.append(f"Or it let through the NaN of {name}, harmless until now.")
         for probe in call.inputs:
             if _readable(probe) and probe.tensor.is_floating_point() and _has_masked_row(probe):
                 verdict.details.append(f"A whole row of {input_name(probe)} is -inf.")
@@ -197,6 +201,41 @@ def blame_update(bad: list[Probe], slots: dict[str, Slot], optimizer: Any) -> Ve
     return verdict
 
 
+def spoiled_loose_parameters(updaters: Mapping[Any, list[Any]]) -> list[str]:
+    """A sentence for the first bad one of each optimizer. The trap takes no norms of these."""
+    sentences = []
+    for optimizer, parameters in updaters.items():
+        held = (numbers for p in parameters if (numbers := numbers_of(p)) is not None)
+        probes = (Probe("", PARAMETER, None, numbers) for numbers in held)
+        if bad := next((p for p in probes if has_nan(p) or has_infinity(p)), None):
+            sentences.append(
+                f"{type(optimizer).__name__} also trains a parameter of shape {list(bad.shape)} "
+                f"that is in no attached module, and it holds {word(bad)}: the fault may be older."
+            )
+    return sentences
+
+
+def _contained_nans(call: Call, contained: set[str]) -> list[str]:
+    outputs = (probe for child in call.children for probe in child.outputs)
+    return [probe.name for probe in outputs if probe.name in contained and has_nan(probe)]
+
+
+def _blame_code_between(call: Call, probe: Probe, first: Probe, tape: Tape) -> Verdict:
+    """For a bad input that autograd saw being computed, which data is not."""
+    roots = [root for root in tape.roots if not root.recomputed]
+    before = roots[: roots.index(call)][-1:] if call in roots else []
+    after = "".join(f"after {who(root.site)} and " for root in before)
+    summary = (
+        f"code outside the modules, {after}before {who(call.site)}, "
+        f"made {word(probe)} in {input_name(probe)}."
+    )
+    cause = "nan" if has_nan(probe) else "overflow"
+    verdict = Verdict("input", "forward", cause, summary, probe, first.position, call)
+    verdict.details.append(f"It first showed in {first.name}.")
+    verdict.others += [output for root in before for output in root.outputs]
+    return verdict
+
+
 def _blame_data(call: Call, probe: Probe, first: Probe) -> Verdict:
     name = input_name(probe)
     # What needs a gradient was computed: in a pipeline, by the stage on another rank.
@@ -209,7 +248,9 @@ def _blame_data(call: Call, probe: Probe, first: Probe) -> Verdict:
 class _Walk:
     """Follows bad values back through the tree of calls. Each move goes to an earlier moment."""
 
-    def __init__(self, tape: Tape, habitual: set[str], maker: Call | None) -> None:
+    def __init__(
+        self, tape: Tape, habitual: set[str], contained: set[str], maker: Call | None
+    ) -> None:
         self._roots = [root for root in tape.roots if not root.recomputed]
         # With infinities in the data itself, as after the log of silence, no pattern is a mask.
         data = (
@@ -218,7 +259,8 @@ class _Walk:
         # Nor is it one if it has spoiled the loss.
         self._no_masks = maker is None or (data is not None and has_infinity(data))
         self._habitual = habitual
-        self._tainted: dict[Probe, bool] = {}
+        excused = {p for p in tape.probes if p.name in contained} - tape.results()
+        self._tainted = dict.fromkeys(excused, False)
         self._habitual_memory = {
             probe.tensor.data_ptr()
             for probe in tape.probes

@@ -33,6 +33,8 @@ class Clock:
 
     def overdue(self, optimizer: Any) -> bool:
         """Whether `optimizer` is about to step again, which shows that others are not coming."""
+        if optimizer in self._known:  # its closure may run the model on changed weights
+            self._has_ticked, self._versions = True, None
         if optimizer not in self._stepped:
             return False
         self._expected, self._stepped = self._stepped, weakref.WeakSet()

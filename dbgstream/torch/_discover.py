@@ -16,7 +16,13 @@ from ._harmless import harmless, log, tracer
 from ._session import SESSIONS, SITES
 
 SEARCHES = 100
-_WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
+# Modules that PyTorch puts around a model, and the child that holds it.
+_WRAPPERS = {
+    torch.nn.parallel.DistributedDataParallel: "module",
+    torch.nn.DataParallel: "module",
+    torch.jit.ONNXTracedModule: "inner",
+    torch.nn.Module: "_orig_mod",  # what torch.compile returns
+}
 
 
 class _Discovery(_intercept.Finder):
@@ -116,6 +122,7 @@ def _outermost_modules() -> list[Any]:
 
 
 def _unwrapped(module: Any) -> Any:
-    while isinstance(module, _WRAPPERS) or "_orig_mod" in module._modules:
-        module = module.module if isinstance(module, _WRAPPERS) else module._orig_mod
+    for kind, child in _WRAPPERS.items():
+        if isinstance(module, kind) and child in module._modules:
+            return _unwrapped(module._modules[child])
     return module

@@ -92,6 +92,8 @@ def build_case(verdict: Verdict, step: int, tape: Tape, history: History) -> Cas
         details.append("Inputs that were not kept need a larger keep_bytes.")
     if root is not None and root.number:
         details.append(f"It was call {root.number + 1} of the model since the step last advanced.")
+    if root is not None and not getattr(root.site.module(), "training", True):
+        details.append("The model was in eval mode.")
     losses = [norms["loss"] for number, norms in history if number != step and "loss" in norms]
     if losses and losses[-1] > _DIVERGED * min(losses) > 0:
         details.append(

@@ -12,7 +12,7 @@ from .._core.frameworks import describe, local_shard
 from ._clock import Clock
 from ._harmless import tracer
 from ._leaves import leaves, replaced
-from ._silence import Silence, compiler_has_run
+from ._silence import Silence
 from ._sites import GRAD, Call, Site, Slot
 from ._trap import Trap
 from ._watch import Watches
@@ -95,8 +95,6 @@ class Session:
         self.models.append(model)
         self.publisher.declare(model.scan(take_over))
         self._epoch = -1
-        if compiler_has_run():
-            self.warn_of_compilation()
         return model
 
     def remove(self, model: Model) -> None:

@@ -31,7 +31,7 @@ class Probe:
 
     __slots__ = (
         *("name", "role", "call", "tensor", "version", "dtype", "shape", "size"),
-        *("norm", "position", "node", "hooked", "live"),
+        *("norm", "position", "node", "hooked", "live", "computed"),
     )
     position: int
 
@@ -48,6 +48,7 @@ class Probe:
         self.node: Any = None  # of autograd, that received this gradient
         self.hooked = False  # the job's own hook saw this gradient before we did
         self.live = False  # an input that requires a gradient
+        self.computed = False  # and that is no leaf
 
     @property
     def intact(self) -> bool:
@@ -86,6 +87,10 @@ class Tape:
     @property
     def on_cpu(self) -> bool:
         return all(probe.norm.is_cpu for probe in self._unread[-1:])
+
+    def results(self) -> set[Probe]:
+        """What the outermost calls have returned."""
+        return {probe for root in self.roots for probe in root.outputs}
 
     def enter(self, call: Call, args: Any, kwargs: Any) -> None:
         call.children, call.inputs, call.outputs, call.last_node = [], [], [], math.inf
@@ -232,6 +237,7 @@ class Tape:
                 return type(value)
             probe = Probe(path, INPUT, call, numbers)
             probe.live = value.requires_grad
+            probe.computed = call.outer is None and value.grad_fn is not None
             if known is None:
                 probe.size = numbers.nbytes
                 self._bytes += probe.size if call.outer or call.recomputed else 0

@@ -12,6 +12,7 @@ from . import _blame
 from ._blame_backward import blame_gradient
 from ._clock import Clock
 from ._evidence import Case, History, build_case, send_case
+from ._fates import Fates
 from ._harmless import F, harmless, log
 from ._leaves import numbers_of
 from ._sites import GRAD, Call, Hook, Slot
@@ -60,12 +61,12 @@ class Trap:
         # Reading `.grad` after the backward pass is cheaper, where that is soon enough.
         self._hooks_parameters = False
         self._hooks: dict[Slot, dict[int, tuple[Any, Any]]] = {}
-        self._habitual: set[str] = set()  # tensors that have held infinities and done no harm
-        self._unproven: set[str] = set()  # the same, if this step ends well
-        self._examined: set[str] = set()
-        self._updaters: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._fates = Fates()
+        # Each optimizer that has stepped, and those of its parameters that no module holds.
+        self._updaters: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
         self._reported: set[tuple[str, str, str]] = set()
         self._last_bad_step: int | None = None  # no reports until a whole step has been healthy
+        self._last_report_step: int | None = None
         self._suspended: Case | None = None  # an overflow that a scaler may be expecting
         self._skips = 0
         self._scaler: Any = None
@@ -171,16 +172,16 @@ class Trap:
         self._follow_step()
         self.settle()
         if optimizer not in self._updaters:
-            self._updaters.add(optimizer)
+            self._updaters[optimizer] = _loose_parameters(optimizer, slots)
             unusual = self._weigh(_slots_of(optimizer, slots))
-            self._habitual.update(probe.name for probe in unusual if math.isinf(probe.norm))
+            self._fates.habitual.update(probe.name for probe in unusual if math.isinf(probe.norm))
 
     @_locked
     def after_update(self, optimizer: Any, slots: list[Slot]) -> None:
         self.check()  # an optimizer with a closure has run the model since
         slots = _slots_of(optimizer, slots)
         unusual = self._weigh(slots)
-        bad = [probe for probe in unusual if _blame.spoils_weights(probe, self._habitual)]
+        bad = [probe for probe in unusual if _blame.spoils_weights(probe, self._fates.habitual)]
         if bad and self._suspended:
             self._alarm(self._suspended.with_detail("The update let it reach the weights."))
         elif bad and self._is_armed():
@@ -192,6 +193,7 @@ class Trap:
             self._skips = 0
         if bad:
             self._last_bad_step = self._step
+            self._fates.note_harm()
         self._start_over()
 
     @_locked
@@ -233,20 +235,20 @@ class Trap:
 
     def _judge(self, unusual: list[Probe]) -> None:
         tape = self._tape
+        unusual = self._fates.sift(unusual, tape)
         forward = [probe for probe in unusual if probe.role in (OUTPUT, LOSS)]
-        first = _blame.first_forward_fault(forward, tape, self._habitual)
+        first = _blame.first_forward_fault(forward, tape, self._fates.habitual)
         if first is not None:
             if self._is_armed():
-                verdict = _blame.blame_forward(first, tape, self._habitual)
+                verdict = _blame.blame_forward(
+                    first, tape, self._fates.habitual, self._fates.contained
+                )
+                verdict.details += _blame.spoiled_loose_parameters(self._updaters)
                 earlier = self._suspended if verdict.cause == "parameter" else None
                 self._alarm(earlier or self._case(verdict))
             self._last_bad_step = self._step
             return
-        for probe in forward:
-            if probe.name not in self._examined:  # once, for it makes the host wait
-                self._examined.add(probe.name)
-                if _blame.has_infinity(probe):  # else only its norm has overflowed
-                    self._unproven.add(probe.name)
+        self._fates.note_infinities(forward)
         backward = [probe for probe in unusual if probe.role not in (OUTPUT, LOSS)]
         first = _blame.first_backward_fault(backward)
         if first is None or self._suspended:
@@ -279,14 +281,21 @@ class Trap:
 
     def _start_over(self) -> None:
         self.settle()
+        self._fates.end_pass(self._tape)
         self._tape.clear()
         self._awaits_backward = False
         step = self._publisher.current_step
         if step != self._step:
-            if self._last_bad_step != self._step:
-                self._habitual |= self._unproven
-            self._unproven.clear()
+            if self._fates.end_step(had_fault=self._last_bad_step == self._step):
+                self._stand_down()
             self._step, self._tape.position = step, 0
+
+    def _stand_down(self) -> None:
+        """The step's NaN went nowhere, so it must neither hide nor outrank a later one."""
+        self._last_bad_step = None
+        if self._last_report_step == self._step:
+            self._publisher.note("contained", {}, step=self._step)
+            log.warning("dbgstream trap: the NaN of step %d did no harm", self._step)
 
     def _is_armed(self) -> bool:
         recovered = self._last_bad_step is None or abs(self._step - self._last_bad_step) > 1
@@ -300,6 +309,7 @@ class Trap:
         signature = case.finding.module, case.finding.pass_, case.finding.cause
         if signature not in self._reported:
             self._reported.add(signature)
+            self._last_report_step = self._step
             send_case(case, self._publisher)
 
     def _read(self) -> list[Probe]:
@@ -376,3 +386,8 @@ def _remove(handles: list[Any]) -> None:
 def _slots_of(optimizer: Any, slots: list[Slot]) -> list[Slot]:
     owned = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     return [slot for slot in slots if id(slot.get()) in owned]
+
+
+def _loose_parameters(optimizer: Any, slots: list[Slot]) -> list[Any]:
+    held = {id(slot.get()) for slot in slots}
+    return [p for group in optimizer.param_groups for p in group["params"] if id(p) not in held]

@@ -237,3 +237,19 @@ def test_a_damaged_report_is_an_error_that_says_so(recorded, damage):
     source = recorded(Note("trap", {**report(0).data, **damage}, run="r"))
     with pytest.raises(dbgstream.ProtocolError, match="report cannot be read"):
         why(source)
+
+
+def test_an_infinite_gradient_is_the_origin_though_healthy_events_follow_it(recorded):
+    events = [event("pre/grad", -INF, iteration=2), event("loss", 1), event("grads/w", NAN)]
+    finding = why(recorded(*events))
+    assert (finding.name, finding.pass_, finding.cause) == ("pre/grad", "backward", "overflow")
+    assert str(finding).startswith("Step 0, iteration 2, in the backward pass")
+
+
+def test_only_a_traps_word_makes_a_fault_harmless(recorded):
+    assert "no harm" not in str(why(recorded(event("loss", NAN))))
+    word = Note("contained", {}, run="t", rank=1, step=2)
+    assert "It did no harm" in str(why(recorded(report(1, step=2, run="t"), word), run="t"))
+    finding = why(recorded(report(0, step=2, run="t", module="real")), run="t")
+    assert (finding.module, finding.other_ranks) == ("real", ())
+    assert finding.details == ("NaN that did no harm: m at step 2.",)

@@ -55,6 +55,22 @@ class Net(nn.Module):
         return self.head(x)
 
 
+class ZeroesMaskedRows(nn.Module):
+    """The softmax of a fully masked row is NaN, which the next line throws away."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.softmax, self.spot = nn.Linear(4, 4), nn.Softmax(-1), Apply()
+        self.mask = torch.zeros(3, 5, 4, dtype=torch.bool)
+        self.fills = self.zeroes = True
+
+    def forward(self, x):
+        scores, additive = self.first(x), torch.where(self.mask, -torch.inf, 0)
+        masked = scores.masked_fill(self.mask, -torch.inf) if self.fills else scores + additive
+        weights = self.softmax(masked)
+        return self.spot(weights.masked_fill(self.mask & self.zeroes, 0))
+
+
 def mlp():
     layers = {"a": nn.Linear(4, 6), "act": nn.Tanh(), "b": nn.Linear(6, 2)}
     return nn.Sequential(collections.OrderedDict(layers))

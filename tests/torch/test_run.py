@@ -198,3 +198,18 @@ def test_why_asks_a_live_listener_and_escapes_what_it_prints(rig, monkeypatch):
     model(torch.ones(2))
     assert r"\x1b[2Jbad\nname (Apply) made NaN" in cli("why").stdout.splitlines()[0]
     assert json.loads(cli("why", "--json").stdout) == rig.why().to_json()
+
+
+@pytest.mark.peer("torch")
+def test_an_optimizer_that_runs_the_model_several_times_makes_one_step(rig):
+    model, x = models.mlp(), models.batch()
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3)
+    rig.attach(model, optimizer=optimizer)._session.clock.guesses = True
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := model(x).square().mean()).backward()
+        return loss
+
+    optimizer.step(closure)
+    assert rig.dbg.current_step == 1

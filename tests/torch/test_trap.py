@@ -442,3 +442,70 @@ def test_the_host_waits_twice_a_step_however_many_tensors_there_are(rig, monkeyp
     with Reads() as counter:
         models.train(model, optimizer, 3)
     assert counter.count == 3 * reads
+
+
+@pytest.mark.parametrize("masked_steps", [range(8), [1], [4]])
+def test_a_nan_that_is_discarded_neither_hides_nor_outranks_a_real_one(rig, trapped, masked_steps):
+    model, optimizer = trapped(models.ZeroesMaskedRows())
+
+    def plant(step, batch):
+        model.mask[0] = step in masked_steps
+
+    assert all(map(math.isfinite, models.train(model, optimizer, 5, plant)))
+    harmless = rig.why()
+    assert blamed(harmless) == (masked_steps[0], "softmax", "forward", "nan")
+    # The trap closes a step when the next begins.
+    assert ("It did no harm" in str(harmless)) == (masked_steps[0] < 4)
+    model.spot.function = models.log_of_negative
+    models.train(model, optimizer, 3)
+    real = rig.why()
+    assert blamed(real) == (5, "spot", "forward", "nan")
+    assert f"NaN that did no harm: softmax at step {masked_steps[0]}." in real.details
+    assert len(rig.notes("trap")) == 2
+
+
+def test_a_discarded_nan_that_gets_through_later_is_named(rig, trapped):
+    model, optimizer = trapped(models.ZeroesMaskedRows())
+    model.mask[0] = True
+    models.train(model, optimizer, 4, models.at(2, model, "zeroes", False))
+    finding = rig.why()
+    assert (finding.step, finding.module) == (2, "output")
+    assert "Or it let through the NaN of softmax, harmless until now." in finding.details
+
+
+def test_a_discarded_nan_whose_gradient_is_not_discarded_is_the_fault(rig, trapped):
+    model, optimizer = trapped(models.ZeroesMaskedRows())
+    model.fills = False
+    model.mask[0] = True
+    models.train(model, optimizer, 3)
+    assert model.first.weight.isnan().any()
+    assert blamed(rig.why()) == (0, "softmax", "forward", "nan")
+    assert "no harm" not in str(rig.why()) and len(rig.notes("trap")) == 1
+
+
+def test_code_between_two_modules_is_not_taken_for_the_data(rig, trapped):
+    model, _ = trapped(models.mlp())
+    model.b(models.log_of_negative(model.a(models.batch()))).sum().backward()
+    rig.dbg.step()
+    finding = rig.why()
+    assert blamed(finding) == (0, "input", "forward", "nan")
+    assert "after a (Linear) and before b (Linear)" in finding.summary
+    assert [(item.name, item.saved) for item in finding.evidence] == [("a", True)]
+
+
+def test_a_bad_parameter_outside_the_model_is_mentioned(rig, trapped):
+    model, temperature = models.mlp(), nn.Parameter(torch.ones(()))
+    _, optimizer = trapped(model, torch.optim.SGD([*model.parameters(), temperature], 0.01))
+
+    def loss_of(step, output):
+        return (output * temperature).square().mean() + (temperature * (step != 1)).sqrt()
+
+    models.train(model, optimizer, 3, loss_of=loss_of)
+    assert "SGD also trains a parameter of shape [] that is in no attached" in str(rig.why())
+
+
+def test_a_report_mentions_eval_mode_and_an_edit_at_a_pause(rig, trapped):
+    model, _ = trapped(models.mlp().eval())
+    rig.edit("a", lambda: model(models.batch()), lambda value: value * math.nan)
+    rig.dbg.step()
+    assert {"The model was in eval mode.", "In this step a pause edited a."} <= {*rig.why().details}
