@@ -42,6 +42,38 @@ def outputs_of(model):
     return [pattern for name in names for pattern in (name, f"{name}/*")]
 
 
+def forward_and_backward(model, inputs):
+    model(**inputs).last_hidden_state.float().mean(1)[:, ::3].square().sum().backward()
+
+
+def seen_by_plain_hooks(model, inputs):
+    """The outputs that are single tensors, and their gradients."""
+    import torch
+
+    names, seen = {module: name for name, module in model.named_modules()}, {}
+
+    def keep(module, args, output):
+        if isinstance(output, torch.Tensor):
+            name = names[module]
+            seen[name] = output.detach().double()
+            output.register_hook(lambda grad: seen.update({f"{name}/grad": grad.double()}))
+
+    for module in names:
+        module.register_forward_hook(keep)
+    forward_and_backward(model, inputs)
+    return seen
+
+
+def errors_of_bfloat16(model, inputs):
+    """They depend on the kernels that PyTorch picks for this processor."""
+    exact = seen_by_plain_hooks(copy.deepcopy(model), inputs)
+    rounded = seen_by_plain_hooks(copy.deepcopy(model).bfloat16(), inputs)
+    return {
+        name: float((a - rounded[name]).norm() / max(a.norm(), rounded[name].norm()))
+        for name, a in exact.items()
+    }
+
+
 @pytest.fixture
 def compare(minilm, record, dbg_listener):
     """Records a changed copy of MiniLM, and compares it with the original."""
@@ -49,16 +81,16 @@ def compare(minilm, record, dbg_listener):
     for pattern in outputs_of(model):
         dbg_listener.watch(pattern, mode="values")
 
-    def forward_and_backward(model):
-        model(**inputs).last_hidden_state.float().mean(1)[:, ::3].square().sum().backward()
+    def program(model):
+        forward_and_backward(model, inputs)
 
     def compare(run, change):
         changed = copy.deepcopy(model)
         change(changed)
-        record(run, changed, forward_and_backward)
+        record(run, changed, program)
         return dbgstream.diff(dbg_listener.recording, run_a="float32", run_b=run)
 
-    record("float32", copy.deepcopy(model), forward_and_backward)
+    record("float32", copy.deepcopy(model), program)
     return compare
 
 
@@ -73,12 +105,15 @@ def transpose(model):
 
 @minilm_peers
 @pytest.mark.dbgstream(watch=[])
-def test_minilm_rounding_passes_and_planted_faults_are_blamed(compare):
+def test_minilm_rounding_passes_and_planted_faults_are_blamed(minilm, compare):
     assert compare("again", lambda model: None).verdict == "identical"
     rounded = compare("bfloat16", lambda model: model.bfloat16())
     assert rounded.verdict == "rounding", rounded
     assert rounded.compared > 200 and not rounded.only_a
-    assert 1e-3 < max(layer.error for layer in rounded.layers) < 0.1
+    expected = errors_of_bfloat16(*minilm)
+    assert len(expected) > 150 and max(expected.values()) > 1e-3
+    reported = {layer.name: layer.error for layer in rounded.layers if layer.name in expected}
+    assert reported == pytest.approx(expected, rel=1e-4)
     first, deep = "embeddings.LayerNorm", "encoder.layer.3.output.LayerNorm"
     key = "encoder.layer.3.attention.self.key"
     faults = [
