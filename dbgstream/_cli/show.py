@@ -58,17 +58,13 @@ def show(
         if history.last is None:
             raise NotFound(f"{name!r} has no iteration {iteration} there")
         event = _load(source, key, history.last)
+        elsewhere = "" if as_json else _elsewhere(source, candidates, event)
     if where is not None and event.value is None:
         raise _no_value(event)
     if as_json:
         print_json(jsonable(event) | {"history": listed} | _as_data(event, where))
         return
-    say(
-        (label(event), f"bold {NAME}"),
-        "  ",
-        describe.job(event),
-        (_elsewhere(candidates, event), "dim"),
-    )
+    say((label(event), f"bold {NAME}"), "  ", describe.job(event), (elsewhere, "dim"))
     if where is None and history.events > 1:
         say()
         history.print()
@@ -117,7 +113,7 @@ def _choose(source: "Source", candidates: Sequence[Name], step: range | None) ->
     """The filters for the newest run and lowest rank that has something to show."""
     age = {info.run: position for position, info in enumerate(source.runs())}
     keys = [
-        {field: getattr(n, field) for field in ("name", "slot", "op", "run", "rank")}
+        _filters(n)
         for n in sorted(
             candidates, key=lambda n: (-age.get(n.run, -1), n.op != IDENTITY, n.rank, n.slot)
         )
@@ -143,6 +139,10 @@ def _choose(source: "Source", candidates: Sequence[Name], step: range | None) ->
     raise error
 
 
+def _filters(name: Name) -> dict[str, Any]:
+    return {field: getattr(name, field) for field in ("name", "slot", "op", "run", "rank")}
+
+
 def _load(source: "Source", key: dict[str, Any], last: TensorEvent) -> TensorEvent:
     """`last` with its value. A live job may have sent more since."""
     events = source.events(**key, step=last.step, reverse=True)
@@ -160,9 +160,16 @@ def _no_value(event: TensorEvent) -> NotFound:
     return error
 
 
-def _elsewhere(candidates: Sequence[Name], event: TensorEvent) -> str:
-    ranks = {n.rank for n in candidates if n.run == event.run} - {event.rank}
-    runs = {n.run for n in candidates} - {event.run}
+def _elsewhere(source: "Source", candidates: Sequence[Name], event: TensorEvent) -> str:
+    """The other ranks and runs that have something of this tensor to show."""
+    ranks, runs = {event.rank}, {event.run}
+    for name in candidates:
+        is_known = name.rank in ranks if name.run == event.run else name.run in runs
+        if not is_known and list(source.events(**_filters(name), values=False, limit=1)):
+            runs.add(name.run)
+            if name.run == event.run:
+                ranks.add(name.rank)
+    ranks, runs = ranks - {event.rank}, runs - {event.run}
     others = [f"--rank {describe.spans(ranks)}"] * bool(ranks) + [
         f"{counted(len(runs), 'other')} with --run"
     ] * bool(runs)

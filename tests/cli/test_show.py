@@ -40,6 +40,16 @@ def test_where_the_bad_values_are(training):
     assert "1 NaN, 1 -inf, all within [3, 2:6]:\n  [3, 2] = nan\n  [3, 5] = -inf\n" in text
 
 
+def test_only_ranks_and_runs_with_something_kept_are_offered(record):
+    flags = record(
+        *(Name("x", run=run) for run in ("unwatched", "earlier")),
+        event("x", GRID, 0, run="earlier"),
+        *(event("x", GRID, 0, rank=rank) for rank in (0, 2)),
+        Name("x", run="train", rank=1),
+    )
+    assert "(also --rank 2 and 1 other with --run)" in cli("show", "x", *flags).stdout
+
+
 def test_json(training):
     data = cli_json("show", "dense/out", "[3, 1:3]", "--step", ":3", *training)
     assert data["value"] == [25, "NaN"]
