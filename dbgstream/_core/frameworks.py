@@ -45,9 +45,14 @@ def to_array(value: Any) -> tuple[str, Array]:
                 return _from_torch(local_shard(value))
             if _is(value, "jax", "Array"):
                 value = _from_jax(value)
-        except (RuntimeError, TypeError, ValueError) as error:
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise Unsupported(str(error).partition("\n")[0]) from None
     return arrays.normalize(value)
+
+
+def is_borrowed(value: Any) -> bool:
+    """Whether `to_array` gives a view whose memory the job can free, by resizing `value`."""
+    return _is(value, "torch", "Tensor") and bool(value.is_cpu)
 
 
 def restore(original: Any, edited: Array) -> Any:
@@ -84,6 +89,12 @@ def local_shard(tensor: Any) -> Any:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def is_freed(tensor: Any) -> bool:
+    """Whether a dense torch tensor has a shape but no memory. Reading it can crash the job."""
+    needs_memory = tensor.numel() and (tensor.is_cpu or tensor.is_cuda)
+    return bool(needs_memory and not tensor.untyped_storage().nbytes())
+
+
 def to_torch(array: Array) -> Any:
     """A copy of a numeric array as a torch tensor, bit for bit."""
     torch = sys.modules["torch"]
@@ -113,11 +124,14 @@ def _from_torch(tensor: Any) -> tuple[str, Array]:
     name = str(tensor.dtype).removeprefix("torch.")
     storage = dtypes.named(name).numpy
     assert storage is not None
-    if storage.isbuiltin == 1:
-        return name, tensor.numpy(force=True)
-    # torch hands NumPy only NumPy's own dtypes, so the others cross as integers.
-    bits = tensor.detach().resolve_neg().view(torch.uint8 if storage.itemsize == 1 else torch.int16)
-    return name, bits.numpy(force=True).view(storage)
+    if is_freed(tensor):
+        raise Unsupported("its memory has been freed, as sharding does between uses")
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+    if storage.isbuiltin != 1:  # torch hands NumPy only NumPy's own dtypes
+        tensor = tensor.view(torch.uint8 if storage.itemsize == 1 else torch.int16)
+    # `numpy()` forbids resizing the tensor's memory for good, and sharded training resizes it.
+    array = np.from_dlpack(tensor) if type(tensor) is torch.Tensor else tensor.clone().numpy()
+    return name, array.view(storage)
 
 
 def _from_jax(array: Any) -> Array:

@@ -161,6 +161,7 @@ class Emitter:
                         if not may_wait:
                             later.append((index, link))
                             continue
+                        sample.prepare_to_wait()
                         await self.on_loop(link.ready())
                     gate = self._board.key(call.name, call.slot, call.op).gates[index]
                     if may_be_edited and not may_wait and gate.may_break(stamp.step):
@@ -203,11 +204,13 @@ class Emitter:
                 break
             if not may_wait:
                 return None
+            sample.prepare_to_wait()
             await self.on_loop(link.wait_for_room())
         if strength != BREAK:
             return sample
         entry = header, seq, *stamp[1:4], sample.snapshot(header)
         rules = gate.breaking_rules(stamp.step, sample.stats)
+        sample.prepare_to_wait()
         try:
             edit = await self.on_loop(link.session.pause(entry, rules))
         except Closed:

@@ -17,7 +17,7 @@ from .._wire.ring import SMALLEST, Ring, Slot
 
 
 class Sample:
-    __slots__ = ("_array", "_bytes", "_dtype", "_stats", "_strict", "problem", "value")
+    __slots__ = ("_array", "_bytes", "_dtype", "_owned", "_stats", "_strict", "problem", "value")
 
     def __init__(self, value: Any, strict: bool) -> None:
         self.value, self._strict = value, strict
@@ -25,6 +25,7 @@ class Sample:
         self._stats: Stats | None = None
         self._bytes: Bytes | None = None
         self._dtype = self.problem = ""
+        self._owned = False
 
     def array(self) -> Array | None:
         """None for a value that cannot travel, unless the call is strict."""
@@ -37,6 +38,11 @@ class Sample:
                 text = f"{UNSUPPORTED}: {error}"[: limits.NAME_BYTES // 4]
                 self.problem = text.encode(errors="replace").decode()
         return self._array
+
+    def prepare_to_wait(self) -> None:
+        """Other tasks run meanwhile, and may free the memory under a view."""
+        if self._array is not None and not self._owned and frameworks.is_borrowed(self.value):
+            self._array, self._owned = self._array.copy(), True
 
     def stats(self) -> Stats | None:
         if self._stats is None and (array := self.array()) is not None:

@@ -1,11 +1,15 @@
 """`tap` with the tensors of PyTorch and JAX."""
 
+import asyncio
 import subprocess
 import sys
 
+import anyio
 import numpy as np
 import pytest
 
+import dbgstream
+from tests.support import free_port
 from tests.torch.support import assert_same, torch
 
 pytestmark = pytest.mark.peer("torch")
@@ -32,6 +36,34 @@ def test_lazy_conjugates_and_expanded_tensors_arrive_as_their_values(rig):
     rig.dbg.tap("expanded", torch.tensor(1.5, dtype=torch.bfloat16).expand(2, 2))
     assert rig.value("conjugate").tolist() == [1 - 2j]
     assert rig.value("expanded").tolist() == [[1.5, 1.5], [1.5, 1.5]]
+
+
+@pytest.mark.parametrize("mode", ["stats", "values"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "bool"])
+@pytest.mark.parametrize("is_subclass", [False, True])
+def test_a_tapped_tensors_memory_can_still_be_freed(rig, mode, dtype, is_subclass):
+    rig.watch("x", mode)
+    tensor = torch.ones(3, dtype=getattr(torch, dtype))
+    if is_subclass:
+        tensor = tensor.as_subclass(type("Tagged", (torch.Tensor,), {}))
+    rig.dbg.tap("x", tensor)
+    tensor.untyped_storage().resize_(0)
+    rig.dbg.tap("x", tensor)
+    whole, freed = rig.events()
+    assert (whole.dtype, whole.stats.count, whole.stats.mean) == (dtype, 3, 1)
+    assert (freed.shape, freed.value) == ((3,), None) and "freed" in freed.missing
+
+
+async def test_a_tensor_that_is_freed_while_its_publish_waits_arrives_whole():
+    port, tensor = free_port(), torch.arange(1 << 24, dtype=torch.int32)
+    async with dbgstream.Publisher(f"grpc://127.0.0.1:{port}") as publisher:
+        publishing = asyncio.create_task(publisher.publish("x", tensor))
+        await anyio.wait_all_tasks_blocked()
+        tensor.untyped_storage().resize_(0)
+        async with dbgstream.Listener(port) as listener, listener.subscribe("x") as events:
+            await publishing
+            event = await anext(events)
+    np.testing.assert_array_equal(event.value, np.arange(1 << 24))
 
 
 def test_a_tensor_inside_vmap_says_why_it_has_no_value(rig):
