@@ -184,13 +184,15 @@ class NativeService:
             event = reader.add(part.batch)
         with self._hub.holds.hold(job, event, part.rules, stream.changed) as hold:
             await stream.changed.until(lambda: hold.ended or stream.lost, self._hub.break_timeout)
+        is_sent = False
         try:
             for message in native.wrap_tensor(hold.edit, 1) if hold.edit else ():
                 await stream.send(*message)
             await stream.send(bytes(v1.Release(done=True, step=hold.step)))
+            is_sent = True
             # The job half-closes when it has the edit, and resets the call if it gave up first.
             hold.taken.set_result(hold.edit is not None and await stream.receive() is None)
         except Unavailable:
-            if stream.lost:
+            if stream.lost or not is_sent:
                 hold.taken.set_result(False)
             raise
