@@ -118,3 +118,15 @@ def test_an_output_of_the_wrong_shape_parts_the_sides(tmp_path, onnx_first):
         "diverged",
         {"output", "y"},
     )
+
+
+def test_a_loss_is_not_paired_with_the_logits_of_the_export(tmp_path):
+    torch = run_of("torch", ("fc", "Linear", np.ones((5, 4))), ("output", "Net", np.ones(())))
+    onnx = [
+        Name("/fc/Add", kind="Add", run="onnx"),
+        Name("y", kind="Flatten", inputs=("/fc/Add",), run="onnx"),
+        tensor("/fc/Add", np.ones((5, 4)), run="onnx"),
+        tensor("y", np.ones(20), run="onnx"),
+    ]
+    result = diff(record(tmp_path, torch, onnx))
+    assert (result.verdict, result.only_a) == ("identical", ("output",))

@@ -71,7 +71,8 @@ def _last_result(torch: Catalog, onnx: Catalog, partners: Partners) -> Partners:
         outputs = [name for name in computed if name not in consumed and not name.startswith("/")]
     leaves = module_outputs(torch).get(ROOT, [])
     taken = {key for leaf in leaves for key in partners.get(leaf, ())}
-    ours = [leaf for leaf in leaves if leaf not in partners]
+    # A scalar is a loss, which exports usually leave out.
+    ours = [leaf for leaf in leaves if leaf not in partners and torch.seen[leaf].shape]
     theirs = {Key(name, 0, IDENTITY) for name in outputs} - taken
     if len(ours) == len(theirs) == 1 and theirs <= onnx.seen.keys():
         return {ours[0]: tuple(theirs)}
