@@ -36,9 +36,12 @@ def why(source: Source, *, run: str | None = None) -> Finding | None:
             replace(Finding._from_json(note.data), run=note.run, rank=note.rank)
             for note in source.notes("trap", run=info.run)
         ]
-        harmless = {(note.rank, note.step) for note in source.notes("contained", run=info.run)}
-        contained = [f for f in findings if (f.rank, f.step) in harmless]
-        findings = [f for f in findings if (f.rank, f.step) not in harmless] or [*contained]
+        harmless = {
+            (note.rank, note.step, note.data.get("position"))
+            for note in source.notes("contained", run=info.run)
+        }
+        contained = [f for f in findings if _moment(f) in harmless]
+        findings = [f for f in findings if _moment(f) not in harmless] or [*contained]
         # A rank that only received the NaN says nothing of its origin, but events may.
         if all(finding.cause == "received" for finding in findings):
             for rank in set(info.ranks) - {finding.rank for finding in findings}:
@@ -54,6 +57,10 @@ def why(source: Source, *, run: str | None = None) -> Finding | None:
                 first = replace(first, details=(*first.details, older))
             return first
     return None
+
+
+def _moment(finding: Finding) -> tuple[int, int, int]:
+    return finding.rank, finding.step, finding.position
 
 
 def _first(findings: list[Finding]) -> Finding:
@@ -93,10 +100,10 @@ def _edits(source: Source, first: Finding) -> list[str]:
 
 
 def _harmless(first: Finding, contained: list[Finding]) -> list[str]:
-    if any((f.rank, f.step) == (first.rank, first.step) for f in contained):
-        return ["It did no harm: the model's output, the loss and the weights stayed finite."]
+    if _moment(first) in map(_moment, contained):
+        return ["It looks harmless: the model's output, the loss and the weights stayed finite."]
     faults = list(dict.fromkeys(f"{f.module} at step {f.step}" for f in contained))
-    return [f"NaN that did no harm: {', '.join(faults[:_GROUPS_SHOWN])}."] * bool(faults)
+    return [f"NaN that looked harmless: {', '.join(faults[:_GROUPS_SHOWN])}."] * bool(faults)
 
 
 def _ranks(ranks: list[int]) -> str:

@@ -115,7 +115,9 @@ class _Job:
         details = [f"Just before it came {seen.exhibit()}." for seen in inputs if not self.inputs]
         if maker is not origin:
             became = "became NaN in" if maker.stats.nan else "reached"
-            details.append(f"The infinity {became} {maker.event.name}.")
+            # Only a graph shows that one tensor was computed from the other.
+            unsure = "" if self.inputs else "probably "
+            details.append(f"The infinity {unsure}{became} {maker.event.name}.")
         if not self.inputs:
             details.append(
                 "This is the first of the watched tensors; one before it may be to blame."

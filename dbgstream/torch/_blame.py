@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from .._core.frameworks import is_freed
 from ._leaves import numbers_of
-from ._silence import compiler_has_run
+from ._silence import compiler_has_run, listed
 from ._sites import GRAD, Call, Site, Slot
 from ._tape import INPUT, LOSS, PARAMETER, PARAMETER_GRADIENT, Probe, Tape
 
@@ -53,6 +54,11 @@ def has_infinity(probe: Probe) -> bool:
     if not _readable(probe):
         return probe.norm is not None
     return bool(_wide(probe).isinf().any())
+
+
+def holds_nan(tensor: Any) -> bool:
+    numbers = numbers_of(tensor)
+    return numbers is not None and has_nan(Probe("", PARAMETER, None, numbers))
 
 
 def word(probe: Probe) -> str:
@@ -227,10 +233,11 @@ def _blame_code_between(call: Call, probe: Probe, first: Probe, tape: Tape) -> V
     after = "".join(f"after {who(root.site)} and " for root in before)
     summary = (
         f"code outside the modules, {after}before {who(call.site)}, "
-        f"made {word(probe)} in {input_name(probe)}."
+        f"put {word(probe)} into {input_name(probe)}."
     )
     cause = "nan" if has_nan(probe) else "overflow"
     verdict = Verdict("input", "forward", cause, summary, probe, first.position, call)
+    verdict.details.append("That code made it, or passed it on from the data.")
     verdict.details.append(f"It first showed in {first.name}.")
     verdict.others += [output for root in before for output in root.outputs]
     return verdict
@@ -242,6 +249,8 @@ def _blame_data(call: Call, probe: Probe, first: Probe) -> Verdict:
     cause = "received" if probe.live and in_a_group() else "data"
     summary = f"the input data is to blame: {name} held {word(probe)} before the model ran."
     details = [f"It first showed in {first.name}."]
+    if others := [input_name(p) for p in call.inputs if p is not probe and has_nan(p)]:
+        details.append(f"There is NaN in {listed(others)} too.")
     return Verdict("input", "forward", cause, summary, probe, first.position, call, None, details)
 
 
@@ -272,7 +281,9 @@ class _Walk:
         from_output = True
         child, child_input = None, None
         while True:
-            bad_input = next((probe for probe in call.inputs if self.is_tainted(probe)), None)
+            tainted = [probe for probe in call.inputs if self.is_tainted(probe)]
+            passed_on = (probe for probe in tainted if _share_memory(probe, child_input))
+            bad_input = next(passed_on, tainted[0] if tainted else None)
             if bad_input is None:
                 inner = self.last_tainted(call.children) if from_output else None
                 if inner is None:
@@ -312,6 +323,12 @@ class _Walk:
             return True
         additive = bool((_wide(probe).nan_to_num(neginf=0.0) == 0).all())
         return not self._no_masks and (additive or _has_masked_row(probe))
+
+
+def _share_memory(a: Probe, b: Probe | None) -> bool:
+    if b is None or a.tensor is None or b.tensor is None:
+        return False
+    return bool(a.tensor.data_ptr() == b.tensor.data_ptr())
 
 
 def _main_input(call: Call) -> Probe | None:
@@ -354,7 +371,8 @@ def _readable(probe: Probe) -> bool:
         return False
     # An in-place activation overwrites its input, and what was bad in it stays bad.
     in_place = probe.norm is None and probe.call is not None
-    return probe.intact or (in_place and getattr(probe.call.site.module(), "inplace", False))  # type: ignore[union-attr]
+    in_place = in_place and getattr(probe.call.site.module(), "inplace", False)  # type: ignore[union-attr]
+    return probe.intact or (in_place and not is_freed(probe.tensor))
 
 
 def _wide(probe: Probe) -> Any:

@@ -33,7 +33,9 @@ _PASSIVE_RISK, _USUAL_RISK, _SINGULAR_RISK, _CUSTOM_RISK = range(4)
 
 def blame_gradient(first: Probe, tape: Tape) -> Verdict:
     earlier = [p for p in tape.probes if p.role == GRADIENT and p.position < first.position]
-    suspects = _suspects(first.node, tape.graphs, {probe.node for probe in earlier})
+    # An earlier NaN is one that used to be discarded, and the trail leads through it.
+    healthy = {probe.node for probe in earlier if not has_nan(probe)}
+    suspects = _suspects(first.node, tape.graphs, healthy)
     suspects.sort(key=lambda node: (-_risk(node), -node._sequence_nr()))
     calls = _calls(tape, [first, *earlier])
     cause = "nan" if has_nan(first) else "overflow"

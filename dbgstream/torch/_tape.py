@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from .._core.frameworks import is_freed
 from ._leaves import numbers_of, parts, version_of
 from ._norms import norm_of, norms_of, read_norms
 from ._sites import Call
@@ -52,7 +53,8 @@ class Probe:
 
     @property
     def intact(self) -> bool:
-        return self.tensor is not None and version_of(self.tensor) == self.version
+        tensor = self.tensor
+        return tensor is not None and version_of(tensor) == self.version and not is_freed(tensor)
 
 
 class Tape:

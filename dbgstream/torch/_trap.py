@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
+from .._analysis.why_finding import Finding
 from . import _blame
 from ._blame_backward import blame_gradient
 from ._clock import Clock
@@ -66,7 +67,8 @@ class Trap:
         self._updaters: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
         self._reported: set[tuple[str, str, str]] = set()
         self._last_bad_step: int | None = None  # no reports until a whole step has been healthy
-        self._last_report_step: int | None = None
+        self._unsettled: Finding | None = None  # of this pass, and perhaps harmless
+        self._harmless_reports = 0
         self._suspended: Case | None = None  # an overflow that a scaler may be expecting
         self._skips = 0
         self._scaler: Any = None
@@ -212,6 +214,7 @@ class Trap:
             down = "" if scale is None else f", and the loss scale is down to {scale:g}"
             detail = f"{self._skips} steps in a row have been skipped{down}."
             self._alarm(self._suspended.with_detail(detail))
+            self._fates.note_harm()
         self._suspended = None
 
     @_locked
@@ -235,7 +238,12 @@ class Trap:
 
     def _judge(self, unusual: list[Probe]) -> None:
         tape = self._tape
-        unusual = self._fates.sift(unusual, tape)
+        unusual = self._fates.sift(
+            unusual,
+            tape,
+            is_scaled=self._scaler is not None,
+            trusts=self._harmless_reports >= REPORTS,
+        )
         forward = [probe for probe in unusual if probe.role in (OUTPUT, LOSS)]
         first = _blame.first_forward_fault(forward, tape, self._fates.habitual)
         if first is not None:
@@ -281,21 +289,25 @@ class Trap:
 
     def _start_over(self) -> None:
         self.settle()
-        self._fates.end_pass(self._tape)
+        if self._fates.end_pass(self._tape):
+            self._stand_down()
+        self._unsettled = None
         self._tape.clear()
         self._awaits_backward = False
         step = self._publisher.current_step
         if step != self._step:
-            if self._fates.end_step(had_fault=self._last_bad_step == self._step):
-                self._stand_down()
+            self._fates.end_step(had_fault=self._last_bad_step == self._step)
             self._step, self._tape.position = step, 0
 
     def _stand_down(self) -> None:
-        """The step's NaN went nowhere, so it must neither hide nor outrank a later one."""
-        self._last_bad_step = None
-        if self._last_report_step == self._step:
-            self._publisher.note("contained", {}, step=self._step)
-            log.warning("dbgstream trap: the NaN of step %d did no harm", self._step)
+        """The pass's NaN went nowhere, so it must neither hide nor outrank a later one."""
+        if self._last_bad_step == self._step:
+            self._last_bad_step = None
+        if finding := self._unsettled:
+            self._reported.discard(_signature(finding))
+            self._harmless_reports += 1
+            self._publisher.note("contained", {"position": finding.position}, step=finding.step)
+            log.warning("dbgstream trap: the NaN of step %d looks harmless", finding.step)
 
     def _is_armed(self) -> bool:
         recovered = self._last_bad_step is None or abs(self._step - self._last_bad_step) > 1
@@ -306,10 +318,9 @@ class Trap:
 
     def _alarm(self, case: Case) -> None:
         self._suspended, self._last_bad_step = None, self._step
-        signature = case.finding.module, case.finding.pass_, case.finding.cause
-        if signature not in self._reported:
+        if (signature := _signature(case.finding)) not in self._reported:
             self._reported.add(signature)
-            self._last_report_step = self._step
+            self._unsettled = case.finding
             send_case(case, self._publisher)
 
     def _read(self) -> list[Probe]:
@@ -370,6 +381,10 @@ class _Seen(Hook):
         if gradient is not None:
             role = GRADIENT if self.call else PARAMETER_GRADIENT
             self.trap.gradient(self.name, role, self.call, gradient, self.hooked)
+
+
+def _signature(finding: Finding) -> tuple[str, str, str]:
+    return finding.module, finding.pass_, finding.cause
 
 
 def _are_clean(slots: list[Slot]) -> bool:

@@ -247,9 +247,9 @@ def test_an_infinite_gradient_is_the_origin_though_healthy_events_follow_it(reco
 
 
 def test_only_a_traps_word_makes_a_fault_harmless(recorded):
-    assert "no harm" not in str(why(recorded(event("loss", NAN))))
-    word = Note("contained", {}, run="t", rank=1, step=2)
-    assert "It did no harm" in str(why(recorded(report(1, step=2, run="t"), word), run="t"))
+    assert "harmless" not in str(why(recorded(event("loss", NAN))))
+    word = Note("contained", {"position": 0}, run="t", rank=1, step=2)
+    assert "It looks harmless" in str(why(recorded(report(1, step=2, run="t"), word), run="t"))
     finding = why(recorded(report(0, step=2, run="t", module="real")), run="t")
     assert (finding.module, finding.other_ranks) == ("real", ())
-    assert finding.details == ("NaN that did no harm: m at step 2.",)
+    assert finding.details == ("NaN that looked harmless: m at step 2.",)

@@ -17,6 +17,20 @@ def rig(tmp_path):
         yield Rig(stack, tmp_path / "recording")
 
 
+@pytest.fixture(params=["cpu", "accelerator"])
+def trapped(request, rig, monkeypatch):
+    """Attaches a model. As on an accelerator, the tape can also be read only at the update."""
+    if request.param == "accelerator":
+        monkeypatch.setattr("dbgstream.torch._tape.Tape.on_cpu", False)
+
+    def attach(model, optimizer=None, **options):
+        optimizer = optimizer or torch.optim.SGD(model.parameters(), 0.01)
+        rig.attach(model, optimizer=optimizer, trap=True, **options)
+        return model, optimizer
+
+    return attach
+
+
 @pytest.fixture
 def station(tmp_path):
     with ExitStack() as stack:

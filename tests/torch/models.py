@@ -96,6 +96,19 @@ def train(model, optimizer, steps, plant=None, loss_of=None):
     return losses
 
 
+def train_in_float16(model, optimizer, scaler, steps):
+    scales = []
+    for _ in range(steps):
+        with torch.autocast("cpu", torch.float16):
+            loss = model(batch()).float().square().mean()
+        optimizer.zero_grad()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scales.append(scaler.get_scale())
+        scaler.update()
+    return [*scales, scaler.get_scale()]
+
+
 def at(when, target, attribute, value):
     def plant(step, x):
         if step == when:

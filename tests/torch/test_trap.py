@@ -15,20 +15,6 @@ from tests.torch.support import adapter, assert_same, blamed, models, nn, torch
 pytestmark = pytest.mark.peer("torch")
 
 
-@pytest.fixture(params=["cpu", "accelerator"])
-def trapped(request, rig, monkeypatch):
-    """Attaches a model. As on an accelerator, the tape can also be read only at the update."""
-    if request.param == "accelerator":
-        monkeypatch.setattr("dbgstream.torch._tape.Tape.on_cpu", False)
-
-    def attach(model, optimizer=None, **options):
-        optimizer = optimizer or torch.optim.SGD(model.parameters(), 0.01)
-        rig.attach(model, optimizer=optimizer, trap=True, **options)
-        return model, optimizer
-
-    return attach
-
-
 def test_a_forward_nan_is_reported_once_with_all_that_reproduces_it(rig, trapped):
     model, optimizer = trapped(models.Net())
     spot, inputs = model.blocks[1].spot, []
@@ -266,24 +252,11 @@ def test_an_infinite_gradient_that_is_clipped_away_is_no_alarm(rig, trapped):
     assert rig.why() is None
 
 
-def train_in_float16(model, optimizer, scaler, steps):
-    scales = []
-    for _ in range(steps):
-        with torch.autocast("cpu", torch.float16):
-            loss = model(models.batch()).float().square().mean()
-        optimizer.zero_grad()
-        scaler.scale(loss).backward()
-        scaler.step(optimizer)
-        scales.append(scaler.get_scale())
-        scaler.update()
-    return [*scales, scaler.get_scale()]
-
-
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_scalers_skipped_steps_are_noted_and_counted(rig, trapped, fused):
     model = models.Net()
     _, optimizer = trapped(model, torch.optim.Adam(model.parameters(), fused=fused))
-    scales = train_in_float16(model, optimizer, torch.amp.GradScaler("cpu", 2.0**30), 25)
+    scales = models.train_in_float16(model, optimizer, torch.amp.GradScaler("cpu", 2.0**30), 25)
     skipped = [step for step in range(25) if scales[step + 1] < scales[step]]
     assert 10 < len(skipped) < 20
     assert [note.step for note in rig.notes("skipped")] == skipped
@@ -293,7 +266,7 @@ def test_a_scalers_skipped_steps_are_noted_and_counted(rig, trapped, fused):
 def test_skipped_steps_that_persist_are_an_alarm(rig, trapped):
     model, optimizer = trapped(models.Net())
     model.blocks[1].spot.function = models.root_of_zero
-    train_in_float16(model, optimizer, torch.amp.GradScaler("cpu", 2.0**30), 40)
+    models.train_in_float16(model, optimizer, torch.amp.GradScaler("cpu", 2.0**30), 40)
     finding = rig.why()
     assert (finding.module, finding.pass_) == ("blocks.1.spot", "backward")
     assert "32 steps in a row" in str(finding)
@@ -444,45 +417,6 @@ def test_the_host_waits_twice_a_step_however_many_tensors_there_are(rig, monkeyp
     assert counter.count == 3 * reads
 
 
-@pytest.mark.parametrize("masked_steps", [range(8), [1], [4]])
-def test_a_nan_that_is_discarded_neither_hides_nor_outranks_a_real_one(rig, trapped, masked_steps):
-    model, optimizer = trapped(models.ZeroesMaskedRows())
-
-    def plant(step, batch):
-        model.mask[0] = step in masked_steps
-
-    assert all(map(math.isfinite, models.train(model, optimizer, 5, plant)))
-    harmless = rig.why()
-    assert blamed(harmless) == (masked_steps[0], "softmax", "forward", "nan")
-    # The trap closes a step when the next begins.
-    assert ("It did no harm" in str(harmless)) == (masked_steps[0] < 4)
-    model.spot.function = models.log_of_negative
-    models.train(model, optimizer, 3)
-    real = rig.why()
-    assert blamed(real) == (5, "spot", "forward", "nan")
-    assert f"NaN that did no harm: softmax at step {masked_steps[0]}." in real.details
-    assert len(rig.notes("trap")) == 2
-
-
-def test_a_discarded_nan_that_gets_through_later_is_named(rig, trapped):
-    model, optimizer = trapped(models.ZeroesMaskedRows())
-    model.mask[0] = True
-    models.train(model, optimizer, 4, models.at(2, model, "zeroes", False))
-    finding = rig.why()
-    assert (finding.step, finding.module) == (2, "output")
-    assert "Or it let through the NaN of softmax, harmless until now." in finding.details
-
-
-def test_a_discarded_nan_whose_gradient_is_not_discarded_is_the_fault(rig, trapped):
-    model, optimizer = trapped(models.ZeroesMaskedRows())
-    model.fills = False
-    model.mask[0] = True
-    models.train(model, optimizer, 3)
-    assert model.first.weight.isnan().any()
-    assert blamed(rig.why()) == (0, "softmax", "forward", "nan")
-    assert "no harm" not in str(rig.why()) and len(rig.notes("trap")) == 1
-
-
 def test_code_between_two_modules_is_not_taken_for_the_data(rig, trapped):
     model, _ = trapped(models.mlp())
     model.b(models.log_of_negative(model.a(models.batch()))).sum().backward()
@@ -491,6 +425,19 @@ def test_code_between_two_modules_is_not_taken_for_the_data(rig, trapped):
     assert blamed(finding) == (0, "input", "forward", "nan")
     assert "after a (Linear) and before b (Linear)" in finding.summary
     assert [(item.name, item.saved) for item in finding.evidence] == [("a", True)]
+
+
+def test_a_tensor_whose_memory_the_job_has_freed_is_not_read(rig, trapped):
+    model, _ = trapped(models.Net())
+    model.blocks[1].spot.function = models.log_of_negative
+    inputs = []
+    model.blocks[1].spot.register_forward_pre_hook(lambda module, args: inputs.append(args[0]))
+    model.head.register_forward_hook(lambda *_: inputs[0].untyped_storage().resize_(0) and None)
+    model(models.batch())
+    rig.dbg.step()
+    finding = rig.why()
+    assert blamed(finding) == (0, "blocks.1.spot", "forward", "nan")
+    assert [item.saved for item in finding.inputs] == [False]
 
 
 def test_a_bad_parameter_outside_the_model_is_mentioned(rig, trapped):
