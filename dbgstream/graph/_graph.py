@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Any
 
@@ -17,6 +18,8 @@ from ._signature import bind
 from ._values import as_dtype, as_shape, as_tensor, listed
 
 Nodes = Node | Output | str | Iterable[Node | Output | str]
+
+_building: ContextVar["Graph | None"] = ContextVar("building", default=None)
 
 
 class Graph:
@@ -313,8 +316,20 @@ def _common_frame(sources: Sequence[Node]) -> LoopContext | None:
     return frame_after(sources[0]) if sources else None
 
 
+@contextlib.contextmanager
+def building(graph: Graph) -> Iterator[None]:
+    """Within it, ops that are given only plain values go into `graph`."""
+    token = _building.set(graph)
+    try:
+        yield
+    finally:
+        _building.reset(token)
+
+
 def graph_of(values: Iterable[Any]) -> Graph:
     for value in values:
         if isinstance(value, Node | Output):
             return value.graph if isinstance(value, Node) else checked(value).node.graph
+    if (graph := _building.get()) is not None:
+        return graph
     raise InvalidArgument("no input is a tensor of a graph: make one with Graph.constant")

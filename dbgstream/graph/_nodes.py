@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from numbers import Number
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from .._core.errors import InvalidArgument, OutOfRange
 from ._values import StaticShape
@@ -10,6 +13,8 @@ from ._values import StaticShape
 if TYPE_CHECKING:
     from ._graph import Graph
     from ._regions import Region
+
+_USE_EQUAL = "== and != build no node, so use ops.equal or ops.not_equal"
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -80,6 +85,11 @@ def _operator(op: str, reflected: bool = False) -> Callable[..., "Output"]:
     return apply
 
 
+def refuse_python_bool(condition: Any) -> None:
+    if isinstance(condition, bool):
+        raise InvalidArgument(f"the condition is Python's {condition}, not a tensor: {_USE_EQUAL}")
+
+
 @dataclass(frozen=True, slots=True, repr=False)
 class Output:
     """A tensor in a graph. Arithmetic and ordering operators add nodes; `==` compares identity."""
@@ -104,6 +114,16 @@ class Output:
 
     def __repr__(self) -> str:
         return f"<Output {self.slot} of {self.node!r}>"
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Number | np.ndarray | np.generic):
+            raise InvalidArgument(f"{self.name!r} is compared with a value: {_USE_EQUAL}")
+        if not isinstance(other, Output):
+            return NotImplemented
+        return self.node is other.node and self.slot == other.slot
+
+    def __hash__(self) -> int:
+        return hash((self.node, self.slot))
 
     def __bool__(self) -> bool:
         raise InvalidArgument(f"{self.name!r} has no value while the graph is built: use ops.cond")

@@ -182,6 +182,12 @@ def _wanted_attrs(op: OpDef, function: Callable[..., Any]) -> tuple[str, ...]:
         parameters = inspect.signature(function).parameters.values()
     except ValueError:  # some functions written in C
         return ()
+    for parameter in list(parameters)[len(op.inputs) :]:
+        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD and parameter.name in op.attrs:
+            raise InvalidArgument(
+                f"the {op.name} kernel would never get the attribute {parameter.name!r}: "
+                f"make it keyword-only, as in (*, {parameter.name})"
+            )
     keywords = [p for p in parameters if p.kind is p.KEYWORD_ONLY]
     for parameter in keywords:
         if parameter.name not in op.attrs and parameter.default is parameter.empty:

@@ -1,7 +1,7 @@
 """Functions that add one node each. `Graph.add` builds any op that has none here.
 
-Arguments are tensors, or values that become constants; at least one must be a tensor. Every
-function takes `name`, `device`, `control_inputs` and `label`, as `Graph.add` does.
+Arguments are tensors, or values that become constants. Outside a loop or cond, one must be
+a tensor. Every function takes `name`, `device`, `control_inputs` and `label`, as `Graph.add` does.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from ._control_flow import cond, while_loop
 from ._graph import graph_of
-from ._nodes import Node, Output, matmul_op
+from ._nodes import Node, Output, matmul_op, refuse_python_bool
 
 __all__ = [
     "abs", "add", "add_n", "argmax", "argmin", "avg_pool", "bias_add", "broadcast_to", "cast",
@@ -101,6 +101,7 @@ def add_n(terms: Sequence[Any], **options: Any) -> Output:
 
 
 def where(condition: Any, x: Any, y: Any, **options: Any) -> Output:
+    refuse_python_bool(condition)
     return _apply("SelectV2", condition, x, y, **options)
 
 

@@ -227,6 +227,8 @@ raw(
     ),
 )
 raw("MaxPool", *({"input": _IMAGE, "ksize": [1, 3, 3, 1], **where} for where in _PADDED))
+_HOLED = np.where(floats(*_IMAGE.shape) > 0, np.nan, _IMAGE)
+raw("MaxPool", *({"input": _HOLED, "ksize": [1, 2, 2, 1], **where} for where in _GEOMETRY))
 raw("AvgPool", *({"value": _IMAGE, "ksize": [1, 3, 2, 1], **where} for where in _GEOMETRY))
 raw(
     "BiasAdd",

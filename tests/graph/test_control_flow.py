@@ -222,3 +222,27 @@ async def test_nested_loops_and_conds_agree_with_python(program):
     for value in range(4):
         expected = evaluate(program, [value], int, lambda p, a, b: a() if p else b(), python_loop)
         assert await executor.run(output, {x: value}) == expected
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda i: ops.while_loop(lambda i: i != 10, increment, [i]),
+        lambda i: ops.while_loop(lambda j: j == i, increment, [i]),
+        lambda i: ops.cond(i == i + 1, lambda: 1, lambda: 2),
+        lambda i: ops.where(i == i + 1, i, 2),
+        lambda i: i * (i == 1),
+    ],
+)
+def test_pythons_equality_is_not_taken_for_a_tensor(i, build):
+    with pytest.raises(InvalidArgument, match=r"use ops\.equal or ops\.not_equal"):
+        build(i)
+
+
+async def test_an_inner_loop_can_start_from_a_plain_value(graph, i):
+    def body(j, total):
+        (count,) = ops.while_loop(lambda k: k < j, increment, [0])
+        return [j + 1, total + count]
+
+    _, total = ops.while_loop(lambda j, total: j < 5, body, [i, 0])
+    assert await Executor(graph).run(total, {i: 1}) == 1 + 2 + 3 + 4

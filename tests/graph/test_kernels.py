@@ -228,3 +228,8 @@ async def test_what_tensorflow_refuses_is_not_computed_in_numpys_way(build, mess
     output = build(graph.placeholder("x", "int32"))
     with pytest.raises(InvalidArgument, match=f"failed: .*{message}"):
         await Executor(graph).run(output, {"x": [1, 2, 3]})
+
+
+def test_a_kernel_that_would_ignore_its_attribute_is_refused(registry):
+    with pytest.raises(InvalidArgument, match="'suffix': make it keyword-only"):
+        registry.register_kernel(which())(lambda x, suffix="": suffix)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -205,10 +206,11 @@ def max_pool(
     explicit_paddings: Sequence[int],
     data_format: str,
 ) -> Any:
-    lowest = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -np.inf
+    lowest = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else float(ml_dtypes.finfo(x.dtype).min)
     geometry = (data_format, strides, padding, explicit_paddings)
     windows = _windows(widened(x), _pool_size(ksize, data_format), lowest, *geometry)
-    return _formatted(windows.max((4, 5)), data_format)
+    # As TensorFlow on the CPU: NaN is skipped, and nothing is below the lowest finite number.
+    return _formatted(np.fmax.reduce(windows, (4, 5), initial=lowest), data_format)
 
 
 @op("AvgPool", "value: T", f"{FLOAT}; {_POOL}; padding: {{'SAME', 'VALID'}}")
