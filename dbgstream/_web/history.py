@@ -89,10 +89,11 @@ class History:
 
     async def graph(self, request: Request) -> Response:
         query = Query(request)
-        name, job, step = query.required("name"), query.job(), query.step()
+        centre = query.required("name"), query.number("slot")
+        job, step = query.job(), query.step()
         names = await self._listener.names(**job)
         return await self._workers.answer(
-            request, lambda: neighbourhood(names, name, self._listener.recording, job, step)
+            request, lambda: neighbourhood(names, centre, self._listener.recording, job, step)
         )
 
     async def why(self, request: Request) -> Response:

@@ -5,7 +5,6 @@ import io
 import re
 import threading
 from collections.abc import Callable, Iterator
-from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -14,6 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from .._analysis import values
+from .._analysis.occurrences import badness, first_worst, moment_of, with_value
 from .._core import arrays, limits
 from .._core.dtypes import Array
 from .._core.errors import NotFound, OutOfRange
@@ -24,7 +24,6 @@ from .._store.npy import storable
 from . import grid
 from .exchange import Query, Workers, answer
 from .history import recording_of
-from .neighbours import badness
 from .sessions import Sessions
 
 T = TypeVar("T")
@@ -49,6 +48,27 @@ class _Found(NamedTuple):
         return self.event.value
 
 
+def _occurrences(recording: Recording, where: dict[str, Any]) -> list[TensorEvent]:
+    events = list(recording.events(**where, values=False, limit=_OCCURRENCES))
+    if len(events) == _OCCURRENCES:  # the rest must not hide a NaN, or the present
+        newest = next(recording.events(**where, values=False, reverse=True, limit=1), None)
+        for event in filter(None, (first_worst(recording, where), newest)):
+            if moment_of(event) > moment_of(events[-1]):
+                events.append(event)
+    return events
+
+
+def _most_telling(events: list[TensorEvent]) -> int:
+    """The place of the first bad one, or else of the newest."""
+    # A trap saves the value of a tensor whose gate let only statistics through.
+    ranks = [(badness(event), event.missing == NOT_LOADED) for event in events]
+    first = ranks.index(max(ranks))
+    if any(badness(events[first])):
+        return first
+    alike = ranks[first], events[first].key
+    return max(i for i, event in enumerate(events) if (ranks[i], event.key) == alike)
+
+
 class _Reader:
     """Finds recorded events, and keeps the last value so that slicing it reads nothing."""
 
@@ -65,26 +85,24 @@ class _Reader:
             newest = recording.events(**where, values=False, reverse=True, limit=1)
             step = next((event.step for event in newest), None)
         where["step"] = step
-        events = list(recording.events(**where, values=False, limit=_OCCURRENCES))
+        events = _occurrences(recording, where)
         if not events:
             at = "" if step is None else f" at step {step}"
             raise NotFound(f"nothing is recorded of {where['name']!r}{at}")
         chosen = query.number("occurrence")
         if chosen is None:
-            # A trap saves the value of a tensor whose gate let only statistics through.
-            ranks = [(badness(event), event.missing == NOT_LOADED) for event in events]
-            chosen = ranks.index(max(ranks))
+            chosen = _most_telling(events)
         if chosen >= len(events):
             raise OutOfRange(f"there is no occurrence {chosen}: step {step} has {len(events)}")
         wanted = events[chosen]
         identity = wanted.run, wanted.rank, wanted.key, wanted.step, wanted.seq, chosen
         with self._lock:
-            last = self._last
-            if last is None or last[0] != identity:
-                last = self._last = None
-                loaded = list(islice(recording.events(**where, limit=chosen + 1), chosen, None))
-                last = self._last = identity, loaded[0] if loaded else wanted
-        return _Found(last[1], chosen, len(events))
+            kept = self._last
+            if kept is None or kept[0] != identity:
+                kept = self._last = None
+                is_late = chosen == len(events) - 1 and not any(badness(wanted))
+                kept = self._last = identity, with_value(recording, where, wanted, is_late=is_late)
+        return _Found(kept[1], chosen, len(events))
 
 
 class Tensors:

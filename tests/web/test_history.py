@@ -178,3 +178,14 @@ async def test_a_listener_without_history_says_so():
         assert await s.get("runs") == []
         response = await s.http.get("/api/map")
         assert (response.status_code, "keeps no history" in response.text) == (422, True)
+
+
+async def test_a_nan_late_in_a_very_long_step_is_found(tmp_path):
+    values = {10_500: np.nan}
+    events = [tensor("x", [values.get(seq, float(seq))], seq=seq) for seq in range(11_000)]
+    record(tmp_path, events).close()
+    async with site(record=tmp_path) as s:
+        found = await s.get("tensor", name="x")
+        assert (found["event"]["seq"], found["nonfinite"][0]["value"]) == (10_500, "nan")
+        newest = await s.get("tensor/grid", name="x", occurrence=found["occurrences"] - 1)
+        assert newest["values"] == [[10_999]]

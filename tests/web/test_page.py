@@ -13,6 +13,7 @@ import pytest
 import pytest_asyncio
 
 from dbgstream import Name, Rule
+from dbgstream.graph import Executor, Graph, ops
 from tests.store.builders import record, stats_only, tensor
 from tests.web.chromium import find_chromium, launch
 from tests.web.site import DEADLINE, MODEL, model_step, site, train, until
@@ -181,6 +182,74 @@ async def test_gates_and_rules(browser):
             await click(page, "Add rule")
             await rules_become(s, ("*.dense", "stats"))
             await expect(page.locator("#rules li")).to_contain_text("when absmax > 3")
+
+
+async def test_a_switch_leaves_the_rules_of_other_runs_and_those_under_a_break(browser):
+    async with site(rules=[Rule("block.*")]) as s, s.job() as publisher:
+        publisher.declare(MODEL)
+        await s.listener.watch("block.0.log", mode="values", when="nan", run="run")
+        lasting = [("block.*", "stats"), ("block.0.log", "values")]
+        async with tab(browser, s.link) as page:
+            await page.get_by_label("Gate of block.*").select_option("values")
+            await rules_become(s, *lasting, ("block.*", "values"))
+            await expect(page.get_by_label("Gate of block.*")).to_have_value("values")
+            await page.get_by_label("Gate of block.*").select_option("break")
+            await rules_become(s, *lasting, ("block.*", "values"), ("block.*", "break"))
+        await rules_become(s, *lasting, ("block.*", "values"))
+        async with tab(browser, s.link) as page:
+            await page.get_by_label("Gate of block.*").select_option("off")
+            await expect(page.locator(".toast")).to_contain_text(
+                "for every run, keeps this at stats"
+            )
+            await rules_become(s, lasting[0])
+            await page.get_by_label("Search tensors").fill("dense")
+            await expect(page.get_by_role("treeitem").first).to_contain_text("2 of 3")
+
+
+async def test_a_job_that_never_steps_is_followed(browser):
+    async with site(rules=VALUES) as s, s.job() as publisher:
+        await publisher.tap("x", np.float32([1, 1]))
+        async with tab(browser, f"{s.link}#view=tensor&name=x") as page:
+            await expect(page.locator(".facts dd").first).to_have_text("1")
+            await publisher.tap("x", np.float32([2, 2]))
+            await expect(page.locator(".facts dd").first).to_have_text("2")
+            await publisher.tap("x", np.float32([np.nan, np.nan]))
+            await expect(page.locator("#view .badge").first).to_have_text("2 NaN")
+            await expect(page.locator(".facts dd").first).to_have_text("\N{EN DASH}")
+
+
+def log_in_a_loop(x):
+    def body(i, x):
+        return [i + 1, ops.log(x, name="log")]
+
+    return ops.while_loop(lambda i, x: i < 6, body, [0, ops.reduce_min(x * x)], name="loop")[1]
+
+
+def root_of_the_healthy_half(x):
+    halves = x.node.graph.add("Split", [0, ops.concat([x, x * np.nan], 0)], num_split=2)
+    return ops.neg(ops.sqrt(halves.output(0), name="root"))
+
+
+@pytest.mark.parametrize(
+    ("build", "origin"), [(log_in_a_loop, "loop/body/log"), (root_of_the_healthy_half, "root")]
+)
+async def test_walking_back_ends_where_the_nan_began(browser, build, origin):
+    graph = Graph()
+    x = graph.placeholder("x", "float32")
+    result = ops.identity(build(x), name="result")
+    async with site(rules=VALUES) as s, s.job() as publisher:
+        await Executor(graph, publisher).run(result, {x: np.float32([-4, 9])})
+        await publisher.flush()
+        async with tab(browser, f"{s.link}#view=graph&name=result") as page:
+            heading, visited = page.get_by_role("heading", level=1), ["result"]
+            while visited[-1] != origin:
+                walk = page.get_by_role("link", name="Walk back to")
+                name = (await walk.inner_text()).removeprefix("Walk back to ")
+                assert name not in visited
+                visited.append(name)
+                await walk.click()
+                await expect(heading).to_have_text(name)
+            await expect(page.locator(".notice")).to_contain_text("The NaN starts here")
 
 
 async def test_by_keyboard_alone_and_closing_the_tab_releases_the_job(browser):
@@ -408,6 +477,10 @@ async def test_a_file_replaces_a_paused_value(browser, tmp_path):
         await expect(page.locator(".banner .problem")).to_contain_text("shape (2,)")
         await page.locator("input[type=file]").set_input_files(tmp_path / "good.npy")
         await expect(page.locator("#view .badge")).to_have_text("finite")
+        await click(page, "Graph", "link")
+        await expect(page.locator(".diagram")).to_be_visible()
+        await click(page, "Tensor", "link")
+        await expect(page.locator("#view .facts dd").nth(1)).to_have_text("2")
         await click(page, "Continue and stop pausing")
         assert (await tap).tolist() == [0, 1, 2]
         await rules_become(s)

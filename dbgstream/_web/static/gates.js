@@ -67,11 +67,16 @@ export async function removeRule(rule) {
 export async function setGate(pattern, mode, tensors, slot) {
   const inside = matcher(pattern);
   const rules = rulesOfJob();
+  const wanted = MODES.indexOf(mode);
+  // Other runs may depend on a rule for all of them.
+  const isInside = (rule) =>
+    rule.run !== null && inside(rule.pattern) && (slot === undefined || rule.slot === slot);
+  // A break rule ends with its tab, so the rules under it have to stay.
+  const isOutdone = (rule) => mode !== "break" && !isConditional(rule);
   const replaced = rules.filter(
-    (rule) => isRemovable(rule) && inside(rule.pattern) && (slot === undefined || rule.slot === slot),
+    (rule) => isRemovable(rule) && isInside(rule) && (strength(rule) > wanted || isOutdone(rule)),
   );
   const kept = rules.filter((rule) => !replaced.includes(rule));
-  const wanted = MODES.indexOf(mode);
   const always = strongestOf(kept.filter((rule) => !isConditional(rule)));
   if (tensors.some((tensor) => strength(always(tensor)) < wanted)) {
     await addRule({ pattern, mode, slot, run: job().run });
@@ -80,7 +85,7 @@ export async function setGate(pattern, mode, tensors, slot) {
   const wider = tensors.map(strongestOf(kept)).find((rule) => strength(rule) > wanted);
   if (!wider) return;
   toast(
-    `The rule “${wider.pattern}” keeps this at ${wider.mode}.`,
+    `The rule “${wider.pattern}”${wider.run === null ? ", for every run," : ""} keeps this at ${wider.mode}.`,
     isRemovable(wider) && h("button", { onclick: attempt(() => removeRule(wider)) }, "Remove that rule"),
   );
 }

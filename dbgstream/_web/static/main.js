@@ -4,7 +4,7 @@ import { linkWithToken, poll, signIn } from "./api.js";
 import { toggleTheme } from "./colors.js";
 import { attempt, byId, empty, h, hideTip, select, show, toast } from "./dom.js";
 import { count } from "./format.js";
-import { mountPauses, pauseKey } from "./pauses.js";
+import { heldPause, mountPauses, pauseKey } from "./pauses.js";
 import { mountRules } from "./rules.js";
 import {
   currentRun,
@@ -132,7 +132,8 @@ function warnings(info) {
 
 function drawFrame() {
   const info = currentRun();
-  if (place().name !== undefined) lastTensor = { ...keyOf(place()), step: place().step };
+  if (place().name !== undefined) lastTensor = { ...keyOf(place()), step: place().step, pause: place().pause };
+  if (!heldPause(lastTensor.pause)) delete lastTensor.pause;
   const names = [...new Set([...runs().map(({ run }) => run), info?.run])].reverse();
   show(byId("pickers"), [names, job(), info?.ranks], () => info && pickers(info, names));
   const [state, words] = connection(info);

@@ -99,13 +99,22 @@ function paint() {
   viewport.setAttribute("aria-activedescendant", `row-${cursor}`);
 }
 
+/** A branch's switch also covers the names that the search hides. */
+const covered = (row) =>
+  row.tensor || !search.value ? row.tensors : listing.names.filter(({ name }) => name.startsWith(row.prefix));
+
+function size(row) {
+  const [shown, all] = [row.tensors.length, covered(row).length];
+  return shown < all ? `${count(shown)} of ${count(all)}` : count(all);
+}
+
 const switchGate = attempt(async (row, mode) => {
   const hasSiblings = row.tensor && listing.names.some(({ name, slot }) => name === row.tensor.name && slot);
   try {
     await setGate(
       row.tensor?.name ?? `${row.prefix}*`,
       mode,
-      row.tensors,
+      covered(row),
       hasSiblings ? row.tensor.slot : undefined,
     );
   } finally {
@@ -120,7 +129,7 @@ function ruleOf(tensor) {
 }
 
 function gateSwitch(row) {
-  const rules = [...new Set(row.tensors.map(ruleOf))];
+  const rules = [...new Set(covered(row).map(ruleOf))];
   const modes = new Set(rules.map((rule) => rule?.mode ?? "off"));
   const mode = modes.size > 1 ? "mixed" : [...modes][0];
   const options = MODES.map((name) => [name, name]);
@@ -173,7 +182,7 @@ function rowElement(row, index) {
     },
     h("span.twisty"),
     h("span.label", {}, row.label, !tensor && h("span.muted", {}, "*")),
-    h("span.meta", {}, tensor ? signature(tensor) : count(row.tensors.length)),
+    h("span.meta", {}, tensor ? signature(tensor) : size(row)),
     gateSwitch(row),
   );
 }

@@ -2,7 +2,7 @@
 
 import { get } from "../api.js";
 import { card, h, show, svg } from "../dom.js";
-import { badges, count, counted, health, signature, spread } from "../format.js";
+import { badges, count, counted, health, signature, spread, suffix } from "../format.js";
 import { gateState, ruleButton } from "../gates.js";
 import { job, link, place, tensorLink } from "../state.js";
 import { chooseTensor } from "./tensor.js";
@@ -16,6 +16,7 @@ const LEVELS = [
 ];
 
 const stateOf = (node) => health(node.event?.stats);
+const tensorOf = (node, step) => ({ name: node.name, slot: node.event?.slot, step });
 
 function verdict({ nodes, step }) {
   const centre = nodes[0];
@@ -27,7 +28,7 @@ function verdict({ nodes, step }) {
   const walk = (node) =>
     h(
       "a.button.primary",
-      { href: tensorLink({ name: node.name, step }, {}, "graph") },
+      { href: tensorLink(tensorOf(node, step), {}, "graph") },
       `Walk back to ${node.name}`,
     );
   const watchAll = ruleButton("Watch statistics of every tensor", { pattern: "*", mode: "stats" });
@@ -89,11 +90,11 @@ function diagram({ nodes, step }, width) {
     h(
       `a.node.${stateOf(node)}${node.level ? "" : ".centre"}`,
       {
-        href: tensorLink({ name: node.name, step }, {}, node.level ? "graph" : "tensor"),
+        href: tensorLink(tensorOf(node, step), {}, node.level ? "graph" : "tensor"),
         title: node.level ? node.name : `Open the values of ${node.name}`,
         style: { left: `${x}px`, top: `${y}px`, width: `${nodeWidth}px`, height: `${NODE_HEIGHT}px` },
       },
-      h("strong.mono", {}, h("bdi", {}, node.name)),
+      h("strong.mono", {}, h("bdi", {}, node.name + suffix({ slot: node.event?.slot }))),
       h("span.muted", {}, [node.kind, node.event && signature(node.event)].filter(Boolean).join(" · ")),
       node.event
         ? h("span.row", {}, badges(node.event.stats), h("span.mono", {}, spread(node.event.stats)))
@@ -112,12 +113,12 @@ function diagram({ nodes, step }, width) {
 }
 
 export function graphView() {
-  const { name } = place();
+  const { name, slot } = place();
   if (name === undefined) return chooseTensor();
   const element = h("div.stack");
 
   async function refresh(signal) {
-    const graph = await get("graph", { ...job(), name, step: place().step }, signal);
+    const graph = await get("graph", { ...job(), name, slot, step: place().step }, signal);
     const width = element.clientWidth - 34;
     show(element, [graph, width, gateState()], () => [
       h(
@@ -125,7 +126,9 @@ export function graphView() {
         {},
         h("h1.mono", {}, name),
         graph.step !== null && h("span.muted", {}, `at step ${count(graph.step)}`),
-        h("a.button.end", { href: tensorLink({ name, step: graph.step }) }, "Open its values"),
+        graph.nodes[0].event?.iteration > 0 &&
+          h("span.muted", {}, `iteration ${count(graph.nodes[0].event.iteration)}`),
+        h("a.button.end", { href: tensorLink(tensorOf(graph.nodes[0], graph.step)) }, "Open its values"),
       ),
       h(`div.notice.row.${stateOf(graph.nodes[0])}`, {}, verdict(graph)),
       card(

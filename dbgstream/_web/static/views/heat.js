@@ -12,6 +12,7 @@ const HEIGHT = 380; // pixels
 const ROW_AXIS = 52;
 const SMALLEST_CELL = 3;
 const [TEXT_WIDTH, TEXT_HEIGHT] = [44, 15]; // of a cell with room for its number
+const DIGIT_WIDTH = 7;
 const NEARBY = 12; // elements on each side, when going to one
 
 const spanText = ([start, stop]) => (stop - start === 1 ? String(start) : `${start}:${stop}`);
@@ -218,10 +219,12 @@ export function heatCard() {
       values.length > 1 ? 30 : 56,
     );
     const isReal = dtype !== "string" && dtype !== "bool" && !dtype.startsWith("complex");
-    const short = (row, column) =>
-      isReal
-        ? number(Number(values[row][column].toPrecision(dtype.includes("float") ? 3 : 17)))
-        : grid.text[row][column].slice(0, 16);
+    function short(row, column) {
+      const exact = grid.text[row][column];
+      if (!isReal) return exact.slice(0, 16);
+      const fits = !dtype.includes("float") && exact.length * DIGIT_WIDTH < cellWidth;
+      return fits ? exact : number(Number(values[row][column].toPrecision(3)));
+    }
     cells.draw({
       values,
       color,

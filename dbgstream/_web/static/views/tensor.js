@@ -3,7 +3,7 @@
 import { get, linkWithToken, nullIfMissing } from "../api.js";
 import { bucketsOf, histogramChart, seriesChart } from "../charts.js";
 import { attempt, card, empty, h, select, show } from "../dom.js";
-import { badges, count, number, signature, title } from "../format.js";
+import { badges, count, number, signature, spread, title } from "../format.js";
 import { gateState, ruleButton } from "../gates.js";
 import { heldPause } from "../pauses.js";
 import { adjust, currentRun, job, keyOf, place, tensorLink } from "../state.js";
@@ -23,10 +23,8 @@ const statistics = (stats) =>
     "dl.facts",
     {},
     [
-      ["min", number(stats.min)],
-      ["max", number(stats.max)],
-      ["mean", number(stats.mean)],
-      ["std", number(stats.std)],
+      // These are of the finite values, and there may be none.
+      ...["min", "max", "mean", "std"].map((label) => [label, spread(stats) ? number(stats[label]) : "–"]),
       ["zeros", count(stats.zeros)],
       ["values", count(stats.count)],
     ].map(([label, text]) =>
@@ -55,8 +53,9 @@ export function tensorView() {
   if (key.name === undefined) return chooseTensor();
   let tensor = null;
   let version = "";
+  let lastSeq;
 
-  const [heading, links, numbers, blank, course, spread] = [
+  const [heading, links, numbers, blank, course, bins] = [
     h("div.row"),
     h("div.row.end"),
     h("div"),
@@ -85,7 +84,7 @@ export function tensorView() {
     select("Scale", scales, place().scale, (scale) => adjust({ scale })),
     course,
   );
-  const spreadCard = card("Histogram", null, spread);
+  const spreadCard = card("Histogram", null, bins);
 
   const move = attempt(async (direction) => {
     const step = tensor?.event.step ?? Number(place().step ?? 0);
@@ -176,14 +175,16 @@ export function tensorView() {
   async function refreshValue(signal) {
     const { pause, occurrence: chosen } = place();
     let { step } = place();
-    if (!pause && step === undefined) {
-      if (tensor && heat.isPointedAt())
-        step = tensor.event.step; // hold still to be read
-      else step = (await get("events", { ...job(), ...key, reverse: 1, limit: 1 }, signal))[0]?.step;
+    if (!pause && tensor && heat.isPointedAt()) {
+      step ??= tensor.event.step; // hold still to be read
+    } else if (!pause) {
+      const [last] = await get("events", { ...job(), ...key, step, reverse: 1, limit: 1 }, signal);
+      step ??= last?.step;
+      lastSeq = last?.seq;
     }
     const selection = pause ? { pause } : { ...job(), ...key, step: step?.toString(), occurrence: chosen };
-    // A finished step is fetched once, however large its tensor.
-    const wanted = JSON.stringify([selection, heldPause(pause)?.edits]);
+    // A step is fetched again only when it has a new occurrence, however large its tensor.
+    const wanted = JSON.stringify([selection, lastSeq, heldPause(pause)?.edits]);
     if (wanted !== version || !tensor) {
       tensor = await get("tensor", selection, signal).catch(nullIfMissing);
       version = wanted;
@@ -192,9 +193,9 @@ export function tensorView() {
     const counted = tensor?.histogram?.counts.length > 0;
     spreadCard.hidden = !counted;
     show(
-      spread,
+      bins,
       [version, element.clientWidth],
-      () => counted && histogramChart(tensor.histogram, spread.clientWidth),
+      () => counted && histogramChart(tensor.histogram, bins.clientWidth),
     );
     await heat.refresh(tensor, selection, version, signal);
   }
