@@ -22,8 +22,8 @@ class _Row:
     bad: tuple[int, int, int] = (0, 0, 0)
 
     @classmethod
-    def of(cls, event: TensorEvent) -> "_Row":
-        row, stats = cls(event.step, event.step, event.iteration), event.stats
+    def of(cls, event: TensorEvent, iteration: int) -> "_Row":
+        row, stats = cls(event.step, event.step, iteration), event.stats
         if stats is None:
             return row
         row = replace(row, bad=(stats.nan, stats.neg_inf, stats.pos_inf))
@@ -63,13 +63,11 @@ class History:
         self._loops = False
         self.events = 0
         self.first_bad: TensorEvent | None = None
-        self.last: TensorEvent | None = None
 
-    def add(self, event: TensorEvent) -> None:
+    def add(self, event: TensorEvent, iteration: int) -> None:
         self.events += 1
-        self.last = event
-        self._loops |= bool(event.iteration)
-        row, rows = _Row.of(event), self._rows
+        self._loops |= bool(iteration)
+        row, rows = _Row.of(event, iteration), self._rows
         if self.first_bad is None and any(row.bad):
             self.first_bad = event
         if len(rows) == self._most_rows and rows[-1].events == self._row_events:

@@ -33,7 +33,12 @@ def no_match(
     if rank is not None and rank not in ranks:
         return NotFound(f"there is no rank {rank}; there is {spans(ranks)}")
     error = NotFound(f"no tensor matches {pattern!r}")
-    if close := close_names(pattern, (name.name for name in known if rank in (None, name.rank))):
+    if slotted := next((n for n in known if f"{n.name}:{n.slot}" == pattern), None):
+        error.add_note(
+            f"Patterns leave out the slot: use {slotted.name!r}. "
+            f"`watch`, `tail` and `break` then take --slot {slotted.slot}."
+        )
+    elif close := close_names(pattern, (name.name for name in known if rank in (None, name.rank))):
         error.add_note(f"Did you mean {' or '.join(map(repr, close))}?")
     else:
         error.add_note("`dbgstream ls` lists every name.")

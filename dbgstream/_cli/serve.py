@@ -1,6 +1,7 @@
 """`serve`: a listener and its page, until a signal stops them."""
 
 import asyncio
+import errno
 import functools
 import logging
 import os
@@ -129,8 +130,10 @@ async def serve(
 ) -> None:
     """Start a listener and its web page."""
     from .._listen import Listener
+    from .._store.eviction import check_cap
     from .._wire.addresses import default_socket, stored_token
 
+    check_cap(max_size)
     rules = [Rule(pattern.strip(), "values") for pattern in watch or ()]
     listener = Listener(
         port,
@@ -207,7 +210,10 @@ def _hint(text: str) -> Iterator[None]:
     try:
         yield
     except Unavailable as error:
-        error.add_note(text)
+        # The page's error has no cause, and its hint fits any.
+        cause = error.__cause__
+        if not isinstance(cause, OSError) or cause.errno in (errno.EADDRINUSE, errno.EAGAIN):
+            error.add_note(text)
         raise
 
 

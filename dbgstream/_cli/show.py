@@ -1,12 +1,15 @@
 """`show`: one tensor, over time and close up."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
 
 from .._analysis import values
+from .._analysis.occurrences import badness, first_worst, with_value
 from .._analysis.wording import counted, label
 from .._core.errors import InvalidArgument, NotFound
 from .._core.events import IDENTITY, STATS_ONLY, Name, TensorEvent
@@ -46,18 +49,25 @@ def show(
         if attached and where is None:
             where = values.parse_index(attached)
         key = _choose(source, candidates, step)
-        history, listed = History(rows), []
+        history, listed, last = History(rows), [], None
         # A slice is printed without the history, which can be long.
         newest = where is not None and iteration is None and not as_json
         limit = 1 if newest else None
-        for event in source.events(**key, step=step, values=False, reverse=newest, limit=limit):
-            if iteration in (None, event.iteration):
-                history.add(event)
+        events = source.events(**key, step=step, values=False, reverse=newest, limit=limit)
+        for event, number in _numbered(events):
+            if iteration in (None, number):
+                history.add(event, number)
+                last = event
                 if as_json:
                     listed.append({f: getattr(event, f) for f in ("step", "iteration", "stats")})
-        if history.last is None:
+        if last is None:
             raise NotFound(f"{name!r} has no iteration {iteration} there")
-        event = _load(source, key, history.last)
+        chosen = last
+        if iteration is None:
+            worst = first_worst(source, key | {"step": chosen.step})
+            chosen = worst if worst and badness(worst) > badness(chosen) else chosen
+        is_last = chosen is last
+        event = with_value(source, key, chosen, is_late=is_last)
         elsewhere = "" if as_json else _elsewhere(source, candidates, event)
     if where is not None and event.value is None:
         raise _no_value(event)
@@ -73,6 +83,8 @@ def show(
                 (f"First not finite at step {bad.step}", BAD), f": add --step {bad.step} to see it."
             )
     say()
+    if not is_last:
+        say("The step has several of these. This is the first bad one; --iteration picks another.")
     _print_event(event, where)
 
 
@@ -143,10 +155,11 @@ def _filters(name: Name) -> dict[str, Any]:
     return {field: getattr(name, field) for field in ("name", "slot", "op", "run", "rank")}
 
 
-def _load(source: "Source", key: dict[str, Any], last: TensorEvent) -> TensorEvent:
-    """`last` with its value. A live job may have sent more since."""
-    events = source.events(**key, step=last.step, reverse=True)
-    return next((e for e in events if (e.seq, e.iteration) == (last.seq, last.iteration)), last)
+def _numbered(events: Iterable[TensorEvent]) -> Iterator[tuple[TensorEvent, int]]:
+    """With its iteration, or if the job gave none, its place in its step."""
+    for _, of_step in groupby(events, attrgetter("step")):
+        for place, event in enumerate(of_step):
+            yield event, place if event.iteration is None else event.iteration
 
 
 def _how_to_open(name: str) -> str:

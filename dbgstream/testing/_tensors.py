@@ -179,21 +179,23 @@ class Tensors:
     def _absent(self, problem: str, pattern: str) -> AssertionError:
         arrived: dict[str, tuple[TensorEvent, int]] = {}
         for event in self._source.events(values=False):
-            arrived[event.name] = event, arrived.get(event.name, (event, 0))[1] + 1
+            arrived[label(event)] = event, arrived.get(label(event), (event, 0))[1] + 1
+        names = {event.name for event, _ in arrived.values()}
         offered = [name.name for name in self._source.names()]
         lines = [problem]
         matches = matcher(pattern)
-        if silent := [name for name in offered if matches(name) and name not in arrived]:
+        if silent := [name for name in offered if matches(name) and name not in names]:
             lines.append(f"{silent[0]!r} is offered, but its gate was closed or it never ran")
-        elif not any(map(matches, arrived)) and (similar := close_names(pattern, offered)):
+        elif pattern in arrived and pattern not in names:
+            event = arrived[pattern][0]
+            lines.append(f"patterns leave out the slot: use {event.name!r}, slot={event.slot}")
+        elif not any(map(matches, names)) and (similar := close_names(pattern, offered)):
             lines.append(f"did you mean {', '.join(map(repr, similar))}?")
         lines.append("these did arrive:" if arrived else "nothing has arrived")
-        for name in sorted(arrived, key=lambda name: not matches(name))[:_LISTED]:
+        for name in sorted(arrived, key=lambda name: not matches(arrived[name][0].name))[:_LISTED]:
             last, number = arrived[name]
             what = f"{last.dtype}{list(last.shape)}" if last.stats else last.missing
-            lines.append(
-                f"  {label(last)!r}: {what}, {number} in all, the last at step {last.step}"
-            )
+            lines.append(f"  {name!r}: {what}, {number} in all, the last at step {last.step}")
         if len(arrived) > _LISTED:
             lines.append(f"  and {len(arrived) - _LISTED} more names")
         return AssertionError("\n".join(lines))

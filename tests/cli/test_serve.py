@@ -148,6 +148,7 @@ def test_the_size_cap(serve, tmp_path):
     ("arguments", "code", "message"),
     [
         (["--max-size", "1,5GB"], 2, "like 500MB or 1.5GiB"),
+        (["--max-size", "10"], 2, "at least 262144"),
         (["--port", "70000"], 2, "from 0 to 65535"),
         (["--host", ""], 2, "the host is empty"),
         (["--watch", ""], 2, "the pattern is empty"),
@@ -160,3 +161,8 @@ def test_the_size_cap(serve, tmp_path):
 )
 def test_mistakes(arguments, code, message):
     assert message in cli("serve", "--port", 0, "--no-web", *arguments, code=code).stderr
+
+
+def test_a_bad_socket_path_is_not_put_down_to_another_listener():
+    said = cli("serve", "--port", 0, "--no-web", "--socket", __file__, code=3).stderr
+    assert "is not a socket" in said and "running already" not in said

@@ -50,6 +50,22 @@ def test_only_ranks_and_runs_with_something_kept_are_offered(record):
     assert "(also --rank 2 and 1 other with --run)" in cli("show", "x", *flags).stdout
 
 
+def test_a_nan_among_the_taps_of_one_step_is_shown_and_the_others_can_be(record):
+    values = [GRID, spoiled(), GRID * 3]
+    flags = record(*(event("x", value, 0, seq=seq) for seq, value in enumerate(values)))
+    assert "[3, 2] = nan" in cli("show", "x", *flags).stdout
+    assert cli_json("show", "x", "[3, 2]", *flags)["value"] == "NaN"
+    assert "nan" in cli("show", "x", "[3, 2]", *flags).stdout
+    picked = [cli_json("show", "x", "[3, 2]", "--iteration", n, *flags)["value"] for n in range(3)]
+    assert picked == [26, "NaN", 78]
+
+
+def test_a_pattern_with_a_slot_gets_the_way_to_write_it(record):
+    flags = record(event("parts", GRID, 0, slot=1))
+    said = cli("ls", "parts:1", *flags, code=1).stderr
+    assert "use 'parts'" in said and "--slot 1" in said
+
+
 def test_json(training):
     data = cli_json("show", "dense/out", "[3, 1:3]", "--step", ":3", *training)
     assert data["value"] == [25, "NaN"]

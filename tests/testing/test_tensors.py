@@ -62,6 +62,19 @@ async def test_failures_list_what_did_arrive(dbg_publisher, dbg_tensors):
         dbg_tensors["loss"]
 
 
+def test_a_failure_keeps_the_slots_of_a_name_apart(dbg_sync_publisher, dbg_tensors):
+    for slot in (0, 1):
+        dbg_sync_publisher.tap("a", [1.0], slot=slot)
+    with pytest.raises(AssertionError) as failure:
+        dbg_tensors.wait_sync("a:1", timeout=0.01)
+    assert str(failure.value).splitlines()[1:] == [
+        "patterns leave out the slot: use 'a', slot=1",
+        "these did arrive:",
+        "  'a': float64[1], 1 in all, the last at step 0",
+        "  'a:1': float64[1], 1 in all, the last at step 0",
+    ]
+
+
 @pytest.mark.dbgstream(watch=dbgstream.Rule("*", "stats"))
 def test_no_nan_anywhere(dbg_sync_publisher, dbg_tensors):
     dbg_sync_publisher.tap("mask", [0, -np.inf])
