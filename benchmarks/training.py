@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from anyio.from_thread import start_blocking_portal
 from torch import nn
+from torch.utils.tensorboard import SummaryWriter
 from transformers.debug_utils import DebugUnderflowOverflow
 
 import dbgstream
@@ -82,17 +83,29 @@ def listener_process(home):
             process.terminate()
 
 
+@contextmanager
+def underflow_overflow(model):
+    DebugUnderflowOverflow(model)
+    yield
+    for module in model.modules():
+        module._forward_hooks.clear()
+
+
+@contextmanager
+def histograms(model, directory):
+    with SummaryWriter(directory) as writer, ExitStack() as hooks:
+        for name, module in model.named_modules():
+
+            def write(module, args, output, tag=name or "output"):
+                writer.add_histogram(tag, output)
+
+            hooks.enter_context(module.register_forward_hook(write))
+        yield
+
+
 def main():
     torch.set_num_threads(1)
     job = Job()
-
-    @contextmanager
-    def underflow_overflow():
-        DebugUnderflowOverflow(job.model)
-        yield
-        for module in job.model.modules():
-            module._forward_hooks.clear()
-
     with ExitStack() as stack:
         directory = stack.enter_context(tempfile.TemporaryDirectory())
         url = stack.enter_context(listener_process(directory))
@@ -120,7 +133,14 @@ def main():
                 lambda: torch.autograd.set_detect_anomaly(True),
                 None,
             ),
-            "peer: transformers' DebugUnderflowOverflow": (underflow_overflow, None),
+            "peer: transformers' DebugUnderflowOverflow": (
+                lambda: underflow_overflow(job.model),
+                None,
+            ),
+            "peer: TensorBoard histograms of every output": (
+                lambda: histograms(job.model, f"{directory}/histograms"),
+                None,
+            ),
         }
         timers = {label: job.timer(setting) for label, (setting, _) in contenders.items()}
         samples = interleave({"plain": job.timer(ExitStack), **timers}, ROUNDS)

@@ -30,7 +30,7 @@ def install(extras=""):
     if not (ENVIRONMENT / "bin/pip").exists():
         venv.create(ENVIRONMENT, with_pip=True, symlinks=True)
     pip = "python", "-m", "pip", "install", "--quiet", "--disable-pip-version-check"
-    if "peers" in extras:
+    if "peers" in extras or "bench" in extras:
         run(*pip, "torch==2.13.0")  # first, or another package picks the version
     run(*pip, "--editable", f".{extras}")
 
@@ -64,7 +64,7 @@ def lint():
 
 
 def bench(*groups):
-    install("[test,peers]")
+    install("[bench]")
     run("python", "-m", "benchmarks", *groups)
 
 
