@@ -88,7 +88,7 @@ class _Total:
         if low <= 0 <= high:
             self.zeros += int(np.count_nonzero(block == 0))
         self.low, self.high = min(self.low, low), max(self.high, high)
-        mean, std = (low, 0.0) if low == high else _moments(block, max(-low, high))
+        mean, std = (low, 0.0) if low == high else _moments(block, low, high)
         # Pooled without squaring or subtracting anything that could overflow.
         new = block.size / (self.finite + block.size)
         old = 1 - new
@@ -98,17 +98,20 @@ class _Total:
         self.finite += block.size
 
 
-def _moments(block: Array, absmax: float) -> tuple[float, float]:
+def _moments(block: Array, low: float, high: float) -> tuple[float, float]:
+    absmax = max(-low, high)
     if not 1e-12 < absmax < 1e15:  # squares would leave the range of float32
         exponent = math.frexp(absmax)[1] - 1
-        mean, std = _moments(np.ldexp(block.astype(np.float64), -exponent), 1.0)
+        scaled = np.ldexp(block.astype(np.float64), -exponent)
+        mean, std = _moments(scaled, math.ldexp(low, -exponent), math.ldexp(high, -exponent))
         return mean * 2.0**exponent, std * 2.0**exponent
-    mean, square = _raw_moments(block)
-    if mean * mean > square / 2:  # the difference below would cancel: centre first
-        centre = float(block.dtype.type(mean))
+    # A narrow range far from zero is sure to need centring, and its middle usually does.
+    centre = float(block.dtype.type((low + high) / 2)) if high - low < absmax / 2 else 0.0
+    mean, square = _raw_moments(block - centre if centre else block)
+    if mean * mean > square / 2:  # the difference below would cancel
+        centre = float(block.dtype.type(centre + mean))
         mean, square = _raw_moments(block - centre)
-        return centre + mean, math.sqrt(max(square - mean * mean, 0.0))
-    return mean, math.sqrt(square - mean * mean)
+    return centre + mean, math.sqrt(max(square - mean * mean, 0.0))
 
 
 def _raw_moments(block: Array) -> tuple[float, float]:

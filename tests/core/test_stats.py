@@ -39,6 +39,12 @@ def test_the_spread_stays_accurate_at_any_mean_and_scale(mean, spread):
     check(np.random.default_rng(0).normal(mean, spread, 500_000).astype("f"))
 
 
+def test_an_outlier_does_not_pull_the_centre_away():
+    values = np.random.default_rng(0).normal(1e4, 0.1, 60_000).astype("f")
+    values[7] = 1.5e4
+    check(values)
+
+
 def test_the_spread_of_float64_agrees_with_exact_arithmetic():
     values = 1e12 + np.random.default_rng(0).random(1000)
     exact = list(map(Fraction, values))
