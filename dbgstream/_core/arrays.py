@@ -93,20 +93,27 @@ def check_size(size: int) -> None:
 
 def from_bytes(dtype: str, shape: Shape, data: Bytes) -> Array:
     """A read-only array over `data`, which the caller must leave alone afterwards."""
-    storage = dtypes.named(dtype).numpy
-    count = check_shape(shape)
+    known, count = dtypes.named(dtype), check_shape(shape)
+    if dtype != "string":
+        return numbers_from_bytes(known, shape, count, data)
+    array = strings(_split_strings(count, shape, memoryview(data)), shape)
+    array.flags.writeable = False
+    return array
+
+
+def numbers_from_bytes(dtype: dtypes.DType, shape: Shape, count: int, data: Bytes) -> Array:
+    """`from_bytes` for a shape that `check_shape` has found to hold `count` numbers."""
+    storage = dtype.numpy
     if storage is None:
-        raise Unsupported(f"a {dtype} tensor has no value")
-    if dtype == "string":
-        array = strings(_split_strings(count, shape, memoryview(data)), shape)
-    elif len(data) == count * storage.itemsize:
-        array = np.frombuffer(data, storage).reshape(shape)
-    else:
+        raise Unsupported(f"a {dtype.name} tensor has no value")
+    if len(data) != count * storage.itemsize:
         raise ProtocolError(
             f"length {len(data)} disagrees with shape {shape}: "
-            f"{dtype} needs {count * storage.itemsize} bytes"
+            f"{dtype.name} needs {count * storage.itemsize} bytes"
         )
-    array.flags.writeable = False
+    array = np.frombuffer(data, storage).reshape(shape)
+    if type(data) is not bytes:  # else it is read-only already
+        array.flags.writeable = False
     return array
 
 

@@ -90,7 +90,10 @@ def read(
                 value = data[position]
                 position += 1
                 if value > 127:
-                    value, position = read_varint(data, position - 1)
+                    if (upper := data[position]) < 128:  # as most lengths are: spare the call
+                        value, position = value - 128 | upper << 7, position + 1
+                    else:
+                        value, position = read_varint(data, position - 1)
                 if wire:
                     value, position = data[position : position + value], position + value
             elif wire in (FIXED64, FIXED32):

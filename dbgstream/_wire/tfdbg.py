@@ -319,8 +319,8 @@ class Decoder:
             raise ProtocolError(f"an event has the wall time {time}")
         if 5 in found:
             values = proto.read(found[5], {1: MANY}, "summary", limits.FIELDS).get(1, ())
-            tensors = (self._tensor(value, time, found.get(2)) for value in values)
-            return [tensor for tensor in tensors if tensor]
+            step = found.get(2)
+            return [tensor for value in values if (tensor := self._tensor(value, time, step))]
         if found.get(4):
             return self._graph(found[4], time)
         if text := proto.read(found.get(6, b""), {2: BYTES}, "log message").get(2):
@@ -375,7 +375,7 @@ class Decoder:
                 value = (
                     _read_strings(pieces, shape, count)
                     if is_text
-                    else arrays.from_bytes(dtype.name, shape, b"".join(pieces))
+                    else arrays.numbers_from_bytes(dtype, shape, count, b"".join(pieces))
                 )
             elif not (tensor.get(4) or any(map(tensor.get, (8, *_TYPED_VALUES)))):
                 missing = UNINITIALIZED
