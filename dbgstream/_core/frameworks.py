@@ -90,9 +90,14 @@ def local_shard(tensor: Any) -> Any:
 
 
 def is_freed(tensor: Any) -> bool:
-    """Whether a dense torch tensor has a shape but no memory. Reading it can crash the job."""
-    needs_memory = tensor.numel() and (tensor.is_cpu or tensor.is_cuda)
-    return bool(needs_memory and not tensor.untyped_storage().nbytes())
+    """Whether a dense torch tensor has less memory than its shape, so that a read could crash."""
+    if not (tensor.numel() and (tensor.is_cpu or tensor.is_cuda)):
+        return False
+    last = tensor.numel() - 1
+    if not tensor.is_contiguous():
+        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + last + 1) * tensor.itemsize
+    return bool(tensor.untyped_storage().nbytes() < needed)
 
 
 def to_torch(array: Array) -> Any:
@@ -124,13 +129,17 @@ def _from_torch(tensor: Any) -> tuple[str, Array]:
     name = str(tensor.dtype).removeprefix("torch.")
     storage = dtypes.named(name).numpy
     assert storage is not None
+    if torch._is_functional_tensor(tensor):
+        raise Unsupported("a functionalized tensor has no data of its own")
     if is_freed(tensor):
         raise Unsupported("its memory has been freed, as sharding does between uses")
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     if storage.isbuiltin != 1:  # torch hands NumPy only NumPy's own dtypes
         tensor = tensor.view(torch.uint8 if storage.itemsize == 1 else torch.int16)
     # `numpy()` forbids resizing the tensor's memory for good, and sharded training resizes it.
-    array = np.from_dlpack(tensor) if type(tensor) is torch.Tensor else tensor.clone().numpy()
+    # Autograd's stand-in for an all-zero gradient has no memory to view.
+    is_plain = type(tensor) is torch.Tensor and not tensor._is_zerotensor()
+    array = np.from_dlpack(tensor) if is_plain else tensor.clone().numpy()
     return name, array.view(storage)
 
 

@@ -54,6 +54,24 @@ def test_a_tapped_tensors_memory_can_still_be_freed(rig, mode, dtype, is_subclas
     assert (freed.shape, freed.value) == ((3,), None) and "freed" in freed.missing
 
 
+def test_a_tensor_whose_memory_has_shrunk_is_not_read(rig):
+    rig.watch("x")
+    whole = torch.ones(1000, 1000)
+    views = whole[0], whole[1], whole[:, 0]
+    whole.untyped_storage().resize_(4000)
+    for view in views:
+        rig.dbg.tap("x", view)
+    assert [event.value is None for event in rig.events()] == [False, True, True]
+
+
+def test_a_gradient_that_autograd_knows_to_be_zero_arrives_as_zeros(rig):
+    rig.watch("x")
+    x = torch.ones(8, 4, requires_grad=True) * 2
+    x.register_hook(lambda gradient: rig.dbg.tap("x", gradient))
+    x.sgn().sum().backward()
+    assert_same(rig.value("x"), torch.zeros(8, 4))
+
+
 async def test_a_tensor_that_is_freed_while_its_publish_waits_arrives_whole():
     port, tensor = free_port(), torch.arange(1 << 24, dtype=torch.int32)
     async with dbgstream.Publisher(f"grpc://127.0.0.1:{port}") as publisher:
