@@ -6,7 +6,7 @@ from typing import Any
 
 from .._core.errors import InvalidArgument
 from ._graph import Graph, building, graph_of
-from ._nodes import Node, Output, checked, refuse_python_bool
+from ._nodes import Node, Output, checked
 from ._regions import Region
 from ._values import TENSORFLOW_NAMES, as_shape, compatible, either
 
@@ -70,7 +70,6 @@ def cond(
 
     Each function is called once, now. A run computes only the nodes of the branch taken.
     """
-    refuse_python_bool(pred)
     graph = graph_of([pred])
     with building(graph), graph._all_or_nothing(), _own_scope(graph, name):
         pred = _predicate(graph, pred, "'pred' argument must be")
@@ -158,7 +157,6 @@ def _predicate(graph: Graph, returned: Any, demand: str) -> Output:
     values = _as_list(returned)
     if len(values) != 1:
         raise InvalidArgument(f"{demand} 1 output, got {len(values)}")
-    refuse_python_bool(values[0])
     pred = _tensor(graph, values[0], "'cond' argument returned")
     if pred.dtype != "bool":
         found = TENSORFLOW_NAMES.get(pred.dtype, pred.dtype)

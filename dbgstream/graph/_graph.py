@@ -11,7 +11,7 @@ from typing import Any
 
 from .._core.errors import Error, InvalidArgument
 from .._core.events import check_text
-from ._nodes import LoopContext, Node, Output, checked, frame_after
+from ._nodes import USE_EQUAL, LoopContext, Node, Output, Sameness, checked, frame_after
 from ._regions import Region, check_visible
 from ._registry import PROCESS_WIDE, Registry, not_found, parse_device
 from ._signature import bind
@@ -328,6 +328,8 @@ def building(graph: Graph) -> Iterator[None]:
 
 def graph_of(values: Iterable[Any]) -> Graph:
     for value in values:
+        if isinstance(value, Sameness):
+            raise InvalidArgument(USE_EQUAL)
         if isinstance(value, Node | Output):
             return value.graph if isinstance(value, Node) else checked(value).node.graph
     if (graph := _building.get()) is not None:

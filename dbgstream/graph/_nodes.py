@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Number
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ._graph import Graph
     from ._regions import Region
 
-_USE_EQUAL = "== and != build no node, so use ops.equal or ops.not_equal"
+USE_EQUAL = "== and != on tensors build no node: use ops.equal or ops.not_equal"
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -85,9 +85,20 @@ def _operator(op: str, reflected: bool = False) -> Callable[..., "Output"]:
     return apply
 
 
-def refuse_python_bool(condition: Any) -> None:
-    if isinstance(condition, bool):
-        raise InvalidArgument(f"the condition is Python's {condition}, not a tensor: {_USE_EQUAL}")
+@dataclass(frozen=True, slots=True)
+class Sameness:
+    """What `==` gives. Unlike a bool, it cannot become a constant by mistake."""
+
+    holds: bool
+
+    def __bool__(self) -> bool:
+        return self.holds
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise InvalidArgument(USE_EQUAL)
+
+
+_SAMENESS = Sameness(False), Sameness(True)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -115,12 +126,15 @@ class Output:
     def __repr__(self) -> str:
         return f"<Output {self.slot} of {self.node!r}>"
 
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, Number | np.ndarray | np.generic):
-            raise InvalidArgument(f"{self.name!r} is compared with a value: {_USE_EQUAL}")
-        if not isinstance(other, Output):
-            return NotImplemented
-        return self.node is other.node and self.slot == other.slot
+    def __eq__(self, other: object) -> Any:
+        if isinstance(other, Output):
+            return _SAMENESS[self.node is other.node and self.slot == other.slot]
+        is_value = isinstance(other, Number | list | tuple | np.ndarray | np.generic | Node)
+        return _SAMENESS[False] if is_value else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        same = self.__eq__(other)
+        return same if same is NotImplemented else _SAMENESS[not same]
 
     def __hash__(self) -> int:
         return hash((self.node, self.slot))

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from ._control_flow import cond, while_loop
 from ._graph import graph_of
-from ._nodes import Node, Output, matmul_op, refuse_python_bool
+from ._nodes import Node, Output, matmul_op
 
 __all__ = [
     "abs", "add", "add_n", "argmax", "argmin", "avg_pool", "bias_add", "broadcast_to", "cast",
@@ -101,7 +101,6 @@ def add_n(terms: Sequence[Any], **options: Any) -> Output:
 
 
 def where(condition: Any, x: Any, y: Any, **options: Any) -> Output:
-    refuse_python_bool(condition)
     return _apply("SelectV2", condition, x, y, **options)
 
 

@@ -232,6 +232,9 @@ async def test_nested_loops_and_conds_agree_with_python(program):
         lambda i: ops.cond(i == i + 1, lambda: 1, lambda: 2),
         lambda i: ops.where(i == i + 1, i, 2),
         lambda i: i * (i == 1),
+        lambda i: i * (i == [1, 2]),
+        lambda i: ops.logical_and(i < 10, i != i + 3),
+        lambda i: ops.while_loop(below_ten, lambda j: j + ops.cast(j == i, "int32"), [i]),
     ],
 )
 def test_pythons_equality_is_not_taken_for_a_tensor(i, build):

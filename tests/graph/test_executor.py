@@ -155,8 +155,7 @@ async def test_runs_of_one_executor_overlap_without_mixing(graph):
 
 @pytest.mark.parametrize("size", [1, 100_000])
 async def test_an_endless_loop_shares_the_event_loop_and_can_be_cancelled(graph, size):
-    start = graph.constant(np.zeros(size))
-    (never,) = ops.while_loop(lambda x: graph.constant(True), lambda x: x + 1, [start])
+    (never,) = ops.while_loop(lambda x: True, lambda x: x + 1, [graph.constant(np.zeros(size))])
     executor = Executor(graph)
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(executor.run(never), 0.1)
