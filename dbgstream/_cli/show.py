@@ -84,7 +84,7 @@ def show(
             )
     say()
     if not is_last:
-        say("The step has several of these. This is the first bad one; --iteration picks another.")
+        say("This is the worst of several in its step; --iteration picks another.")
     _print_event(event, where)
 
 

@@ -90,10 +90,11 @@ class History:
     async def graph(self, request: Request) -> Response:
         query = Query(request)
         centre = query.required("name"), query.number("slot")
-        job, step = query.job(), query.step()
+        job, step, occurrence = query.job(), query.step(), query.number("occurrence")
         names = await self._listener.names(**job)
         return await self._workers.answer(
-            request, lambda: neighbourhood(names, centre, self._listener.recording, job, step)
+            request,
+            lambda: neighbourhood(names, centre, self._listener.recording, job, step, occurrence),
         )
 
     async def why(self, request: Request) -> Response:

@@ -1,9 +1,10 @@
 """The part of a job's graph around one name, with each node's statistics at one step."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import takewhile
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
 
 from .._analysis.occurrences import badness, first_worst, moment_of
 from .._core.errors import NotFound
@@ -26,27 +27,47 @@ def _tensor(reference: str, known: Mapping[str, Name]) -> _Tensor:
     return reference.removeprefix("^"), None if reference.startswith("^") else 0
 
 
+class _Shown(NamedTuple):
+    """An event, and its place among its tensor's in the step where that is known."""
+
+    event: TensorEvent | None = None
+    occurrence: int | None = None
+
+    def badness(self) -> tuple[bool, bool]:
+        return badness(self.event)
+
+
 class _Step:
     """Picks the event that stands for a tensor, which in a loop has many."""
 
     def __init__(self, recording: Recording | None, job: Mapping[str, Any], step: int | None):
         self._recording, self._job, self.number = recording, job, step
 
-    def event_of(self, tensor: _Tensor, before: TensorEvent | None = None) -> TensorEvent | None:
-        """Its worst; but what came after `before` cannot have spoiled that."""
-        recording = self._recording
-        if recording is None:
-            return None
-        filters = {**self._job, "name": tensor[0], "slot": tensor[1], "step": self.number}
-        worst = None if self.number is None else first_worst(recording, filters)
-        if before and not (worst and moment_of(worst) < moment_of(before)):
-            events = recording.events(**filters, values=False)
-            latest = None
-            for event in takewhile(lambda event: moment_of(event) < moment_of(before), events):
-                latest = max(event, latest, key=badness)
-            if latest:
-                return latest
-        return worst or next(recording.events(**filters, values=False, reverse=True, limit=1), None)
+    def _filters(self, tensor: _Tensor) -> dict[str, Any]:
+        return {**self._job, "name": tensor[0], "slot": tensor[1], "step": self.number}
+
+    def _events(self, tensor: _Tensor, **options: Any) -> Iterator[TensorEvent]:
+        if self._recording is not None:
+            yield from self._recording.events(**self._filters(tensor), values=False, **options)
+
+    def worst(self, tensor: _Tensor) -> _Shown:
+        """Or the newest, if none is bad."""
+        found = None
+        if self._recording is not None and self.number is not None:
+            found = first_worst(self._recording, self._filters(tensor))
+        return _Shown(found or next(self._events(tensor, reverse=True, limit=1), None))
+
+    def at(self, tensor: _Tensor, occurrence: int) -> _Shown:
+        return _Shown(next(islice(self._events(tensor), occurrence, None), None), occurrence)
+
+    def feeding(self, tensor: _Tensor, consumer: TensorEvent | None) -> _Shown:
+        """The last before `consumer`. TensorFlow's threads may send an input later than that."""
+        last = None
+        for place, event in enumerate(self._events(tensor) if consumer else ()):
+            if consumer and moment_of(event) >= moment_of(consumer):
+                break
+            last = _Shown(event, place)
+        return last or self.worst(tensor)
 
 
 def neighbourhood(
@@ -55,6 +76,7 @@ def neighbourhood(
     recording: Recording | None,
     job: Mapping[str, Any],
     step: int | None,
+    occurrence: int | None,
 ) -> dict[str, Any]:
     """Nodes at level 0 (the centre), -1 and -2 (inputs and theirs) and 1 (consumers)."""
     known: dict[str, Name] = {}
@@ -66,34 +88,37 @@ def neighbourhood(
     if centre[0] not in known and not consumers:
         raise NotFound(f"no job has offered the name {centre[0]!r}")
     moment = _Step(recording, job, step)
-    if step is None and (latest := moment.event_of(centre)):
+    if step is None and (latest := moment.worst(centre).event):
         moment.number = latest.step
     nodes: dict[str, dict[str, Any]] = {}
     left_out = 0
 
-    def add_level(level: int, tensors: Iterable[_Tensor], before: Any = None) -> list[str]:
+    def add_level(
+        level: int, tensors: Iterable[_Tensor], pick: Callable[[_Tensor], _Shown]
+    ) -> list[str]:
         nonlocal left_out
         found = defaultdict(list)
         for tensor in dict.fromkeys(tensors):
             if tensor[0] not in nodes:
-                found[tensor[0]].append(moment.event_of(tensor, before))
-        events = {key: max(slots, key=badness) for key, slots in found.items()}
-        kept = list(events)
+                found[tensor[0]].append(pick(tensor))
+        shown = {key: max(slots, key=_Shown.badness) for key, slots in found.items()}
+        kept = list(shown)
         if len(kept) > _PER_LEVEL:
             left_out += len(kept) - _PER_LEVEL
-            kept = sorted(kept, key=lambda key: badness(events[key]), reverse=True)[:_PER_LEVEL]
+            kept = sorted(kept, key=lambda key: shown[key].badness(), reverse=True)[:_PER_LEVEL]
         for key in kept:
             kind = known[key].kind if key in known else ""
             sources = [source for source, _ in inputs.get(key, [])]
             node = {"name": key, "level": level, "kind": kind, "inputs": sources}
-            nodes[key] = node | {"event": events[key]}
+            nodes[key] = node | shown[key]._asdict()
         return kept
 
-    frontier = add_level(0, [centre])
-    shown = nodes[centre[0]]["event"]
-    fault = shown if any(badness(shown)) else None
+    chosen = moment.worst(centre) if occurrence is None else moment.at(centre, occurrence)
+    frontier = add_level(0, [centre], lambda _: chosen)
+    is_newest = occurrence is None and not any(chosen.badness())
+    feeding = partial(moment.feeding, consumer=None if is_newest else chosen.event)
     for back in range(1, _LEVELS_BACK + 1):
         sources = (tensor for node in frontier for tensor in inputs.get(node, []))
-        frontier = add_level(-back, sources, fault)
-    add_level(1, [(key, None) for key in consumers])
+        frontier = add_level(-back, sources, feeding)
+    add_level(1, [(key, None) for key in consumers], moment.worst)
     return {"step": moment.number, "nodes": list(nodes.values()), "left_out": left_out}

@@ -225,15 +225,35 @@ def log_in_a_loop(x):
     return ops.while_loop(lambda i, x: i < 6, body, [0, ops.reduce_min(x * x)], name="loop")[1]
 
 
+def overflow_in_a_loop(x):
+    def body(i, x):
+        return [i + 1, ops.mul(x, x, name="square") - x]
+
+    return ops.while_loop(lambda i, x: i < 9, body, [0, x], name="loop")[1]
+
+
+def root_after_an_earlier_infinity(x):
+    def body(i, total):
+        return [i + 1, total + ops.sqrt(1 / ops.cast(i, "float32") - 0.3, name="root")]
+
+    return ops.while_loop(lambda i, total: i < 6, body, [0, x], name="loop")[1]
+
+
 def root_of_the_healthy_half(x):
     halves = x.node.graph.add("Split", [0, ops.concat([x, x * np.nan], 0)], num_split=2)
     return ops.neg(ops.sqrt(halves.output(0), name="root"))
 
 
 @pytest.mark.parametrize(
-    ("build", "origin"), [(log_in_a_loop, "loop/body/log"), (root_of_the_healthy_half, "root")]
+    ("build", "origin", "fault"),
+    [
+        (log_in_a_loop, "loop/body/log", "NaN"),
+        (overflow_in_a_loop, "loop/body/square", "infinity"),
+        (root_after_an_earlier_infinity, "loop/body/root", "NaN"),
+        (root_of_the_healthy_half, "root", "NaN"),
+    ],
 )
-async def test_walking_back_ends_where_the_nan_began(browser, build, origin):
+async def test_walking_back_ends_where_the_fault_began(browser, build, origin, fault):
     graph = Graph()
     x = graph.placeholder("x", "float32")
     result = ops.identity(build(x), name="result")
@@ -241,15 +261,16 @@ async def test_walking_back_ends_where_the_nan_began(browser, build, origin):
         await Executor(graph, publisher).run(result, {x: np.float32([-4, 9])})
         await publisher.flush()
         async with tab(browser, f"{s.link}#view=graph&name=result") as page:
-            heading, visited = page.get_by_role("heading", level=1), ["result"]
-            while visited[-1] != origin:
+            notice, visited = page.locator(".notice"), set()
+            while "starts here:" not in await notice.inner_text():
+                assert page.url not in visited
+                visited.add(page.url)
                 walk = page.get_by_role("link", name="Walk back to")
                 name = (await walk.inner_text()).removeprefix("Walk back to ")
-                assert name not in visited
-                visited.append(name)
                 await walk.click()
-                await expect(heading).to_have_text(name)
-            await expect(page.locator(".notice")).to_contain_text("The NaN starts here")
+                await expect(page.get_by_role("heading", level=1)).to_have_text(name)
+            await expect(page.get_by_role("heading", level=1)).to_have_text(origin)
+            await expect(notice).to_contain_text(f"The {fault} starts here")
 
 
 async def test_by_keyboard_alone_and_closing_the_tab_releases_the_job(browser):

@@ -16,7 +16,8 @@ const LEVELS = [
 ];
 
 const stateOf = (node) => health(node.event?.stats);
-const tensorOf = (node, step) => ({ name: node.name, slot: node.event?.slot, step });
+const nodeLink = ({ name, event, occurrence }, step, view) =>
+  tensorLink({ name, slot: event?.slot, step }, { occurrence }, view);
 
 function verdict({ nodes, step }) {
   const centre = nodes[0];
@@ -28,7 +29,7 @@ function verdict({ nodes, step }) {
   const walk = (node) =>
     h(
       "a.button.primary",
-      { href: tensorLink(tensorOf(node, step), {}, "graph") },
+      { href: nodeLink(node, step, "graph") },
       `Walk back to ${node.name}`,
     );
   const watchAll = ruleButton("Watch statistics of every tensor", { pattern: "*", mode: "stats" });
@@ -90,7 +91,7 @@ function diagram({ nodes, step }, width) {
     h(
       `a.node.${stateOf(node)}${node.level ? "" : ".centre"}`,
       {
-        href: tensorLink(tensorOf(node, step), {}, node.level ? "graph" : "tensor"),
+        href: nodeLink(node, step, node.level ? "graph" : "tensor"),
         title: node.level ? node.name : `Open the values of ${node.name}`,
         style: { left: `${x}px`, top: `${y}px`, width: `${nodeWidth}px`, height: `${NODE_HEIGHT}px` },
       },
@@ -118,7 +119,8 @@ export function graphView() {
   const element = h("div.stack");
 
   async function refresh(signal) {
-    const graph = await get("graph", { ...job(), name, slot, step: place().step }, signal);
+    const { step, occurrence } = place();
+    const graph = await get("graph", { ...job(), name, slot, step, occurrence }, signal);
     const width = element.clientWidth - 34;
     show(element, [graph, width, gateState()], () => [
       h(
@@ -128,7 +130,7 @@ export function graphView() {
         graph.step !== null && h("span.muted", {}, `at step ${count(graph.step)}`),
         graph.nodes[0].event?.iteration > 0 &&
           h("span.muted", {}, `iteration ${count(graph.nodes[0].event.iteration)}`),
-        h("a.button.end", { href: tensorLink(tensorOf(graph.nodes[0], graph.step)) }, "Open its values"),
+        h("a.button.end", { href: nodeLink(graph.nodes[0], graph.step, "tensor") }, "Open its values"),
       ),
       h(`div.notice.row.${stateOf(graph.nodes[0])}`, {}, verdict(graph)),
       card(
