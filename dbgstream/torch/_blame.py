@@ -1,7 +1,7 @@
 """From the first bad tensor on a tape to what made it. Runs only after a fault, and may wait."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -136,6 +136,11 @@ def blame_forward(first: Probe, tape: Tape, habitual: set[str], contained: set[s
     if (spoiled := _spoiled_state(call, habitual)) is not None:
         verdict.cause, verdict.first = "parameter", spoiled
         verdict.summary = f"{spoiled.name} already held {word(spoiled)} when {who(site)} ran."
+    elif freed := [input_name(p) for p in call.inputs if _is_gone(p)]:
+        verdict.summary = (
+            f"{who(site)} made {word(made)}, or got it from {listed(freed)}, "
+            "whose memory the job has freed."
+        )
     elif inline_before is not None:
         verdict.details.append(f"It is in its own code, before it calls {inline_before.site.name}.")
     elif getattr(site.module(), "_forward_hooks", None):
@@ -167,7 +172,10 @@ def blame_forward(first: Probe, tape: Tape, habitual: set[str], contained: set[s
     return verdict
 
 
-def blame_update(bad: list[Probe], slots: dict[str, Slot], optimizer: Any) -> Verdict:
+def blame_update(
+    bad: list[Probe], slots: dict[str, Slot], optimizer: Any, seen: Container[str]
+) -> Verdict:
+    """`seen` names the tensors whose norms were taken in this step."""
     first = bad[0]
     slot = slots[first.name]
     parameter, name = slot.get(), type(optimizer).__name__
@@ -185,6 +193,13 @@ def blame_update(bad: list[Probe], slots: dict[str, Slot], optimizer: Any) -> Ve
                 continue
             if suffix != GRAD:
                 verdict.details.append(f"The optimizer's {suffix[1:]} holds {word(probe)}.")
+            elif in_a_group() and probe.name not in seen:
+                # A module that is sharded itself has its whole parameters only inside its hooks.
+                verdict.cause = "received"
+                verdict.summary = (
+                    f"{probe.name} held {word(probe)} once it was combined with the other ranks. "
+                    "Sharding hid this rank's own share, so it may have begun here."
+                )
             elif in_a_group():
                 verdict.cause = "received"
                 verdict.summary = (
@@ -323,6 +338,10 @@ class _Walk:
             return True
         additive = bool((_wide(probe).nan_to_num(neginf=0.0) == 0).all())
         return not self._no_masks and (additive or _has_masked_row(probe))
+
+
+def _is_gone(probe: Probe) -> bool:
+    return probe.tensor is not None and is_freed(probe.tensor)
 
 
 def _share_memory(a: Probe, b: Probe | None) -> bool:

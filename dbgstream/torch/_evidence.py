@@ -88,7 +88,7 @@ def build_case(verdict: Verdict, step: int, tape: Tape, history: History) -> Cas
     evidence = tuple(map(exhibit, others))
     tensor = exhibit(first)
     parameters = tuple(map(exhibit, _state_of(site)))
-    if any(item.stats is None for item in inputs):
+    if call and any(probe.tensor is None for probe in call.inputs):
         details.append("Inputs that were not kept need a larger keep_bytes.")
     if root is not None and root.number:
         details.append(f"It was call {root.number + 1} of the model since the step last advanced.")

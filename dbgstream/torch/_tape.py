@@ -70,6 +70,7 @@ class Tape:
         self._activations: deque[Probe] = deque()
         self._gradients: deque[Probe] = deque()
         self._root_inputs: list[Probe] = []
+        self._reached: set[Call] = set()  # by a backward pass
         self._bytes = 0
         self._calls = 0
         self._last: tuple[Any, Probe] | None = None
@@ -93,6 +94,12 @@ class Tape:
     def results(self) -> set[Probe]:
         """What the outermost calls have returned."""
         return {probe for root in self.roots for probe in root.outputs}
+
+    def awaits_gradients(self, names: set[str]) -> bool:
+        """Whether one of these outputs is from a call whose graph no backward pass has reached."""
+        calls = {p.call.outermost() for p in self.probes if p.call and p.name in names}
+        reached = {call.outermost() for call in self._reached} if calls else set()
+        return any(call.last_node > call.first_node for call in calls - reached)
 
     def enter(self, call: Call, args: Any, kwargs: Any) -> None:
         call.children, call.inputs, call.outputs, call.last_node = [], [], [], math.inf
@@ -155,6 +162,8 @@ class Tape:
             probe.size = numbers.nbytes
             self._bytes += probe.size
             (self._gradients if role == GRADIENT else self._activations).append(probe)
+            if role == GRADIENT and call:
+                self._reached.add(call)
         return probe
 
     def weigh(self, parameters: dict[str, Any], role: int) -> None:
@@ -226,7 +235,7 @@ class Tape:
             for probe in held:
                 probe.tensor = None
             held.clear()
-        self.roots, self.probes = [], []
+        self.roots, self.probes, self._reached = [], [], set()
         self._bytes = self._calls = 0
 
     def _hold(self, value: Any, path: str, call: Call, depth: int) -> Any:

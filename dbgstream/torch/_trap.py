@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
-from .._analysis.why_finding import Finding
 from . import _blame
 from ._blame_backward import blame_gradient
 from ._clock import Clock
-from ._evidence import Case, History, build_case, send_case
-from ._fates import Fates
+from ._evidence import Case, History, build_case
+from ._fates import Fate, Fates
 from ._harmless import F, harmless, log
 from ._leaves import numbers_of
+from ._reports import Reports
 from ._sites import GRAD, Call, Hook, Slot
 from ._tape import (
     GRADIENT,
@@ -31,7 +31,6 @@ from ._watch import takes_hooks
 if TYPE_CHECKING:
     from .._publish import SyncPublisher
 
-REPORTS = 10
 # A scaler that starts at 2**30 and halves is below 1 by then.
 SKIPS_IN_A_ROW = 32
 _RUN_UP_STEPS = 20
@@ -65,10 +64,8 @@ class Trap:
         self._fates = Fates()
         # Each optimizer that has stepped, and those of its parameters that no module holds.
         self._updaters: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
-        self._reported: set[tuple[str, str, str]] = set()
+        self._reports = Reports(publisher)
         self._last_bad_step: int | None = None  # no reports until a whole step has been healthy
-        self._unsettled: Finding | None = None  # of this pass, and perhaps harmless
-        self._harmless_reports = 0
         self._suspended: Case | None = None  # an overflow that a scaler may be expecting
         self._skips = 0
         self._scaler: Any = None
@@ -184,18 +181,21 @@ class Trap:
         slots = _slots_of(optimizer, slots)
         unusual = self._weigh(slots)
         bad = [probe for probe in unusual if _blame.spoils_weights(probe, self._fates.habitual)]
+        self._fates.is_harmed |= bool(bad)
         if bad and self._suspended:
             self._alarm(self._suspended.with_detail("The update let it reach the weights."))
         elif bad and self._is_armed():
-            verdict = _blame.blame_update(bad, {slot.name: slot for slot in slots}, optimizer)
+            by_name = {slot.name: slot for slot in slots}
+            verdict = _blame.blame_update(bad, by_name, optimizer, self._history[-1][1].keys())
             self._alarm(self._case(verdict))
         elif self._suspended:
             self.update_skipped()
         else:
             self._skips = 0
+            if not (bad or self._fates.is_harmed):
+                self._reports.clear_untried()
         if bad:
             self._last_bad_step = self._step
-            self._fates.note_harm()
         self._start_over()
 
     @_locked
@@ -213,13 +213,13 @@ class Trap:
         if self._suspended and (exhausted or self._skips >= SKIPS_IN_A_ROW):
             down = "" if scale is None else f", and the loss scale is down to {scale:g}"
             detail = f"{self._skips} steps in a row have been skipped{down}."
+            self._fates.is_harmed = True
             self._alarm(self._suspended.with_detail(detail))
-            self._fates.note_harm()
         self._suspended = None
 
     @_locked
     def finish(self) -> None:
-        self._start_over()
+        self._start_over(is_last=True)
         for hooked in self._hooks.values():
             for _, handles in hooked.values():
                 _remove(handles)
@@ -238,12 +238,7 @@ class Trap:
 
     def _judge(self, unusual: list[Probe]) -> None:
         tape = self._tape
-        unusual = self._fates.sift(
-            unusual,
-            tape,
-            is_scaled=self._scaler is not None,
-            trusts=self._harmless_reports >= REPORTS,
-        )
+        unusual = self._fates.sift(unusual, tape, is_scaled=self._scaler is not None)
         forward = [probe for probe in unusual if probe.role in (OUTPUT, LOSS)]
         first = _blame.first_forward_fault(forward, tape, self._fates.habitual)
         if first is not None:
@@ -287,41 +282,30 @@ class Trap:
         if not self._tape.roots and self._step != self._publisher.current_step:
             self._start_over()
 
-    def _start_over(self) -> None:
+    def _start_over(self, is_last: bool = False) -> None:
         self.settle()
-        if self._fates.end_pass(self._tape):
-            self._stand_down()
-        self._unsettled = None
+        step = self._publisher.current_step
+        fate = self._fates.end_pass(self._tape, ends_step=is_last or step != self._step)
+        self._reports.settle(fate)
+        # A NaN that went nowhere must not hide a later one.
+        if fate in (Fate.HARMLESS, Fate.UNTRIED) and self._last_bad_step == self._step:
+            self._last_bad_step = None
         self._tape.clear()
         self._awaits_backward = False
-        step = self._publisher.current_step
         if step != self._step:
             self._fates.end_step(had_fault=self._last_bad_step == self._step)
             self._step, self._tape.position = step, 0
 
-    def _stand_down(self) -> None:
-        """The pass's NaN went nowhere, so it must neither hide nor outrank a later one."""
-        if self._last_bad_step == self._step:
-            self._last_bad_step = None
-        if finding := self._unsettled:
-            self._reported.discard(_signature(finding))
-            self._harmless_reports += 1
-            self._publisher.note("contained", {"position": finding.position}, step=finding.step)
-            log.warning("dbgstream trap: the NaN of step %d looks harmless", finding.step)
-
     def _is_armed(self) -> bool:
         recovered = self._last_bad_step is None or abs(self._step - self._last_bad_step) > 1
-        return recovered and len(self._reported) < REPORTS
+        return recovered and not self._reports.are_used_up
 
     def _case(self, verdict: _blame.Verdict) -> Case:
         return build_case(verdict, self._step, self._tape, self._history)
 
     def _alarm(self, case: Case) -> None:
         self._suspended, self._last_bad_step = None, self._step
-        if (signature := _signature(case.finding)) not in self._reported:
-            self._reported.add(signature)
-            self._unsettled = case.finding
-            send_case(case, self._publisher)
+        self._reports.offer(case, has_done_harm=self._fates.is_harmed)
 
     def _read(self) -> list[Probe]:
         norms, unusual = self._tape.read()
@@ -381,10 +365,6 @@ class _Seen(Hook):
         if gradient is not None:
             role = GRADIENT if self.call else PARAMETER_GRADIENT
             self.trap.gradient(self.name, role, self.call, gradient, self.hooked)
-
-
-def _signature(finding: Finding) -> tuple[str, str, str]:
-    return finding.module, finding.pass_, finding.cause
 
 
 def _are_clean(slots: list[Slot]) -> bool:

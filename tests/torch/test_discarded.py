@@ -95,11 +95,38 @@ def test_a_scalers_first_overflows_do_not_count_against_it(rig, trapped):
     assert blamed(rig.why()) == (2, "spot", "forward", "nan")
 
 
-def test_one_that_makes_a_scaler_skip_is_the_fault(rig, trapped):
+def test_it_looks_harmless_once_the_scaler_has_let_an_update_through(rig, trapped):
+    model, optimizer = trapped(models.ZeroesMaskedRows())
+    model.mask[0] = True
+    scaler = torch.amp.GradScaler("cpu", 2.0**30)
+    models.train_in_float16(model, optimizer, scaler, 2)
+    assert "harmless" not in str(rig.why())
+    models.train_in_float16(model, optimizer, scaler, 20)
+    assert "It looks harmless" in str(rig.why())
+
+
+def test_one_that_spoils_a_generator_after_the_critics_update_is_the_fault(rig):
+    root, fill = models.Apply(), models.Apply()
+    root.function, fill.function = torch.sqrt, torch.nan_to_num
+    generator, critic = nn.Sequential(nn.Linear(4, 4), root, fill), nn.Linear(4, 1)
+    optimizers = [torch.optim.SGD(part.parameters(), 0.01) for part in (critic, generator)]
+    rig.attach(generator, optimizer=optimizers, trap=True)
+    rig.attach(critic, optimizer=optimizers, trap=True, prefix="critic")
+    fake = generator(models.batch())
+    for optimizer, judged in zip(optimizers, (fake.detach(), fake), strict=True):
+        critic(judged).mean().backward()
+        optimizer.step()
+    assert generator[0].weight.isnan().any()
+    assert blamed(rig.why()) == (0, "1", "forward", "nan")
+    assert "harmless" not in str(rig.why())
+
+
+@pytest.mark.parametrize("scale", [4.0, 2.0**30])
+def test_one_that_makes_a_scaler_skip_is_the_fault(rig, trapped, scale):
     model, optimizer = trapped(models.ZeroesMaskedRows())
     model.fills = False
     model.mask[0] = True
-    models.train_in_float16(model, optimizer, torch.amp.GradScaler("cpu", 4.0), 3)
+    models.train_in_float16(model, optimizer, torch.amp.GradScaler("cpu", scale), 35)
     assert blamed(rig.why()) == (0, "softmax", "forward", "nan")
     assert "harmless" not in str(rig.why())
 
@@ -122,8 +149,23 @@ def test_one_that_stays_in_a_buffer_is_not_harmless(rig, trapped):
     assert "harmless" not in str(rig.why())
 
 
-def test_many_of_them_use_up_no_report_of_a_real_fault(rig, trapped):
-    model, optimizer = trapped(nn.Sequential(*(models.ZeroesMaskedRows() for _ in range(13))))
+def test_one_that_reaches_a_buffer_later_is_reported(rig, trapped):
+    fill = models.Apply()
+    fill.function = torch.nan_to_num
+    model = nn.Sequential(nn.BatchNorm1d(5, affine=False), fill, nn.Linear(4, 1))
+
+    def plant(step, batch):
+        model[0].train(step >= 2)
+        batch[0].fill_(math.nan)
+
+    models.train(*trapped(model), 4, plant)
+    assert blamed(rig.why()) == (2, "input", "forward", "data")
+
+
+@pytest.mark.parametrize("keep_bytes", [300, 1 << 20])
+def test_many_of_them_use_up_no_report_of_a_real_fault(rig, trapped, keep_bytes):
+    layers = (models.ZeroesMaskedRows() for _ in range(13))
+    model, optimizer = trapped(nn.Sequential(*layers), keep_bytes=keep_bytes)
 
     def plant(step, batch):
         model[step].mask[0] = True

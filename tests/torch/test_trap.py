@@ -438,6 +438,8 @@ def test_a_tensor_whose_memory_the_job_has_freed_is_not_read(rig, trapped):
     finding = rig.why()
     assert blamed(finding) == (0, "blocks.1.spot", "forward", "nan")
     assert [item.saved for item in finding.inputs] == [False]
+    assert "or got it from blocks.1.spot/input/0, whose memory" in finding.summary
+    assert "keep_bytes" not in str(finding)
 
 
 def test_a_bad_parameter_outside_the_model_is_mentioned(rig, trapped):
