@@ -4,6 +4,7 @@ PyTorch and JAX are never imported here: whoever holds one of their tensors has 
 """
 
 import sys
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,9 @@ from . import arrays, dtypes
 from .arrays import Shape
 from .dtypes import Array
 from .errors import Unsupported
+
+_SEQUENCES = list, tuple, deque
+_SCALARS = {bool, int, float, complex, str, bytes}
 
 
 def describe(value: Any) -> tuple[str, Shape | None]:
@@ -45,6 +49,8 @@ def to_array(value: Any) -> tuple[str, Array]:
                 return _from_torch(local_shard(value))
             if _is(value, "jax", "Array"):
                 value = _from_jax(value)
+            elif isinstance(value, _SEQUENCES) and "torch" in sys.modules:
+                value = _without_torch(value)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise Unsupported(str(error).partition("\n")[0]) from None
     return arrays.normalize(value)
@@ -57,15 +63,21 @@ def is_borrowed(value: Any) -> bool:
 
 def restore(original: Any, edited: Array) -> Any:
     """An edited value as the type of `original`, on its device."""
+    if isinstance(original, _SEQUENCES):
+        return _restore_items(original, edited)
     if edited.dtype == object:
         edited = _as_text(original, edited)
     if isinstance(original, np.ndarray):
         # A kind has no width, so longer text fits.
         kind = original.dtype.kind
-        return edited.astype(kind if kind in "SU" else original.dtype)
+        if kind in "SU" or type(original) is np.ndarray:
+            return edited.astype(kind if kind in "SU" else original.dtype)
+        result = original.copy()  # with whatever its class adds, such as a mask
+        np.asarray(result)[...] = edited
+        return result
     if isinstance(original, np.generic):
-        return edited[()]
-    if isinstance(original, bool | int | float | complex | str | bytes | list):
+        return edited[()] if edited.dtype == object else edited.astype(original.dtype)[()]
+    if isinstance(original, bool | int | float | complex | str | bytes):
         return edited.tolist()
     if _is(original, "torch", "Tensor"):
         # Autograd sees only the clone, so the edit's gradient goes to the original unchanged.
@@ -73,8 +85,22 @@ def restore(original: Any, edited: Array) -> Any:
         local_shard(result).detach().copy_(to_torch(edited))
         return result
     if _is(original, "jax", "Array"):
-        return sys.modules["jax"].device_put(edited.copy(), original.sharding)
+        if original.weak_type:  # or it would start to promote what it is multiplied with
+            return original.at[...].set(edited.astype(original.dtype))
+        return sys.modules["jax"].device_put(edited.astype(original.dtype), original.sharding)
     return edited.copy()
+
+
+def _restore_items(original: Any, edited: Array) -> Any:
+    if edited.dtype != object and _SCALARS.issuperset(map(type, original)):
+        items = edited.tolist()
+    else:
+        items = [restore(item, edited[index, ...]) for index, item in enumerate(original)]
+    if isinstance(original, deque):
+        return deque(items, original.maxlen)
+    if isinstance(original, tuple):
+        return getattr(original, "_make", tuple)(items)
+    return items
 
 
 def _as_text(original: Any, edited: Array) -> Array:
@@ -111,6 +137,15 @@ def to_torch(array: Array) -> Any:
 
 def _is(value: Any, library: str, kind: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(library), kind, ()))
+
+
+def _without_torch(item: Any) -> Any:
+    """NumPy would call `numpy()` on the tensors in a list."""
+    if _is(item, "torch", "Tensor"):
+        return _from_torch(local_shard(item))[1]
+    if isinstance(item, _SEQUENCES) and not _SCALARS.issuperset(map(type, item)):
+        return [_without_torch(part) for part in item]
+    return item
 
 
 def _from_torch(tensor: Any) -> tuple[str, Array]:

@@ -268,3 +268,16 @@ async def test_a_condition_that_cannot_be_tested_is_shown_once(listener, pub, ca
     ((notice,),) = [job.notices for job in (await listener.status()).jobs]
     assert "no condition can fire on slot 0 of 'pair'" in notice and "dict" in notice
     assert caplog.text.count("no condition can fire") == 1
+
+
+async def test_an_edit_keeps_a_mask_and_the_types_in_a_list(listener, pub):
+    async def negated(value):
+        tapping, pause = await reach(pub, pauses, value)
+        await pause.resume(value=-pause.event.value)
+        return await soon(tapping)
+
+    async with listener.breakpoints("x") as pauses:
+        assert (await negated(np.ma.masked_equal([1, -9999, 3], -9999))).mean() == -2
+        first, second = await negated([np.float32([1, 2]), (3.0, np.float16(4))])
+        assert (first.dtype, first.tolist(), second) == (np.float32, [-1, -2], (-3, -4))
+        assert list(map(type, second)) == [float, np.float16]

@@ -54,6 +54,13 @@ def test_a_tapped_tensors_memory_can_still_be_freed(rig, mode, dtype, is_subclas
     assert (freed.shape, freed.value) == ((3,), None) and "freed" in freed.missing
 
 
+def test_tensors_in_a_tuple_stay_resizable_and_come_back_from_an_edit_as_tensors(rig):
+    state = torch.ones(2), torch.ones(2, requires_grad=True)
+    edited = rig.edit("state", lambda: rig.dbg.tap("state", state), lambda _: [[2, 3], [2, 3]])
+    assert [(x.tolist(), x.requires_grad) for x in edited] == [([2, 3], False), ([2, 3], True)]
+    assert type(edited) is tuple and state[0].resize_(100).numel() == 100
+
+
 def test_a_tensor_whose_memory_has_shrunk_is_not_read(rig):
     rig.watch("x")
     whole = torch.ones(1000, 1000)
@@ -101,6 +108,8 @@ def test_jax_arrays_are_sent_and_edited(rig):
     assert isinstance(edited, jax.Array)
     assert (edited.dtype, edited.devices()) == (array.dtype, array.devices())
     assert edited.tolist() == [3, 2, 1, 0]
+    weak = rig.edit("weak", lambda: rig.dbg.tap("weak", jax.numpy.asarray(2.0)), np.negative)
+    assert ((weak * array).dtype, weak) == (array.dtype, -2)
     rig.watch("traced")
     np.testing.assert_array_equal(jax.jit(lambda x: rig.dbg.tap("traced", x))(array), array)
     assert "dbgstream.jax.tap" in rig.events("traced")[0].missing
