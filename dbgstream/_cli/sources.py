@@ -12,6 +12,7 @@ from contextlib import (
     suppress,
 )
 from pathlib import Path
+from ssl import SSLCertVerificationError
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
@@ -42,7 +43,12 @@ async def connect(url: str | None, token: str | None) -> AsyncIterator["Client"]
         try:
             client = await stack.enter_async_context(Client(url, token=token))
         except Unavailable as error:
-            error.add_note("Start a listener with `dbgstream serve`, or name another with --url.")
+            if isinstance(error.__cause__, SSLCertVerificationError):
+                error.add_note("To trust a private authority, name its file in SSL_CERT_FILE.")
+            else:
+                error.add_note(
+                    "Start a listener with `dbgstream serve`, or name another with --url."
+                )
             raise
         except Unauthorized as error:
             error.add_note("Set DBGSTREAM_TOKEN to the listener's token, or pass --token.")

@@ -55,7 +55,9 @@ class BasePublisher:
             *(None if token is None else check_token(token), ssl, shared_memory, max_file_bytes),
         )
         self._board = board = Switchboard()
-        board.links = self._links = [Link(where, options, board) for where in parse_urls(urls)]
+        board.links = self._links = [
+            Link(where, options, board, number) for number, where in enumerate(parse_urls(urls))
+        ]
         self._quiet = board.quiet
         self._emitter = Emitter(board, options)
         self._pool: asyncio.Task[None] | None = None

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from ssl import SSLCertVerificationError
 
 from .._core.errors import Closed, ConnectTimeout, Error, Unauthorized, Unavailable, Unsupported
 from .._wire.addresses import Address
@@ -22,8 +23,10 @@ _HURRY_SECONDS = 0.05
 
 
 class Link:
-    def __init__(self, address: Address, options: Options, board: Switchboard) -> None:
+    def __init__(self, address: Address, options: Options, board: Switchboard, number: int) -> None:
         self.address, self.options, self.board = address, options, board
+        # Each URL numbers its own entries, and two may lead to one listener, which drops repeats.
+        self.publisher = f"{options.publisher}-{number}" if number else options.publisher
         self.outbox = Outbox(options.max_bytes, self.wake)
         self.session = _OFFLINE
         self.ring: Ring | None = None
@@ -77,7 +80,10 @@ class Link:
             self.changed.notify()
 
     def fail(self, error: Error) -> None:
-        if isinstance(error, Unavailable):
+        # An absent listener is usual, but a certificate that fails will not mend itself.
+        if isinstance(error, Unavailable) and not isinstance(
+            error.__cause__, SSLCertVerificationError
+        ):
             log.debug("dbgstream: %s: %s", self.address.url, error)
         else:
             self.board.warn(f"{self.address.url}: {error}")

@@ -80,7 +80,7 @@ class NativeSession(Session):
 
     async def _greet(self, attach: Stream) -> None:
         options = self._link.options
-        who = options.publisher, options.run, options.rank, socket.gethostname(), options.pid
+        who = self._link.publisher, options.run, options.rank, socket.gethostname(), options.pid
         hello = v1.Hello(native.VERSION, *who)
         if self.ring:
             hello.ring_descriptor, hello.ring_secret = self.ring.descriptor, self.ring.secret

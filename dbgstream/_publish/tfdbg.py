@@ -179,7 +179,7 @@ class TfdbgSession(Session):
             note = from_entry(self._backlog.popleft()[0])
             assert isinstance(note, Note)
             given, written = note.data if note.kind == "run" else {}, note.seq
-        origin = {"run": options.run, "rank": options.rank, "publisher": options.publisher}
+        origin = {"run": options.run, "rank": options.rank, "publisher": self._link.publisher}
         metadata = tfdbg.core_metadata(self._step, {**given, **origin})
         metadata["grpc_path"] = link.address.path if link.address.host else ""
         with anyio.move_on_after(None if link.connected else HANDSHAKE_SECONDS) as handshake:

@@ -32,10 +32,12 @@ from dbgstream._listen import listener as listener_module
 from dbgstream._wire import native
 from dbgstream._wire.addresses import default_socket, parse_url, stored_token, token_for
 from dbgstream._wire.messages import v1
+from tests.cli.support import cli
 from tests.faults.accounting import DEADLINE, LARGE, intact_numbers, no_leaks, numbered, take
 from tests.faults.network import NO_PROXY, proxy_to
 from tests.faults.processes import TOKEN
 from tests.faults.raw import batch, call, dial, raw_job
+from tests.support import eventually
 
 PACKAGE = Path(dbgstream.__file__).parent
 NEAR_MISSES = [None, TOKEN[:-1], TOKEN + "x", TOKEN.upper()]
@@ -287,3 +289,14 @@ def test_the_code_behind_a_socket_has_no_way_to_run_what_it_receives():
     paths = [path for part in parts for path in (PACKAGE / part).rglob("*.py")]
     assert len(paths) > 40
     assert [path.name for path in paths if runs_data.search(path.read_text())] == []
+
+
+async def test_a_job_that_only_taps_is_told_of_a_certificate_that_fails(authority, caplog):
+    async with Listener(0, ssl=serving(authority)) as listener:
+        async with Publisher(listener.url, ssl=trusting(trustme.CA())):
+            await eventually(lambda: "certificate verify failed" in caplog.text)
+        said = await asyncio.to_thread(cli, "status", "--url", listener.url, code=3)
+    assert [record.levelname for record in caplog.records if "verify" in record.getMessage()] == [
+        "WARNING"
+    ]
+    assert "SSL_CERT_FILE" in said.stderr and "Start a listener" not in said.stderr

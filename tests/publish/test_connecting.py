@@ -176,3 +176,13 @@ def test_run_and_rank_come_from_the_launcher(monkeypatch):
     monkeypatch.setenv("DBGSTREAM_RUN", "mine")
     monkeypatch.setenv("DBGSTREAM_RANK", " 7 ")
     assert (Publisher([]).run, Publisher([]).rank) == ("mine", 7)
+
+
+async def test_two_urls_of_one_listener_lose_nothing():
+    async with Listener(port=0) as listener, listener.subscribe("*") as events:
+        urls = [listener.url, f"grpc://localhost:{listener.port}"]
+        async with Publisher(urls) as pub:
+            for url in urls:
+                await pub.publish(url, 1.0, urls=[url])
+                await pub.flush()
+        assert [event.name for event in await take(events, 2)] == urls
