@@ -3,9 +3,11 @@
 import asyncio
 import weakref
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import anyio
 import numpy as np
 
 from .._core import dtypes
@@ -24,6 +26,7 @@ from ._watches import Gates, Watch
 Tensor = Output | Node | str
 
 _PLANS_KEPT = 32
+_RESTART_SECONDS = 1
 # The step of each publisher's latest run, whichever executor made it.
 _last_steps: weakref.WeakKeyDictionary[Publisher, int] = weakref.WeakKeyDictionary()
 
@@ -56,6 +59,7 @@ class Executor:
         self.graph, self.publisher = graph, publisher
         self._advance_step, self._soft_placement = advance_step, soft_placement
         self._prepared: dict[object, _Prepared] = {}
+        self._has_met = self._has_given_up = False
         self._described = False
 
     async def run(
@@ -88,7 +92,7 @@ class Executor:
             for declared, outline in prepared.undeclared:
                 publisher.declare(declared, graph=outline)
             prepared.undeclared = []
-            await publisher.ready()
+            await self._await_listeners(publisher)
             if graph._modules and not self._described:
                 publisher.note("modules", graph._modules)
                 self._described = True
@@ -104,6 +108,16 @@ class Executor:
         values = map(run.registers.__getitem__, prepared.plan.fetched)
         results = list(map(_result, wanted, values))
         return results[0] if isinstance(fetches, Tensor) else results
+
+    async def _await_listeners(self, publisher: Publisher) -> None:
+        """The first run waits for them. After that, one that has gone must not stop the job."""
+        if not self._has_met:
+            await publisher.ready()
+            self._has_met = True
+        elif not publisher.connected and not self._has_given_up:
+            with anyio.move_on_after(_RESTART_SECONDS), suppress(Error):
+                await publisher.ready()
+        self._has_given_up = not publisher.connected
 
     def _fed(self, feeds: Mapping[Any, Any]) -> dict[Output, Any]:
         if not isinstance(feeds, Mapping):

@@ -8,6 +8,7 @@ import pytest
 from dbgstream import ConnectTimeout, InvalidArgument, Listener, NotFound, Publisher
 from dbgstream.graph import Executor, Graph, Registry, Watch, ops
 from tests.graph.watching import session
+from tests.support import eventually, free_port, soon
 
 CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
 both_protocols = pytest.mark.parametrize("protocol", ["native", "tfdbg"])
@@ -172,6 +173,21 @@ async def test_a_run_waits_for_a_listener_and_names_the_one_that_never_came(grap
     async with Publisher(f"unix://{tmp_path}/s", connect_timeout=0.1) as publisher:
         with pytest.raises(ConnectTimeout, match=r"within a timeout of 0\.1 s"):
             await Executor(graph, publisher).run("y", {"x": [1, 2]})
+
+
+async def test_runs_go_on_when_their_listener_has_gone(graph):
+    port = free_port()
+    async with Publisher(f"grpc://127.0.0.1:{port}", connect_timeout=60) as publisher:
+        executor = Executor(graph, publisher)
+        async with Listener(port):
+            await executor.run("y", {"x": [1, 2]})
+        await eventually(lambda: not publisher.connected)
+        for _ in range(100):
+            assert await soon(executor.run("y", {"x": [1, 2]})) == 1
+        async with Listener(port) as listener, listener.subscribe("y", mode="values") as events:
+            await publisher.ready()
+            await executor.run("y", {"x": [1, 5]})
+            assert (await soon(anext(events))).value == 4
 
 
 class Counting(Publisher):
