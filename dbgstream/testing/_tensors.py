@@ -167,12 +167,13 @@ class Tensors:
         self._require_readable(pattern, filters)
 
     def _require_readable(self, pattern: str, filters: dict[str, Any]) -> None:
-        unreadable: dict[str, TensorEvent] = {}
+        unreadable: dict[tuple[str, int], TensorEvent] = {}
         for event in self._source.events(pattern, values=False, **filters):
             if (event.missing or "").startswith(UNSUPPORTED):
-                unreadable[event.name] = event
-            elif (whole := unreadable.get(event.name)) and event.slot > whole.slot:
-                del unreadable[event.name]  # the numbers of a sparse tensor follow in later slots
+                unreadable[event.name, event.slot] = event
+            elif (whole := unreadable.get((event.name, event.slot - 1))) and whole.dtype:
+                # It is a tensor, such as a sparse one, whose numbers follow in the next slots.
+                del unreadable[event.name, whole.slot]
         for event in unreadable.values():
             raise AssertionError(f"cannot check {label(event)!r}: {event.missing}")
 

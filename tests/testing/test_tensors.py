@@ -160,5 +160,10 @@ async def test_a_value_that_could_not_travel_fails_an_assertion(dbg_publisher, d
             with pytest.raises(AssertionError, match="cannot check 'pair'"):
                 check(pattern)
         check("loss")
-    await dbg_publisher.tap("pair", np.ones(3), slot=1)  # as the parts of a sparse tensor do
-    dbg_tensors.assert_no_nan()
+
+
+def test_another_slot_does_not_excuse_what_could_not_travel(dbg_sync_publisher, dbg_tensors):
+    dbg_sync_publisher.tap("x", {"a": np.nan})
+    dbg_sync_publisher.tap("x", 1.0, slot=1)
+    with pytest.raises(AssertionError, match="cannot check 'x'"):
+        dbg_tensors.assert_no_nan()

@@ -219,6 +219,16 @@ def test_narrow_dtypes_arrive_bit_for_bit(rig, dtype):
     assert event.stats.mean == pytest.approx(output.double().mean().item())
 
 
+def test_assertions_check_the_values_of_a_sparse_gradient(dbg_sync_publisher, dbg_tensors):
+    model = nn.Sequential(nn.Embedding(10, 2, sparse=True))
+    with adapter.attach(model, dbg_sync_publisher):
+        model(torch.tensor([1])).sum().backward()
+        dbg_tensors.assert_no_nan()
+        model(torch.tensor([1])).backward(torch.full((1, 2), torch.nan))
+    with pytest.raises(AssertionError, match="NaN"):
+        dbg_tensors.assert_no_nan("0.weight*")
+
+
 def test_a_sparse_gradient_arrives_as_values_and_indices(rig):
     model = nn.Sequential(nn.Embedding(10**6, 2, sparse=True))
     optimizer = torch.optim.SparseAdam(model.parameters())
