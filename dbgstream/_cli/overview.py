@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from .._analysis.wording import counted, label
-from .._core.errors import Unsupported
+from .._core.errors import RecordingError, Unsupported
 from .._core.events import Name, RunInfo
 from .._core.jsonable import jsonable
 from .._core.patterns import PatternIndex
@@ -14,7 +14,7 @@ from .._core.rules import STRENGTH, ActiveRule, selects_job
 from .._core.status import JobStatus, Status
 from . import describe
 from .describe import BAD, NAME, span, spans, tensor_type
-from .matching import no_match
+from .matching import caution, no_match
 from .options import Json, Pattern, Rank, Records, Run, Token, Url
 from .sources import LiveSource, open_source
 from .terminal import Line, Part, print_json, print_table, say, warn
@@ -30,8 +30,13 @@ def status(
     runs: list[RunInfo] = []
     with open_source(record, url, token, fall_back=False) as source:
         live = source.status() if isinstance(source, LiveSource) else None
-        with suppress(Unsupported):  # a listener that keeps nothing
-            runs = source.runs()
+        try:
+            with suppress(Unsupported):  # a listener that keeps nothing
+                runs = source.runs()
+        except RecordingError as error:
+            if not live:
+                raise
+            caution(str(error))  # its jobs and pauses matter all the more
     if as_json:
         print_json((jsonable(live) or {}) | {"runs": runs})
         return

@@ -2,11 +2,9 @@
 
 import asyncio
 import os
-import tempfile
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
 from functools import partial
-from pathlib import Path
 from ssl import SSLContext
 from typing import TYPE_CHECKING, Any, Self
 
@@ -161,17 +159,19 @@ class Listener(Control):
     async def _start_recording(self, stack: AsyncExitStack) -> None:
         from .._store import Recorder, Recording
         from .._store.eviction import FEWEST_BYTES
+        from .._store.temporary import remove_abandoned, temporary_directory
 
         directory, size = self._record, self._record_max_bytes
         if directory is None:
-            temporary = tempfile.TemporaryDirectory(prefix="dbgstream-history-")
-            directory = Path(stack.enter_context(temporary))
+            directory = stack.enter_context(temporary_directory())
             size = max(self._history, FEWEST_BYTES)
         # Entered in the worker, so that a cancelled start still closes what it opened.
         files, writer = stack.enter_context(ExitStack()), Workers(1)
         stack.push_async_callback(writer.close)
         stack.push_async_callback(self._readers.close)
         durable = self._record is not None
+        if not durable:
+            await writer.run(remove_abandoned)
         recorder = await writer.run(lambda: files.enter_context(Recorder(directory, size, durable)))
         self._recording = await writer.run(lambda: files.enter_context(Recording(directory)))
         self._hub.intake.record_with(recorder, is_promised=durable)

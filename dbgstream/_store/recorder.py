@@ -25,7 +25,7 @@ from .eviction import Budget, Evictor, check_cap, settle_cap
 from .files import private, real_path
 from .index import failing_as, scalar, transaction
 
-_LOCK_NAME = "writer.lock"
+LOCK_NAME = "writer.lock"
 _LASTING_NOTES = ("trap", "graph")
 _MOST_LOOSE_BLOCKS = 16
 _GUESSED_ITEM_BYTES = 96
@@ -63,7 +63,7 @@ class Recorder:
             self._resources = stack.pop_all()
 
     def _take_lock(self, stack: ExitStack) -> int:
-        lock = private(str(self.directory / _LOCK_NAME), os.O_RDWR | os.O_CREAT)
+        lock = private(str(self.directory / LOCK_NAME), os.O_RDWR | os.O_CREAT)
         stack.callback(os.close, lock)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,5 +1,6 @@
 import asyncio
 import re
+import shutil
 import signal
 import socket
 import stat
@@ -166,3 +167,24 @@ def test_mistakes(arguments, code, message):
 def test_a_bad_socket_path_is_not_put_down_to_another_listener():
     said = cli("serve", "--port", 0, "--no-web", "--socket", __file__, code=3).stderr
     assert "is not a socket" in said and "running already" not in said
+
+
+def test_a_killed_listeners_history_is_removed_by_the_next(serve, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+
+    def histories():
+        return set(tmp_path.glob("dbgstream-history-*"))
+
+    serve("--socket", "alive.sock", cwd=tmp_path)
+    alive = histories()
+    serve().close()
+    (abandoned,) = histories() - alive
+    serve()
+    assert len(histories()) == 2 and alive < histories() and not abandoned.exists()
+
+
+def test_status_shows_the_rules_of_a_listener_whose_recording_is_gone(serve, tmp_path):
+    serve("--record", tmp_path / "runs", "--watch", "dense/*")
+    shutil.rmtree(tmp_path / "runs")
+    result = cli("status")
+    assert "dense/*" in result.stdout and "no recording" in result.stderr
