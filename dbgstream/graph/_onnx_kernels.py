@@ -40,6 +40,8 @@ class Sessions:
         shell.functions.extend(model.functions)
         self._shell = shell.SerializeToString()
         self._shared: dict[object, _Session] = {}
+        # A function may hide a seeded node.
+        self._functions = {(function.domain, function.name) for function in model.functions}
         self._spare_threads, self._spare_bytes = _PACKED_THREADS, _PACKED_BYTES
 
     def kernel(
@@ -49,7 +51,11 @@ class Sessions:
         node = onnx.NodeProto.FromString(source.SerializeToString())
         names = list(inputs)
         # Subgraphs refer to tensors by name, and a seeded node has a generator of its own.
-        if not any(subgraphs(node)) and all(attr.name != "seed" for attr in node.attribute):
+        has_body = any(subgraphs(node))
+        may_be_seeded = (node.domain, node.op_type) in self._functions or any(
+            attribute.name == "seed" for attribute in node.attribute
+        )
+        if not (has_body or may_be_seeded):
             names = [f"in{index}" for index in range(len(inputs))]
             fresh = iter(names)
             node.input[:] = [name and next(fresh) for name in node.input]
@@ -57,6 +63,8 @@ class Sessions:
             node.name = node.doc_string = ""
             node.ClearField("metadata_props")
         kernel = _Kernel(self._shell, node.SerializeToString(), names, types, self._shared)
+        if has_body:
+            return kernel.with_true_empties
         if node.op_type == "MatMul" and len(constants) == 2 and self._affords(constants[1]):
             return kernel.with_packed(constants[1])
         return kernel
@@ -86,17 +94,18 @@ class _Kernel:
         self._shell, self._node, self._names, self._types = shell, node, names, types
         self._shared = shared
         self._shaped: dict[object, _Session] = {}
+        self._needs_shapes = False
         self._direct: dict[object, _Session] = {}  # proven, and for values that need no converting
 
     def __call__(self, *values: Any) -> Any:
-        large = sum([getattr(value, "size", 0) for value in values]) > _THREADED_ELEMENTS
+        large = _is_large(values)
         kinds = (large, *[getattr(value, "dtype", None) for value in values])
         if direct := self._direct.get(kinds):
             arguments = zip(self._names, map(np.asarray, values), strict=True)
             return one_or_all(direct.run(dict(arguments)))
-        feeds = dict(zip(self._names, map(_to_runtime, values), strict=True))
-        key = (self._node, large, *map(_type_key, values, self._types))
-        if not self._shaped:
+        if not self._needs_shapes:
+            feeds = dict(zip(self._names, map(_to_runtime, values), strict=True))
+            key = (self._node, large, *map(_type_key, values, self._types))
             with contextlib.suppress(Exception):  # a real fault is raised again below
                 if key not in self._shared:
                     self._shared[key] = _Session(self._model(values), large)
@@ -104,6 +113,21 @@ class _Kernel:
                 if all(isinstance(value, ARRAYS) and _is_native(value) for value in values):
                     self._direct[kinds] = self._shared[key]
                 return one_or_all(results)
+        result = self._run_shaped(values)
+        self._needs_shapes = True
+        return result
+
+    def with_true_empties(self, *values: Any) -> Any:
+        """A loop that never runs takes the shapes of its outputs from those of its inputs."""
+        result = self(*values)
+        outputs = result if type(result) is tuple else (result,)
+        is_empty = any(isinstance(output, np.ndarray) and not output.size for output in outputs)
+        return self._run_shaped(values) if is_empty else result
+
+    def _run_shaped(self, values: Sequence[Any]) -> Any:
+        large = _is_large(values)
+        feeds = dict(zip(self._names, map(_to_runtime, values), strict=True))
+        key = tuple(map(_type_key, values, self._types))
         key += tuple(getattr(value, "shape", None) for value in values)
         sizes = {name: feeds.pop(name) for name in list(feeds) if _spells_a_shape(feeds[name])}
         key += tuple(value.tobytes() for value in sizes.values())
@@ -200,6 +224,10 @@ class _Session:
         return list(map(_from_memory, self._session.run_with_ort_values(None, wrapped)))
 
 
+def _is_large(values: Sequence[Any]) -> bool:
+    return bool(sum([getattr(value, "size", 0) for value in values]) > _THREADED_ELEMENTS)
+
+
 def _spells_a_shape(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == np.int64 and value.size <= 8
 
@@ -241,7 +269,13 @@ def _is_native(array: Any) -> bool:
     return bool(array.dtype.isbuiltin == 1 and array.dtype != object)
 
 
+def _is_text(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == object
+
+
 def _to_runtime(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_to_runtime(item) if _is_text(item) else item for item in value]
     if not isinstance(value, ARRAYS):
         return value
     array = np.asarray(value)
@@ -260,8 +294,9 @@ def _to_runtime(value: Any) -> Any:
 
 
 def _from_runtime(value: Any) -> Any:
-    is_text = isinstance(value, np.ndarray) and value.dtype == object
-    return arrays.normalize(value)[1] if is_text else value
+    if isinstance(value, list):
+        return list(map(_from_runtime, value))
+    return arrays.normalize(value)[1] if _is_text(value) else value
 
 
 def _from_memory(held: Any) -> Any:

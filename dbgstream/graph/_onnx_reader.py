@@ -18,6 +18,7 @@ from .._core.events import check_text
 from ._graph import Graph
 from ._kernels.shapes import constant
 from ._nodes import Node, Output
+from ._onnx_external import load_external_data
 from ._onnx_kernels import Sessions, subgraphs
 from ._onnx_modules import module_results
 from ._order import topological
@@ -61,10 +62,7 @@ def _parse(path: Path) -> tuple[Any, dict[str, Any]]:
     with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         typed = onnx.shape_inference.infer_shapes(model)
     values = (*typed.graph.value_info, *typed.graph.output, *typed.graph.input)
-    try:
-        onnx.load_external_data_for_model(model, str(path.parent))
-    except (onnx.checker.ValidationError, OSError, ValueError) as error:
-        raise InvalidArgument(f"its external data cannot be read: {error}") from None
+    load_external_data(model, path)
     # Copies, since a part of a message keeps all the weights of the whole alive.
     return model, {x.name: onnx.TypeProto.FromString(x.type.SerializeToString()) for x in values}
 

@@ -7,12 +7,12 @@ that others wait for also has a token register, which is LIVE once it has run.
 
 import operator
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from .._core import arrays, dtypes
-from .._core.errors import Error, InvalidArgument
+from .._core.errors import Error, InvalidArgument, Unsupported
 from ._nodes import Node
 from ._values import ARRAYS, family
 
@@ -31,6 +31,9 @@ class Opaque:
 
     def __init__(self, value: Any, size: int = 0) -> None:
         self.value, self.size = value, size
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise Unsupported("a sequence, map or optional is not one tensor")
 
 
 LIVE = Opaque(None)

@@ -133,6 +133,69 @@ async def test_external_data_is_read_and_its_absence_is_named(write):
         Graph.load(path)
 
 
+async def test_external_data_may_be_linked_as_in_a_cache_but_not_from_anywhere(write, tmp_path):
+    for name in ("blobs", "snapshot", "elsewhere"):
+        (tmp_path / name).mkdir()
+    outside = {"save_as_external_data": True, "location": "weights.bin", "size_threshold": 0}
+    blob = write(WEIGHTED, "blobs/model", add_weights, **outside)
+    model, weights = tmp_path / "snapshot/model.onnx", tmp_path / "snapshot/weights.bin"
+    model.symlink_to(blob)
+    weights.symlink_to(blob.with_name("weights.bin"))
+    assert (await Executor(Graph.load(model)).run("y", {"x": [1, 2]})).tolist() == [3, 8]
+    weights.write_bytes(b"short")
+    with pytest.raises(InvalidArgument, match="has 5 bytes"):
+        Graph.load(model)
+    weights.unlink()
+    weights.symlink_to(blob.with_name("weights.bin").rename(tmp_path / "elsewhere/weights.bin"))
+    with pytest.raises(InvalidArgument, match="not a file in the model's directory"):
+        Graph.load(model)
+
+
+NEVER_RUNS = """
+g (float[3] x, int64 count) => (float[K, 3] rows) {
+    y, rows = Loop(count, , x) <body = b (int64 i, bool go, float[] a) => (bool on, float[] b, float[] row) {
+        on = Identity(go)
+        b = Add(a, x)
+        row = Neg(x)
+    }>
+}"""  # noqa: E501
+
+
+async def test_a_loop_that_never_runs_has_the_runtimes_shapes(write):
+    def forget_shapes(graph):
+        body = graph.node[0].attribute[0].g
+        for value in (*body.input[2:], *body.output[1:]):
+            value.type.tensor_type.ClearField("shape")
+
+    path = write(NEVER_RUNS, edit=forget_shapes)
+    executor = Executor(Graph.load(path))
+    for count in (2, 0, 1):
+        feeds = {"x": np.ones(3, "f"), "count": np.array(count)}
+        rows = await executor.run("rows", feeds)
+        assert rows.shape == runtime(path, feeds)[0].shape == (count, 3)
+
+
+async def test_strings_in_a_sequence_are_bytes(write):
+    text = """g (seq(string[N]) s, string[N] t) => (seq(string[N]) both) {
+        both = SequenceInsert(s, t)
+    }"""
+    feeds = {"s": [np.array(["é".encode()], object)], "t": ["b"]}
+    both = await Executor(Graph.load(write(text))).run("both", feeds)
+    assert [item.tolist() for item in both] == [["é".encode()], [b"b"]]
+
+
+async def test_each_call_of_a_seeded_function_has_its_own_generator(write):
+    path = write("""g (float[3] x) => (float[3] a, float[3] b) {
+        a = mine.noise(x)
+        b = mine.noise(x)
+    }
+    <domain: "mine", opset_import: ["": 21]>
+    noise (x) => (y) { y = RandomUniformLike <seed = 1.0> (x) }""")
+    feeds = {"x": np.ones(3, "f")}
+    ours = await Executor(Graph.load(path)).run(["a", "b"], feeds)
+    np.testing.assert_array_equal(ours, runtime(path, feeds))
+
+
 async def test_large_weights_can_be_fed_although_their_node_has_packed_them(write):
     import onnx
 
