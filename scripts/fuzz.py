@@ -31,6 +31,7 @@ with atheris.instrument_imports(["dbgstream"]) if __name__ == "__main__" else nu
     from dbgstream._store.eviction import FEWEST_BYTES
     from dbgstream._wire import batch, debug_nodes, native, tfdbg
     from dbgstream._wire.addresses import parse_url
+    from dbgstream._wire.frames import Joiner, data_head
     from dbgstream._wire.messages import parse, v1
     from dbgstream.graph import Graph, ops
     from dbgstream.graph._graphdef_reader import read_graph
@@ -85,6 +86,17 @@ def events(data):
         for message in data.split(NEXT):
             accepted += decoder.decode(message)
     pass_on([], [item if isinstance(item, Note) else item.event for item in accepted])
+
+
+def frames(data):
+    def said(stream):
+        while len(stream) >= (end := 9 + int.from_bytes(stream[:3])):
+            kind, body, stream = stream[3:9], stream[9:end], stream[end:]
+            yield from [(kind, body)] if any(kind[:2]) else [(kind, byte) for byte in body]
+
+    joiner, reads = Joiner(server=False), data.split(NEXT)
+    joined = b"".join(joiner.join(memoryview(read)) for read in reads)
+    assert list(said(joined)) == list(said(b"".join(reads)))
 
 
 def graphs(data):
@@ -154,6 +166,11 @@ def seed_events():
     yield tfdbg.encode_reply([(tfdbg.READ_ONLY, ("a", 0, "DebugIdentity"))])
 
 
+def seed_frames():
+    frame = data_head(2, 1) + b"ab"
+    yield 3 * frame + frame[:5] + NEXT + frame[5:] + 2 * frame + data_head(0, 3)
+
+
 def seed_graphs():
     graph = Graph()
     start = graph.placeholder("i", "int32")
@@ -178,6 +195,7 @@ def seed_texts():
 TARGETS = {
     "batches": (batches, seed_batches),
     "events": (events, seed_events),
+    "frames": (frames, seed_frames),
     "graphs": (graphs, seed_graphs),
     "requests": (requests, seed_requests),
     "texts": (texts, seed_texts),

@@ -21,6 +21,7 @@ from .._core import limits
 from .._core.errors import Unavailable
 from . import forks
 from .addresses import Address, default_socket
+from .frames import Joiner
 from .stream import Stream
 from .tasks import Signal
 
@@ -76,6 +77,7 @@ class Connection(protocol.H2Protocol, asyncio.BufferedProtocol):
         self.request_headers: list[tuple[str, str]] = []
         self.server_address = ""
         self._on_call = on_call
+        self._joiner = Joiner(server=on_call is not None)
 
     def connection_made(self, transport: Any) -> None:
         self._transport: asyncio.Transport = transport
@@ -103,7 +105,7 @@ class Connection(protocol.H2Protocol, asyncio.BufferedProtocol):
 
     def buffer_updated(self, nbytes: int) -> None:
         try:
-            self.data_received(_scratch.buffer[:nbytes])  # type: ignore[arg-type]
+            self.data_received(self._joiner.join(_scratch.buffer[:nbytes]))  # type: ignore[arg-type]
         except Exception as error:
             log.debug("dropping a connection that broke HTTP/2: %r", error)
             self.abort()

@@ -21,10 +21,10 @@ from h2.exceptions import H2Error
 
 from .._core import errors, limits
 from .._core.arrays import Bytes
+from .frames import data_head
 from .tasks import Signal
 
 _PREFIX = struct.Struct(">?I")
-_FRAME = struct.Struct(">IBI")  # length and type 0, flags, stream
 _MOST_PARTS = 32
 _RESPONSE = [(":status", "200"), ("content-type", "application/grpc")]
 
@@ -233,7 +233,7 @@ class Stream:
         self._connection.flush()
         self._h2.outbound_flow_control_window -= size
         self._h2.streams[self._id].outbound_flow_control_window -= size
-        self._inner._transport.write(b"".join([_FRAME.pack(size << 8, 0, self._id), *pieces]))
+        self._inner._transport.write(b"".join([data_head(size, self._id), *pieces]))
 
     def _answer(self) -> None:
         if not self._answered:
