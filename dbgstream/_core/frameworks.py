@@ -14,8 +14,9 @@ from .arrays import Shape
 from .dtypes import Array
 from .errors import Unsupported
 
-_SEQUENCES = list, tuple, deque
-_SCALARS = {bool, int, float, complex, str, bytes}
+NOT_DENSE = "is not made dense"
+SEQUENCES = list, tuple, deque
+SCALARS = {bool, int, float, complex, str, bytes}
 
 
 def describe(value: Any) -> tuple[str, Shape | None]:
@@ -27,9 +28,9 @@ def describe(value: Any) -> tuple[str, Shape | None]:
             return dtypes.name_of(value.dtype), value.shape
         except Unsupported:
             return str(value.dtype), value.shape
-    if _is(value, "torch", "Tensor"):
+    if is_a(value, "torch", "Tensor"):
         value = local_shard(value)
-    elif not _is(value, "jax", "Array"):
+    elif not is_a(value, "jax", "Array"):
         return "", None
     dtype = str(value.dtype).removeprefix("torch.")
     try:
@@ -45,12 +46,12 @@ def to_array(value: Any) -> tuple[str, Array]:
     """Dtype name and a normalized host array, perhaps a view. Raises `Unsupported`."""
     if type(value) is not np.ndarray:
         try:
-            if _is(value, "torch", "Tensor"):
+            if is_a(value, "torch", "Tensor"):
                 return _from_torch(local_shard(value))
-            if _is(value, "jax", "Array"):
+            if is_a(value, "jax", "Array"):
                 value = _from_jax(value)
-            elif isinstance(value, _SEQUENCES) and "torch" in sys.modules:
-                value = _without_torch(value)
+            elif isinstance(value, SEQUENCES):
+                return _from_items(_without_torch(value) if "torch" in sys.modules else value)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise Unsupported(str(error).partition("\n")[0]) from None
     return arrays.normalize(value)
@@ -58,56 +59,7 @@ def to_array(value: Any) -> tuple[str, Array]:
 
 def is_borrowed(value: Any) -> bool:
     """Whether `to_array` gives a view whose memory the job can free, by resizing `value`."""
-    return _is(value, "torch", "Tensor") and bool(value.is_cpu)
-
-
-def restore(original: Any, edited: Array) -> Any:
-    """An edited value as the type of `original`, on its device."""
-    if isinstance(original, _SEQUENCES):
-        return _restore_items(original, edited)
-    if edited.dtype == object:
-        edited = _as_text(original, edited)
-    if isinstance(original, np.ndarray):
-        # A kind has no width, so longer text fits.
-        kind = original.dtype.kind
-        if kind in "SU" or type(original) is np.ndarray:
-            return edited.astype(kind if kind in "SU" else original.dtype)
-        result = original.copy()  # with whatever its class adds, such as a mask
-        np.asarray(result)[...] = edited
-        return result
-    if isinstance(original, np.generic):
-        return edited[()] if edited.dtype == object else edited.astype(original.dtype)[()]
-    if isinstance(original, bool | int | float | complex | str | bytes):
-        return edited.tolist()
-    if _is(original, "torch", "Tensor"):
-        # Autograd sees only the clone, so the edit's gradient goes to the original unchanged.
-        result = original.clone()
-        local_shard(result).detach().copy_(to_torch(edited))
-        return result
-    if _is(original, "jax", "Array"):
-        if original.weak_type:  # or it would start to promote what it is multiplied with
-            return original.at[...].set(edited.astype(original.dtype))
-        return sys.modules["jax"].device_put(edited.astype(original.dtype), original.sharding)
-    return edited.copy()
-
-
-def _restore_items(original: Any, edited: Array) -> Any:
-    if edited.dtype != object and _SCALARS.issuperset(map(type, original)):
-        items = edited.tolist()
-    else:
-        items = [restore(item, edited[index, ...]) for index, item in enumerate(original)]
-    if isinstance(original, deque):
-        return deque(items, original.maxlen)
-    if isinstance(original, tuple):
-        return getattr(original, "_make", tuple)(items)
-    return items
-
-
-def _as_text(original: Any, edited: Array) -> Array:
-    """Strings travel as bytes. Those that were `str` become that again."""
-    pairs = zip(np.asarray(original, object).ravel(), edited.ravel(), strict=True)
-    items = [new.decode(errors="replace") if isinstance(old, str) else new for old, new in pairs]
-    return np.array(items, object).reshape(edited.shape)
+    return is_a(value, "torch", "Tensor") and bool(value.is_cpu)
 
 
 def local_shard(tensor: Any) -> Any:
@@ -135,15 +87,36 @@ def to_torch(array: Array) -> Any:
     return octets.view(getattr(torch, array.dtype.name)).reshape(array.shape)
 
 
-def _is(value: Any, library: str, kind: str) -> bool:
+def is_a(value: Any, library: str, kind: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(library), kind, ()))
+
+
+def _from_items(items: Any) -> tuple[str, Array]:
+    dtype, array = arrays.normalize(items)
+    if dtype != "string" and not _holds_exactly(array, items):
+        raise Unsupported(f"its items would share the dtype {dtype}, which rounds some: tap each")
+    return dtype, array
+
+
+def _holds_exactly(array: Array, item: Any) -> bool:
+    if not isinstance(item, SEQUENCES):
+        if (given := np.asarray(item)).dtype == array.dtype:
+            return True
+        with np.errstate(all="ignore"):
+            back = (array if given.dtype.kind == "c" else array.real).astype(given.dtype)
+        return bool(((back == given) | (given != given)).all())
+    if not SCALARS.issuperset(kinds := set(map(type, item))):
+        return all(_holds_exactly(array[at, ...], part) for at, part in enumerate(item))
+    if int not in kinds or array.dtype.kind in "iu":
+        return True
+    return all(x == y for x, y in zip(item, array.tolist(), strict=True) if type(x) is int)
 
 
 def _without_torch(item: Any) -> Any:
     """NumPy would call `numpy()` on the tensors in a list."""
-    if _is(item, "torch", "Tensor"):
+    if is_a(item, "torch", "Tensor"):
         return _from_torch(local_shard(item))[1]
-    if isinstance(item, _SEQUENCES) and not _SCALARS.issuperset(map(type, item)):
+    if isinstance(item, SEQUENCES) and not SCALARS.issuperset(map(type, item)):
         return [_without_torch(part) for part in item]
     return item
 
@@ -151,10 +124,10 @@ def _without_torch(item: Any) -> Any:
 def _from_torch(tensor: Any) -> tuple[str, Array]:
     torch = sys.modules["torch"]
     if tensor.is_nested:
-        raise Unsupported("a nested tensor has no single shape")
+        raise Unsupported(f"a nested tensor has no single shape, and {NOT_DENSE}")
     if tensor.layout != torch.strided:
         layout = str(tensor.layout).removeprefix("torch.")
-        raise Unsupported(f"a {layout} tensor is not made dense")
+        raise Unsupported(f"a {layout} tensor {NOT_DENSE}")
     if tensor.is_meta:
         raise Unsupported("a meta tensor has no data")
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor):

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core import dtypes, frameworks
+from .._core import dtypes
 from .._core.errors import Closed, Error, InvalidArgument
 from .._core.events import IDENTITY, check_index, check_text
+from .._core.restoring import restore
 from .._core.rules import BREAK, CLOSED, VALUES, Gate
 from .._wire.addresses import parse_url
 from .._wire.entries import NOTE, VALUE, Header, pack_note
@@ -217,15 +218,20 @@ class Emitter:
             return sample
         if edit is None:
             return sample
-        edited = Sample(frameworks.restore(sample.value, edit), bool(stamp.flags & STRICT))
+        try:
+            edited = Sample(restore(sample.value, edit), bool(stamp.flags & STRICT))
+        except Exception as error:  # the job's own types are at work here
+            self._tell(link, f"an edit of {header.name!r:.200} was not applied: {error!s:.200}")
+            return sample
         where = {"name": header.name, "slot": header.slot, "op": header.op}
         link.outbox.put_note(_EDIT, stamp.step, pack_note(where))
         return edited
 
     def _tell_untestable(self, link: Link, key: Key, problem: str) -> None:
-        text = (
-            f"no condition can fire on slot {key.name.slot} of {key.name.name!r:.200} ({problem})"
-        )
+        where = f"slot {key.name.slot} of {key.name.name!r:.200}"
+        self._tell(link, f"no condition can fire on {where} ({problem})")
+
+    def _tell(self, link: Link, text: str) -> None:
         if self._board.warn(f"{link.address.url}: {text}"):
             link.outbox.put_note(_NOTICE, self._board.step, pack_note({"text": text}))
 

@@ -12,6 +12,7 @@ from .._analysis.wording import label
 from .._core.dtypes import Array
 from .._core.errors import Closed
 from .._core.events import EVIDENCE, IDENTITY, UNSUPPORTED, TensorEvent, check_seconds, split_key
+from .._core.frameworks import NOT_DENSE
 from .._core.patterns import check_pattern, close_names, matcher
 from .._publish import SyncPublisher
 from ._publisher import DELIVERY_TIMEOUT
@@ -167,13 +168,14 @@ class Tensors:
         self._require_readable(pattern, filters)
 
     def _require_readable(self, pattern: str, filters: dict[str, Any]) -> None:
-        unreadable: dict[tuple[str, int], TensorEvent] = {}
+        unreadable: dict[object, TensorEvent] = {}
         for event in self._source.events(pattern, values=False, **filters):
+            tap = event.name, event.step, event.iteration, event.rank, event.device, event.dtype
+            whole = unreadable.get((tap, event.slot - 1))
             if (event.missing or "").startswith(UNSUPPORTED):
-                unreadable[event.name, event.slot] = event
-            elif (whole := unreadable.get((event.name, event.slot - 1))) and whole.dtype:
-                # It is a tensor, such as a sparse one, whose numbers follow in the next slots.
-                del unreadable[event.name, whole.slot]
+                unreadable[tap, event.slot] = event
+            elif whole and NOT_DENSE in str(whole.missing):
+                del unreadable[tap, whole.slot]  # these are its numbers, from an attached model
         for event in unreadable.values():
             raise AssertionError(f"cannot check {label(event)!r}: {event.missing}")
 

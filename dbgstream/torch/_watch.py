@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .._core.events import IDENTITY
-from .._core.frameworks import local_shard, restore, to_array
+from .._core.frameworks import local_shard, to_array
+from .._core.restoring import restore
 from ._harmless import harmless, stack
 from ._silence import Silence
 from ._sites import GRAD, Call, Hook, Site, Slot

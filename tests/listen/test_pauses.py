@@ -1,4 +1,5 @@
 import asyncio
+from collections import namedtuple
 from contextlib import AsyncExitStack
 
 import ml_dtypes
@@ -281,3 +282,61 @@ async def test_an_edit_keeps_a_mask_and_the_types_in_a_list(listener, pub):
         first, second = await negated([np.float32([1, 2]), (3.0, np.float16(4))])
         assert (first.dtype, first.tolist(), second) == (np.float32, [-1, -2], (-3, -4))
         assert list(map(type, second)) == [float, np.float16]
+
+
+async def test_python_numbers_keep_their_types_through_an_edit(listener, pub):
+    state = namedtuple("State", "step rate done scale")(3, 0.5, False, 1)
+    async with listener.breakpoints("x") as pauses:
+        tapping, pause = await reach(pub, pauses, state)
+        await pause.resume(value=[3, 0.25, 0, 1.5])
+        assert repr(await soon(tapping)) == "State(step=3, rate=0.25, done=False, scale=1.5)"
+
+
+async def test_masked_text_and_the_masked_constant_can_be_edited(listener, pub):
+    async with listener.breakpoints("x") as pauses:
+        tapping, pause = await reach(pub, pauses, np.ma.array(["a", "b"], mask=[0, 1]))
+        await pause.resume(value=["longer", "c"])
+        assert (await soon(tapping)).tolist() == ["longer", None]
+        tapping, pause = await reach(pub, pauses, np.ma.masked)
+        await pause.resume(value=3)
+        assert await soon(tapping) == 3
+
+
+@pytest.mark.parametrize(
+    ("second", "edit", "reason"),
+    [
+        (np.int64([1]), np.nan, "int64 cannot hold nan"),
+        (np.uint8([1]), 300, "uint8 cannot hold 300"),
+        (np.float16([1]), 1e6, "float16 cannot hold 1000000"),
+        (None, 5, "changed its shape during the pause"),
+    ],
+)
+async def test_an_edit_that_an_item_cannot_hold_is_declined(listener, pub, second, edit, reason):
+    items = [np.ones(1), np.ones(1) if second is None else second]
+    async with listener.breakpoints("x") as pauses:
+        publishing = asyncio.create_task(pub.publish("x", items))
+        pause = await soon(anext(pauses))
+        if second is None:
+            items.append(np.ones(1))
+        await pause.resume(value=[[2], [edit]])
+        assert await soon(publishing) is items and items[0] == 1
+    await pub.flush()
+    ((notice,),) = [job.notices for job in (await listener.status()).jobs]
+    assert "an edit of 'x' was not applied" in notice and reason in notice
+
+
+@pytest.mark.parametrize(
+    "items",
+    [
+        [0.5, 2**60 + 1],
+        [[2**63 + 1], [-1]],
+        (np.float32([1]), np.array([2**60 + 1])),
+        (np.ones(1, ml_dtypes.float8_e4m3fn), np.int8([101])),
+    ],
+)
+async def test_items_that_their_shared_dtype_would_round_do_not_travel(listener, pub, items):
+    async with listener.breakpoints("x") as pauses:
+        tapping, pause = await reach(pub, pauses, items)
+        assert pause.event.value is None and "rounds some" in pause.event.missing
+        await pause.resume()
+        assert await soon(tapping) is items

@@ -61,6 +61,12 @@ def test_tensors_in_a_tuple_stay_resizable_and_come_back_from_an_edit_as_tensors
     assert type(edited) is tuple and state[0].resize_(100).numel() == 100
 
 
+def test_torchs_own_tuples_come_back_from_an_edit(rig):
+    best = torch.tensor([1.0, 3, 2]).topk(2)
+    edited = rig.edit("best", lambda: rig.dbg.tap("best", best), lambda _: [[0.5, 2], [0, 2]])
+    assert (edited.values.tolist(), edited.indices.dtype) == ([0.5, 2], torch.int64)
+
+
 def test_a_tensor_whose_memory_has_shrunk_is_not_read(rig):
     rig.watch("x")
     whole = torch.ones(1000, 1000)

@@ -229,6 +229,15 @@ def test_assertions_check_the_values_of_a_sparse_gradient(dbg_sync_publisher, db
         dbg_tensors.assert_no_nan("0.weight*")
 
 
+@pytest.mark.parametrize("kind", ["sparse", "meta"])
+def test_an_unrelated_slot_does_not_excuse_a_tensor(dbg_sync_publisher, dbg_tensors, kind):
+    value = torch.tensor([torch.nan])
+    dbg_sync_publisher.tap("x", value.to_sparse() if kind == "sparse" else value.to("meta"))
+    dbg_sync_publisher.tap("x", 1.0 if kind == "sparse" else torch.ones(1), slot=1)
+    with pytest.raises(AssertionError, match="cannot check 'x'"):
+        dbg_tensors.assert_no_nan()
+
+
 def test_a_sparse_gradient_arrives_as_values_and_indices(rig):
     model = nn.Sequential(nn.Embedding(10**6, 2, sparse=True))
     optimizer = torch.optim.SparseAdam(model.parameters())
