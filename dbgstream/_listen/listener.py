@@ -159,7 +159,7 @@ class Listener(Control):
     async def _start_recording(self, stack: AsyncExitStack) -> None:
         from .._store import Recorder, Recording
         from .._store.eviction import FEWEST_BYTES
-        from .._store.temporary import remove_abandoned, temporary_directory
+        from .._store.temporary import mark_lifetime, remove_abandoned, temporary_directory
 
         directory, size = self._record, self._record_max_bytes
         if directory is None:
@@ -173,6 +173,7 @@ class Listener(Control):
         if not durable:
             await writer.run(remove_abandoned)
         recorder = await writer.run(lambda: files.enter_context(Recorder(directory, size, durable)))
+        await writer.run(mark_lifetime, recorder, durable)
         self._recording = await writer.run(lambda: files.enter_context(Recording(directory)))
         self._hub.intake.record_with(recorder, is_promised=durable)
         writing = asyncio.create_task(self._hub.intake.keep_writing(writer))

@@ -179,8 +179,19 @@ def test_a_killed_listeners_history_is_removed_by_the_next(serve, tmp_path, monk
     alive = histories()
     serve().close()
     (abandoned,) = histories() - alive
+    rescued = shutil.copytree(abandoned, f"{abandoned}.bak")
     serve()
-    assert len(histories()) == 2 and alive < histories() and not abandoned.exists()
+    assert len(histories()) == 3 and alive < histories() and not abandoned.exists()
+    assert Path(rescued) in histories()
+
+
+def test_a_history_that_has_become_a_recording_is_kept(serve, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    serve().close()
+    (history,) = tmp_path.glob("dbgstream-history-*")
+    serve("--record", history).close()
+    serve()
+    assert (history / "index.sqlite").exists()
 
 
 def test_status_shows_the_rules_of_a_listener_whose_recording_is_gone(serve, tmp_path):
