@@ -19,7 +19,7 @@ def load_external_data(model: Any, path: Path) -> None:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             try:
                 tensor.raw_data = _read({e.key: e.value for e in tensor.external_data}, path)
-            except (OSError, ValueError) as error:
+            except (OSError, RuntimeError, ValueError) as error:  # the second: a loop of links
                 raise InvalidArgument(f"its external data cannot be read: {error}") from None
             tensor.ClearField("data_location")
             tensor.ClearField("external_data")

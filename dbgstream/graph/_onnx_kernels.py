@@ -32,6 +32,24 @@ def subgraphs(node: Any) -> Iterator[Any]:
         yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
 
 
+def _is_seeded(node: Any, functions: set[tuple[str, str]]) -> bool:
+    return (
+        (node.domain, node.op_type) in functions
+        or any(attribute.name == "seed" for attribute in node.attribute)
+        or any(_is_seeded(inner, functions) for body in subgraphs(node) for inner in body.node)
+    )
+
+
+def _seeded_functions(functions: Sequence[Any]) -> set[tuple[str, str]]:
+    """Those that hold a seeded node, or call one that does."""
+    seeded: set[tuple[str, str]] = set()
+    while True:
+        users = (f for f in functions if any(_is_seeded(node, seeded) for node in f.node))
+        if (found := {(function.domain, function.name) for function in users}) == seeded:
+            return seeded
+        seeded = found
+
+
 class Sessions:
     """Makes a model's kernels. Nodes that differ only in names share a session."""
 
@@ -40,8 +58,7 @@ class Sessions:
         shell.functions.extend(model.functions)
         self._shell = shell.SerializeToString()
         self._shared: dict[object, _Session] = {}
-        # A function may hide a seeded node.
-        self._functions = {(function.domain, function.name) for function in model.functions}
+        self._seeded = _seeded_functions(model.functions)
         self._spare_threads, self._spare_bytes = _PACKED_THREADS, _PACKED_BYTES
 
     def kernel(
@@ -51,11 +68,7 @@ class Sessions:
         node = onnx.NodeProto.FromString(source.SerializeToString())
         names = list(inputs)
         # Subgraphs refer to tensors by name, and a seeded node has a generator of its own.
-        has_body = any(subgraphs(node))
-        may_be_seeded = (node.domain, node.op_type) in self._functions or any(
-            attribute.name == "seed" for attribute in node.attribute
-        )
-        if not (has_body or may_be_seeded):
+        if not (any(subgraphs(node)) or _is_seeded(node, self._seeded)):
             names = [f"in{index}" for index in range(len(inputs))]
             fresh = iter(names)
             node.input[:] = [name and next(fresh) for name in node.input]
@@ -63,8 +76,8 @@ class Sessions:
             node.name = node.doc_string = ""
             node.ClearField("metadata_props")
         kernel = _Kernel(self._shell, node.SerializeToString(), names, types, self._shared)
-        if has_body:
-            return kernel.with_true_empties
+        if node.op_type == "Loop" and len(node.output) > (carried := len(node.input) - 2):
+            return functools.partial(kernel.run_loop, sum(map(bool, node.output[:carried])))
         if node.op_type == "MatMul" and len(constants) == 2 and self._affords(constants[1]):
             return kernel.with_packed(constants[1])
         return kernel
@@ -117,12 +130,14 @@ class _Kernel:
         self._needs_shapes = True
         return result
 
-    def with_true_empties(self, *values: Any) -> Any:
-        """A loop that never runs takes the shapes of its outputs from those of its inputs."""
+    def run_loop(self, carried: int, *values: Any) -> Any:
+        """A loop that never runs takes the shapes of its stacked outputs from its inputs'."""
         result = self(*values)
-        outputs = result if type(result) is tuple else (result,)
-        is_empty = any(isinstance(output, np.ndarray) and not output.size for output in outputs)
-        return self._run_shaped(values) if is_empty else result
+        stacked = (result if type(result) is tuple else (result,))[carried:]
+        if stacked and not len(stacked[0]):
+            with contextlib.suppress(Exception):  # its body need not suit these shapes
+                return self._run_shaped(values)
+        return result
 
     def _run_shaped(self, values: Sequence[Any]) -> Any:
         large = _is_large(values)

@@ -1,6 +1,7 @@
 import asyncio
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import ml_dtypes
 import numpy as np
@@ -149,6 +150,10 @@ async def test_external_data_may_be_linked_as_in_a_cache_but_not_from_anywhere(w
     weights.symlink_to(blob.with_name("weights.bin").rename(tmp_path / "elsewhere/weights.bin"))
     with pytest.raises(InvalidArgument, match="not a file in the model's directory"):
         Graph.load(model)
+    weights.unlink()
+    weights.symlink_to(weights)
+    with pytest.raises(InvalidArgument, match="external data cannot be read"):
+        Graph.load(model)
 
 
 NEVER_RUNS = """
@@ -175,6 +180,30 @@ async def test_a_loop_that_never_runs_has_the_runtimes_shapes(write):
         assert rows.shape == runtime(path, feeds)[0].shape == (count, 3)
 
 
+async def test_an_empty_result_does_not_check_the_branch_that_was_not_taken(write):
+    path = write("""g (float[N, K] x, bool flat) => (float[N, K] y) {
+        y = If(flat) <
+            then_branch = t () => (a) { axes = Constant <value = int64[1] {1}> () a = Squeeze(x, axes) },
+            else_branch = e () => (b) { b = Identity(x) }>
+    }""")  # noqa: E501
+    feeds = {"x": np.ones((0, 4), "f"), "flat": np.array(False)}
+    assert (await Executor(Graph.load(path)).run("y", feeds)).shape == (0, 4)
+
+
+async def test_a_seeded_loop_that_carries_an_empty_tensor_does_not_repeat_itself(write):
+    path = write("""g (float[N] x, int64 count) => (float[N] y, float[K, 2] rows) {
+        y, rows = Loop(count, , x) <body = b (int64 i, bool go, float[N] a) => (on, o, row) {
+            on = Identity(go)
+            o = Identity(a)
+            row = RandomUniform <seed = 1.0, shape = [2]> ()
+        }>
+    }""")
+    executor, feeds = Executor(Graph.load(path)), {"x": np.ones(0, "f"), "count": np.array(1)}
+    ours = [await executor.run("rows", feeds | {"count": np.array(count)}) for count in (1, 2)]
+    expected = runtime(path, feeds | {"count": np.array(3)})[1]
+    np.testing.assert_array_equal(np.concatenate(ours), expected)
+
+
 async def test_strings_in_a_sequence_are_bytes(write):
     text = """g (seq(string[N]) s, string[N] t) => (seq(string[N]) both) {
         both = SequenceInsert(s, t)
@@ -184,13 +213,31 @@ async def test_strings_in_a_sequence_are_bytes(write):
     assert [item.tolist() for item in both] == [["é".encode()], [b"b"]]
 
 
-async def test_each_call_of_a_seeded_function_has_its_own_generator(write):
-    path = write("""g (float[3] x) => (float[3] a, float[3] b) {
-        a = mine.noise(x)
-        b = mine.noise(x)
+async def test_calls_of_a_function_share_a_session(write, monkeypatch):
+    import onnxruntime
+
+    path = write("""g (float[3] x) => (float[3] b) {
+        a = mine.twice(x)
+        b = mine.twice(a)
     }
     <domain: "mine", opset_import: ["": 21]>
-    noise (x) => (y) { y = RandomUniformLike <seed = 1.0> (x) }""")
+    twice (x) => (y) { y = Add(x, x) }""")
+    monkeypatch.setattr(
+        onnxruntime, "InferenceSession", spy := Mock(wraps=onnxruntime.InferenceSession)
+    )
+    assert (await Executor(Graph.load(path)).run("b", {"x": [1, 2, 3]})).tolist() == [4, 8, 12]
+    assert spy.call_count == 1
+
+
+async def test_each_call_of_a_seeded_function_has_its_own_generator(write):
+    path = write("""g (float[3] x) => (float[3] a, float[3] b) {
+        a = mine.wrapped(x)
+        b = mine.wrapped(x)
+    }
+    <domain: "mine", opset_import: ["": 21]>
+    noise (x) => (y) { y = RandomUniformLike <seed = 1.0> (x) }
+    <domain: "mine", opset_import: ["": 21, "mine": 1]>
+    wrapped (x) => (y) { y = mine.noise(x) }""")
     feeds = {"x": np.ones(3, "f")}
     ours = await Executor(Graph.load(path)).run(["a", "b"], feeds)
     np.testing.assert_array_equal(ours, runtime(path, feeds))
