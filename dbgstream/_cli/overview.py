@@ -31,8 +31,9 @@ def status(
     with open_source(record, url, token, fall_back=False) as source:
         live = source.status() if isinstance(source, LiveSource) else None
         try:
-            with suppress(Unsupported):  # a listener that keeps nothing
-                runs = source.runs()
+            runs = source.runs()
+        except Unsupported:
+            pass  # a listener that keeps nothing
         except RecordingError as error:
             if not live:
                 raise

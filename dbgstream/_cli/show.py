@@ -175,14 +175,18 @@ def _no_value(event: TensorEvent) -> NotFound:
 
 def _elsewhere(source: "Source", candidates: Sequence[Name], event: TensorEvent) -> str:
     """The other ranks and runs that have something of this tensor to show."""
-    ranks, runs = {event.rank}, {event.run}
+
+    def is_kept(name: Name) -> bool:
+        return bool(list(source.events(**_filters(name), values=False, limit=1)))
+
+    ranks: set[int] = set()
+    runs: set[str] = set()
     for name in candidates:
-        is_known = name.rank in ranks if name.run == event.run else name.run in runs
-        if not is_known and list(source.events(**_filters(name), values=False, limit=1)):
-            runs.add(name.run)
-            if name.run == event.run:
-                ranks.add(name.rank)
-    ranks, runs = ranks - {event.rank}, runs - {event.run}
+        if name.run != event.run:
+            if name.run not in runs and is_kept(name):
+                runs.add(name.run)
+        elif name.rank != event.rank and name.rank not in ranks and is_kept(name):
+            ranks.add(name.rank)
     others = [f"--rank {describe.spans(ranks)}"] * bool(ranks) + [
         f"{counted(len(runs), 'other')} with --run"
     ] * bool(runs)

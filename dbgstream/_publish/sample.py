@@ -17,7 +17,7 @@ from .._wire.ring import SMALLEST, Ring, Slot
 
 
 class Sample:
-    __slots__ = ("_array", "_bytes", "_dtype", "_owned", "_stats", "_strict", "problem", "value")
+    __slots__ = ("_array", "_bytes", "_dtype", "_stats", "_strict", "problem", "value")
 
     def __init__(self, value: Any, strict: bool) -> None:
         self.value, self._strict = value, strict
@@ -25,7 +25,6 @@ class Sample:
         self._stats: Stats | None = None
         self._bytes: Bytes | None = None
         self._dtype = self.problem = ""
-        self._owned = False
 
     def array(self) -> Array | None:
         """None for a value that cannot travel, unless the call is strict."""
@@ -41,8 +40,9 @@ class Sample:
 
     def prepare_to_wait(self) -> None:
         """Other tasks run meanwhile, and may free the memory under a view."""
-        if self._array is not None and not self._owned and frameworks.is_borrowed(self.value):
-            self._array, self._owned = self._array.copy(), True
+        array = self._array
+        if array is not None and not array.flags.owndata and frameworks.is_borrowed(self.value):
+            self._array = array.copy()
 
     def stats(self) -> Stats | None:
         if self._stats is None and (array := self.array()) is not None:

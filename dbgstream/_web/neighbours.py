@@ -60,11 +60,11 @@ class _Step:
     def at(self, tensor: _Tensor, occurrence: int) -> _Shown:
         return _Shown(next(islice(self._events(tensor), occurrence, None), None), occurrence)
 
-    def feeding(self, tensor: _Tensor, consumer: TensorEvent | None) -> _Shown:
+    def feeding(self, tensor: _Tensor, consumer: TensorEvent) -> _Shown:
         """The last before `consumer`. TensorFlow's threads may send an input later than that."""
         last = None
-        for place, event in enumerate(self._events(tensor) if consumer else ()):
-            if consumer and moment_of(event) >= moment_of(consumer):
+        for place, event in enumerate(self._events(tensor)):
+            if moment_of(event) >= moment_of(consumer):
                 break
             last = _Shown(event, place)
         return last or self.worst(tensor)
@@ -116,7 +116,9 @@ def neighbourhood(
     chosen = moment.worst(centre) if occurrence is None else moment.at(centre, occurrence)
     frontier = add_level(0, [centre], lambda _: chosen)
     is_newest = occurrence is None and not any(chosen.badness())
-    feeding = partial(moment.feeding, consumer=None if is_newest else chosen.event)
+    feeding: Callable[[_Tensor], _Shown] = moment.worst
+    if chosen.event and not is_newest:
+        feeding = partial(moment.feeding, consumer=chosen.event)
     for back in range(1, _LEVELS_BACK + 1):
         sources = (tensor for node in frontier for tensor in inputs.get(node, []))
         frontier = add_level(-back, sources, feeding)

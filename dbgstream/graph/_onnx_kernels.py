@@ -76,8 +76,9 @@ class Sessions:
             node.name = node.doc_string = ""
             node.ClearField("metadata_props")
         kernel = _Kernel(self._shell, node.SerializeToString(), names, types, self._shared)
-        if node.op_type == "Loop" and len(node.output) > (carried := len(node.input) - 2):
-            return functools.partial(kernel.run_loop, sum(map(bool, node.output[:carried])))
+        if node.op_type == "Loop":
+            carried = node.output[: len(node.input) - 2]  # all inputs but the count and condition
+            return functools.partial(kernel.run_loop, sum(map(bool, carried)))
         if node.op_type == "MatMul" and len(constants) == 2 and self._affords(constants[1]):
             return kernel.with_packed(constants[1])
         return kernel
