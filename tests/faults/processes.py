@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
@@ -77,6 +78,14 @@ async def spawn(program, **arguments):
                 os.killpg(child.pid, signal.SIGKILL)
         child.stdin.close()
         await asyncio.gather(process._errors, child.stdout.read(), child.wait())
+        _join_reaper(child.pid)
+
+
+def _join_reaper(pid):
+    """Python 3.11 waits for a child in a thread, which reports the exit just before its own."""
+    for thread in threading.enumerate():
+        if thread.name.startswith("asyncio-waitpid") and pid in getattr(thread, "_args", ()):
+            thread.join(DEADLINE)
 
 
 @asynccontextmanager
