@@ -149,10 +149,14 @@ class BasePublisher:
         with board.lock:
             if about is not None and not board.stand((kind, about), header, data):
                 return
-            for link in board.links:
-                wanted = not self._emitter.closed and (about is None or link.connected)
-                if wanted and not link.outbox.put_note(header, when, data):
-                    board.warn(f"dropped a note of kind {kind!r}: {link.address.url} is behind")
+            self._queue_note(header, when, data, stands=about is not None)
+
+    def _queue_note(self, header: Header, step: int, data: bytes, *, stands: bool) -> None:
+        for link in self._board.links:
+            wanted = not self._emitter.closed and (link.connected or not stands)
+            if wanted and not link.outbox.put_note(header, step, data):
+                behind = f"{link.address.url} is behind"
+                self._board.warn(f"dropped a note of kind {header.name!r}: {behind}")
 
     # The rest runs on the event loop.
 

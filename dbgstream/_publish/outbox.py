@@ -105,13 +105,13 @@ class Outbox:
                 raise Closed("the publisher is closed")
             if not (reserved or is_note) and self.queued_bytes >= self.max_bytes:
                 return 0
-            while (parcel := self._open).count and (
-                parcel.weight + weight > PAYLOAD_BYTES or parcel.count == ENTRIES
-            ):
-                fresh = Parcel()
-                if parcel is self._open:
-                    self._open = fresh
-                    self._sealed.append(parcel)
+            while True:  # Ctrl-C at a loop's condition could skip the lock's release
+                parcel = self._open
+                if not parcel.count or (
+                    parcel.weight + weight <= PAYLOAD_BYTES and parcel.count != ENTRIES
+                ):
+                    break
+                self._seal(parcel)
             # No call until the append: signal handlers, which may tap or raise, run at calls.
             self.seq = seq = self.seq + 1
             parcel.count += 1
@@ -135,6 +135,12 @@ class Outbox:
             self._wake_at = math.inf
         self.wake()
         return seq
+
+    def _seal(self, parcel: Parcel) -> None:
+        fresh = Parcel()
+        if parcel is self._open:
+            self._open = fresh
+            self._sealed.append(parcel)
 
     def put_note(self, header: Header, step: int, data: bytes) -> int:
         with self.lock:
@@ -204,24 +210,26 @@ class Outbox:
     def acknowledge(self, seq: int) -> None:
         with self.lock:
             self.acknowledged = max(self.acknowledged, seq)
-            while self._in_flight and self._in_flight[0].last_seq <= seq:
-                parcel = self._in_flight.popleft()
-                self.sent += len(parcel.entries) - parcel.notes - len(parcel.lost)
-                self.dropped += len(parcel.lost)
-                self.lost_strict += sum(parcel.flags.get(n, 0) & STRICT for n in parcel.lost)
-                self.queued_bytes -= parcel.cost
-                self._note_bytes -= parcel.note_cost
-                # After giving up, the listener may yet read the ring, so nothing is reused.
-                for slot in () if self._abandoned else parcel.slots.values():
-                    slot.ring.release(slot)
+            self._retire(seq)
             self.mark_gap()
+
+    def _retire(self, seq: int) -> None:
+        while self._in_flight and self._in_flight[0].last_seq <= seq:
+            parcel = self._in_flight.popleft()
+            self.sent += len(parcel.entries) - parcel.notes - len(parcel.lost)
+            self.dropped += len(parcel.lost)
+            self.lost_strict += sum(parcel.flags.get(n, 0) & STRICT for n in parcel.lost)
+            self.queued_bytes -= parcel.cost
+            self._note_bytes -= parcel.note_cost
+            # After giving up, the listener may yet read the ring, so nothing is reused.
+            for slot in () if self._abandoned else parcel.slots.values():
+                slot.ring.release(slot)
 
     def abandon(self) -> int:
         """Counts all that is unacknowledged as dropped, and returns how many tensors that is."""
         with self.lock:
             self._abandoned, before = True, self.dropped
-            while self.take():
-                pass
+            deque(iter(self.take, None), 0)  # all are in flight now
             self.write_off(self.acknowledged + 1, self.seq)
             self.max_bytes = 0
             self.acknowledge(self.seq)

@@ -63,18 +63,20 @@ class Ring:
 
     def store(self, array: Array) -> Slot | None:
         """Copies a numeric array in, unless there is no room."""
-        span = _span(array.nbytes)
         with self.lock:
-            # No call between finding the space and taking it: a signal handler may store too.
-            for index, (start, end) in enumerate(self._free):
-                if start + span <= end:
-                    rest = [(start + span, end)] if start + span < end else []
-                    self._free[index : index + 1], memory = rest, self.memory
-                    break
-            else:
-                return None
+            memory, start = self.memory, self._take(_span(array.nbytes))
+        if start is None:
+            return None
         np.ndarray(array.shape, array.dtype, memory, start)[...] = array
         return Slot(self, start, array.nbytes)
+
+    def _take(self, span: int) -> int | None:
+        # No call between finding the space and taking it: a signal handler may store too.
+        for index, (start, end) in enumerate(self._free):
+            if start + span <= end:
+                self._free[index : index + 1] = [(start + span, end)] if start + span < end else []
+                return start
+        return None
 
     def release(self, slot: Slot) -> None:
         start, end = slot.offset, slot.offset + _span(slot.size)
