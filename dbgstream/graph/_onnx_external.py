@@ -11,7 +11,7 @@ from typing import Any
 import onnx
 
 from .._core.errors import InvalidArgument
-from ._onnx_kernels import subgraphs
+from ._onnx_kernels import bodies
 
 
 def load_external_data(model: Any, path: Path) -> None:
@@ -41,13 +41,10 @@ def _read(where: dict[str, str], model: Path) -> bytes:
 
 
 def _tensors(model: Any) -> Iterator[Any]:
-    pending = [model.graph, *model.functions]
-    while pending:
-        body = pending.pop()
+    for body in bodies(model):
         yield from getattr(body, "initializer", ())
         for sparse in getattr(body, "sparse_initializer", ()):
             yield from (sparse.values, sparse.indices)
         for node in body.node:
-            pending += subgraphs(node)
             for attribute in node.attribute:
                 yield from (attribute.t, *attribute.tensors)

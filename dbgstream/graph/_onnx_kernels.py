@@ -32,6 +32,14 @@ def subgraphs(node: Any) -> Iterator[Any]:
         yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
 
 
+def bodies(model: Any) -> Iterator[Any]:
+    """The model's graph and functions, and every graph nested in them."""
+    pending = [model.graph, *model.functions]
+    while pending:
+        yield (body := pending.pop())
+        pending += [inner for node in body.node for inner in subgraphs(node)]
+
+
 def _is_seeded(node: Any, functions: set[tuple[str, str]]) -> bool:
     return (
         (node.domain, node.op_type) in functions

@@ -19,7 +19,7 @@ from ._graph import Graph
 from ._kernels.shapes import constant
 from ._nodes import Node, Output
 from ._onnx_external import load_external_data
-from ._onnx_kernels import Sessions, subgraphs
+from ._onnx_kernels import Sessions, bodies, subgraphs
 from ._onnx_modules import module_results
 from ._order import topological
 from ._values import StaticShape
@@ -75,10 +75,8 @@ def _runtime_ops() -> set[tuple[str, str]]:
 def _check_ops(model: Any) -> None:
     known = _runtime_ops() | {(function.domain, function.name) for function in model.functions}
     unknown: dict[str, str] = {}
-    stack = [model.graph, *model.functions]
-    while stack:
-        for node in stack.pop().node:
-            stack += subgraphs(node)
+    for body in bodies(model):
+        for node in body.node:
             if ("" if node.domain == "ai.onnx" else node.domain, node.op_type) not in known:
                 unknown.setdefault(_op(node), _name(node))
     if unknown:
