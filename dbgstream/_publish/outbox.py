@@ -229,8 +229,13 @@ class Outbox:
         """Counts all that is unacknowledged as dropped, and returns how many tensors that is."""
         with self.lock:
             self._abandoned, before = True, self.dropped
-            deque(iter(self.take, None), 0)  # all are in flight now
+            self._take_all()
             self.write_off(self.acknowledged + 1, self.seq)
             self.max_bytes = 0
             self.acknowledge(self.seq)
             return self.dropped - before
+
+    def _take_all(self) -> None:
+        # Apart from the `with`: some Pythons skip its exit when Ctrl-C lands on a loop inside it.
+        while self.take():
+            pass
