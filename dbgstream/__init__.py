@@ -11,9 +11,6 @@ if TYPE_CHECKING:
     from . import jax as jax
     from . import testing as testing
     from . import torch as torch
-    from ._analysis.diff import diff as diff
-    from ._analysis.why import Finding as Finding
-    from ._analysis.why import why as why
     from ._core.errors import *  # noqa: F403
     from ._core.events import Name as Name
     from ._core.events import Note as Note
@@ -23,13 +20,16 @@ if TYPE_CHECKING:
     from ._core.rules import Rule as Rule
     from ._core.stats import Stats as Stats
     from ._core.status import *  # noqa: F403
+    from ._diagnose.diff import diff as diff
+    from ._diagnose.why import Finding as Finding
+    from ._diagnose.why import why as why
     from ._listen import *  # noqa: F403
     from ._publish import *  # noqa: F403
     from ._store import Recording as Recording
 
 _EXPORTS = {
-    "_analysis.diff": ["diff"],
-    "_analysis.why": ["Finding", "why"],
+    "_diagnose.diff": ["diff"],
+    "_diagnose.why": ["Finding", "why"],
     "_core.errors": [
         *("Closed", "ConnectTimeout", "Error", "FlushTimeout", "InvalidArgument", "Lagged"),
         *("LimitExceeded", "NotFound", "OutOfRange", "PauseEnded", "ProtocolError"),

@@ -21,18 +21,21 @@ with atheris.instrument_imports(["dbgstream"]) if __name__ == "__main__" else nu
     import numpy as np
 
     from dbgstream import Error, Name, Note, Recording, Rule, TensorEvent
-    from dbgstream._analysis.values import parse_constant, parse_index
     from dbgstream._core import arrays
     from dbgstream._core.conditions import Condition
     from dbgstream._core.rules import rule_fields
     from dbgstream._core.stats import summarize
     from dbgstream._listen.control_messages import read_query
+    from dbgstream._query.values import parse_constant, parse_index
     from dbgstream._store import Recorder
     from dbgstream._store.eviction import FEWEST_BYTES
-    from dbgstream._wire import batch, debug_nodes, native, tfdbg
     from dbgstream._wire.addresses import parse_url
-    from dbgstream._wire.frames import Joiner, data_head
+    from dbgstream._wire.grpc.frames import Joiner, data_head
     from dbgstream._wire.messages import parse, v1
+    from dbgstream._wire.native import batch
+    from dbgstream._wire.native import calls as native
+    from dbgstream._wire.tfdbg import debug_nodes
+    from dbgstream._wire.tfdbg import events as tfdbg
     from dbgstream.graph import Graph, ops
     from dbgstream.graph._graphdef_reader import read_graph
 

@@ -20,7 +20,7 @@ def generate(out):
         [
             *(sys.executable, "-m", "grpc_tools.protoc", "-I", "protos"),
             f"--python_betterproto2_out={out}",
-            # No stubs: dbgstream/_wire/stream.py makes the calls, with limits that stubs lack.
+            # No stubs: dbgstream/_wire/grpc/stream.py makes the calls, with limits that stubs lack.
             "--python_betterproto2_opt=client_generation=none,server_generation=none",
             *protos,
         ],

@@ -9,9 +9,9 @@ import anyio
 import numpy as np
 from typer import Option
 
-from .._analysis.wording import counted, label
 from .._core.limits import MIB
 from .._core.rules import Rule
+from .._core.wording import counted, label
 from . import detail
 from .describe import BAD, NAME, EventLines, number, tensor_type
 from .options import whole

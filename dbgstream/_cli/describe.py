@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Protocol
 
-from .._analysis.wording import counted, label
 from .._core.arrays import Shape
 from .._core.dtypes import Array
 from .._core.events import STATS_ONLY, TensorEvent
 from .._core.rules import Rule
 from .._core.stats import Stats
+from .._core.wording import counted, label
 from .terminal import Line, Part
 
 BAD = "bold red"

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from .._analysis import values
-from .._analysis.wording import counted
 from .._core.dtypes import Array
 from .._core.stats import Stats
+from .._core.wording import counted
+from .._query import values
 from .describe import BAD, element, moments, nonfinite, number
 from .terminal import console, print_table, safe, say
 

@@ -18,7 +18,7 @@ from .sources import open_source
 from .terminal import print_json, say
 
 if TYPE_CHECKING:
-    from .._analysis.source import Source
+    from .._core.source import Source
 
 _SIDE = "A run, or a recording's directory. Add @N for one rank; N alone is a rank."
 _CODES = {"diverged": Code.NO, "drift": Code.NO, "incomparable": Code.USAGE}
@@ -102,7 +102,7 @@ def diff(
     Without A and B, compares the last two runs. Exits with 0 if they agree up to rounding,
     with 1 if they part, and with 2 if they cannot be compared.
     """
-    from .._analysis.diff import diff as compare
+    from .._diagnose.diff import diff as compare
 
     pairs = dict(map(_parse_pair, pair or ()))
     with ExitStack() as stack:

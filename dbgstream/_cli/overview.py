@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from .._analysis.wording import counted, label
 from .._core.errors import RecordingError, Unsupported
 from .._core.events import Name, RunInfo
 from .._core.jsonable import jsonable
 from .._core.patterns import PatternIndex
 from .._core.rules import STRENGTH, ActiveRule, selects_job
 from .._core.status import JobStatus, Status
+from .._core.wording import counted, label
 from . import describe
 from .describe import BAD, NAME, span, spans, tensor_type
 from .matching import caution, no_match
@@ -20,7 +20,7 @@ from .sources import LiveSource, open_source
 from .terminal import Line, Part, print_json, print_table, say, warn
 
 if TYPE_CHECKING:
-    from .._analysis.source import Source
+    from .._core.source import Source
 
 
 def status(

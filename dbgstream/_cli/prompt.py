@@ -9,8 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from .._analysis import values
-from .._analysis.wording import counted
 from .._core import edits
 from .._core.dtypes import Array
 from .._core.errors import InvalidArgument, Unsupported
@@ -18,6 +16,8 @@ from .._core.events import TensorEvent
 from .._core.paths import user_path
 from .._core.patterns import close_names
 from .._core.stats import summarize
+from .._core.wording import counted
+from .._query import values
 from . import detail
 from .describe import element
 from .terminal import print_table, say

@@ -25,7 +25,7 @@ from .why import story
 if TYPE_CHECKING:
     from .._listen import Client, Listener
 
-_STARTUP = Path(__file__).parents[1] / "torch" / "_startup"
+_STARTUP = Path(__file__).parents[1] / "_launch" / "startup"
 _FORWARDED = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _RIVAL_SECONDS = 3
 _STRAGGLER_SECONDS = 30
@@ -114,7 +114,7 @@ def _resolve(command: list[str]) -> list[str]:
 
 def _run_name(command: list[str]) -> str:
     """A publisher's default, which the ranks of one launch share, but after the script."""
-    from .._publish.identity import default_run
+    from .._launch.identity import default_run
 
     if os.environ.get("DBGSTREAM_RUN", "").strip():
         return default_run()
@@ -223,7 +223,7 @@ async def _outlast_other_ranks(listener: "Listener", name: str) -> None:
 
 def _conclude(record: Path | None, url: str, name: str) -> None:
     """Repeats the verdict at the end, where it is seen, and with all ranks heard."""
-    from .._analysis.why import why
+    from .._diagnose.why import why
 
     with open_source([record] if record else None, None if record else url, None) as source:
         if name not in [info.run for info in source.runs()]:

@@ -18,13 +18,13 @@ import anyio
 from anyio.abc import TaskStatus
 from typer import Option
 
-from .._analysis.wording import counted
 from .._core import arrays
 from .._core.errors import InvalidArgument, Unavailable
 from .._core.events import TensorEvent
 from .._core.limits import GIB
 from .._core.patterns import PatternIndex
 from .._core.rules import Rule
+from .._core.wording import counted
 from .describe import EventLines
 from .options import Json, parse_path, parse_size, whole
 from .outlet import Outlet, OutletHandler

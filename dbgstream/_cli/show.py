@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
 
-from .._analysis import values
-from .._analysis.occurrences import badness, first_worst, with_value
-from .._analysis.wording import counted, label
 from .._core.errors import InvalidArgument, NotFound
 from .._core.events import IDENTITY, STATS_ONLY, Name, TensorEvent
 from .._core.jsonable import jsonable
 from .._core.stats import summarize
+from .._core.wording import counted, label
+from .._query import values
+from .._query.occurrences import badness, first_worst, with_value
 from . import describe, detail
 from .describe import BAD, NAME, tensor_type
 from .history import History
@@ -24,7 +24,7 @@ from .sources import open_source
 from .terminal import print_json, say
 
 if TYPE_CHECKING:
-    from .._analysis.source import Source
+    from .._core.source import Source
 
 
 def show(

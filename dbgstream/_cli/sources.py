@@ -25,7 +25,7 @@ from .._core.status import Status
 from .terminal import warn
 
 if TYPE_CHECKING:
-    from .._analysis.source import Source
+    from .._core.source import Source
     from .._listen import Client
 
 T = TypeVar("T")

@@ -9,8 +9,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from .._analysis.wording import counted
 from .._core.errors import InvalidArgument
+from .._core.wording import counted
 from .matching import caution, no_match
 from .options import (
     Json,

@@ -6,10 +6,10 @@ from typing import Annotated, cast
 import anyio
 from typer import Argument, Option
 
-from .._analysis.wording import counted
 from .._core.errors import InvalidArgument, NotFound
 from .._core.jsonable import jsonable
 from .._core.rules import ActiveRule, Mode, Rule, rule_fields
+from .._core.wording import counted
 from .describe import NAME, EventLines, limits_of
 from .matching import caution, check_matches, relay_notices
 from .options import Every, Json, Op, Pattern, Rank, Run, Slot, Token, Url, When, whole

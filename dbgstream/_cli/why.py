@@ -11,7 +11,7 @@ from .sources import open_source
 from .terminal import Part, print_json, say, warn
 
 if TYPE_CHECKING:
-    from .._analysis.why import Finding
+    from .._diagnose.why import Finding
 
 
 def why(
@@ -25,7 +25,7 @@ def why(
 
     With no listener to ask, it reads what `dbgstream run` recorded in this directory.
     """
-    from .._analysis.why import why as find
+    from .._diagnose.why import why as find
 
     with open_source(record, url, token) as source:
         finding = find(source, run=run)

@@ -4,8 +4,8 @@ import hmac
 from collections.abc import Mapping
 
 from .._core.errors import Unauthorized
-from .._wire.server import Handler
-from .._wire.stream import Stream
+from .._wire.grpc.server import Handler
+from .._wire.grpc.stream import Stream
 
 
 def require_token(handlers: Mapping[str, Handler], token: str) -> dict[str, Handler]:

@@ -14,13 +14,14 @@ from .._core.errors import Closed, Error, InvalidArgument, ProtocolError, Unauth
 from .._core.events import Name, Note, RunInfo, TensorEvent, check_seconds
 from .._core.rules import ActiveRule, Rule
 from .._core.status import Status
-from .._wire import native, proto, tasks
+from .._wire import proto, tasks
 from .._wire.addresses import default_url, parse_url, stored_token, token_for
-from .._wire.batch import Decoder, Message
-from .._wire.connection import Connection, connect
-from .._wire.entries import Entry
+from .._wire.grpc.connection import Connection, connect
+from .._wire.grpc.stream import Stream
 from .._wire.messages import parse, v1
-from .._wire.stream import Stream
+from .._wire.native import calls as native
+from .._wire.native.batch import Decoder, Message
+from .._wire.native.entries import Entry
 from .control import Control, Query
 from .control_messages import RULE_HEADER, query_message, read_status
 from .pauses import Breakpoints, Pause

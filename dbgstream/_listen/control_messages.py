@@ -3,7 +3,7 @@
 from .._core.rules import ActiveRule
 from .._core.status import JobStatus, PauseStatus, Status
 from .._wire.messages import v1
-from .._wire.native import convert
+from .._wire.native.calls import convert
 from .control import Query
 
 RULE_HEADER = "dbgstream-rule"

@@ -10,12 +10,13 @@ from .._core import limits
 from .._core.errors import PauseEnded, ProtocolError
 from .._core.events import TensorEvent
 from .._core.rules import ActiveRule, Rule, rule_fields
-from .._wire import native, proto
-from .._wire.batch import Encoder, Message, encode_dropped, encode_names
-from .._wire.entries import to_entry
+from .._wire import proto
+from .._wire.grpc.server import Handler
+from .._wire.grpc.stream import Stream
 from .._wire.messages import v1
-from .._wire.server import Handler
-from .._wire.stream import Stream
+from .._wire.native import calls as native
+from .._wire.native.batch import Encoder, Message, encode_dropped, encode_names
+from .._wire.native.entries import to_entry
 from .._wire.tasks import race
 from .control import Query
 from .control_messages import RULE_HEADER, read_query, status_message

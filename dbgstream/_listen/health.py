@@ -6,10 +6,10 @@ import anyio
 
 from .._core import limits
 from .._core.errors import LimitExceeded, NotFound, ProtocolError, Unavailable
-from .._wire import native
+from .._wire.grpc.server import Handler
+from .._wire.grpc.stream import Stream
 from .._wire.messages import health
-from .._wire.server import Handler
-from .._wire.stream import Stream
+from .._wire.native import calls as native
 
 WATCH = "/grpc.health.v1.Health/Watch"
 _SERVICES = ("", "tensorflow.EventListener", "dbgstream.v1.Ingest", "dbgstream.v1.Control")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from .._core import limits
 from .._core.events import Name, Note, TensorEvent
 from .._core.status import JobStatus
-from .._wire.tfdbg import whole_number
+from .._wire.tfdbg.events import whole_number
 
 _MOST_JOBS = 2000
 _MOST_NOTICES = 50

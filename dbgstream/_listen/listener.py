@@ -17,9 +17,11 @@ from .._core.paths import user_path
 from .._core.patterns import matcher
 from .._core.rules import ActiveRule, Rule
 from .._core.status import Status
-from .._wire import native, tasks, tfdbg
+from .._wire import tasks
 from .._wire.addresses import DEFAULT_PORT, Address, check_token, is_loopback, new_token
-from .._wire.server import Handler, Server
+from .._wire.grpc.server import Handler, Server
+from .._wire.native import calls as native
+from .._wire.tfdbg import events as tfdbg
 from .access import require_token
 from .control import Control, Query
 from .control_service import ControlService

@@ -13,13 +13,14 @@ import anyio
 from .._core import limits
 from .._core.errors import Error, ProtocolError, Unavailable, Unsupported
 from .._core.events import check_index, check_text
-from .._wire import native, proto
+from .._wire import proto
 from .._wire.addresses import is_loopback
-from .._wire.batch import Decoder
+from .._wire.grpc.server import Handler
+from .._wire.grpc.stream import Stream
 from .._wire.messages import parse, v1
-from .._wire.ring import map_ring
-from .._wire.server import Handler
-from .._wire.stream import Stream
+from .._wire.native import calls as native
+from .._wire.native.batch import Decoder
+from .._wire.native.ring import map_ring
 from .._wire.tasks import race
 from .hub import Hub
 from .intake import Lane

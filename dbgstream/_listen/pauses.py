@@ -16,7 +16,7 @@ from .._core.errors import Error, PauseEnded, Unsupported
 from .._core.events import TensorEvent
 from .._core.rules import ActiveRule
 from .._core.status import PauseStatus
-from .._wire.entries import Entry, Header
+from .._wire.native.entries import Entry, Header
 from .._wire.tasks import Signal
 from .jobs import Job
 from .rulebook import Rulebook

@@ -17,10 +17,12 @@ from .._core.arrays import Bytes
 from .._core.errors import Error, LimitExceeded, ProtocolError, Unavailable
 from .._core.events import STATS_ONLY, Name, Note, TensorEvent
 from .._core.rules import CLOSED, SHUT, STATS, Gate, RuleSet
-from .._wire import debug_nodes, proto, tfdbg
-from .._wire.server import Handler
-from .._wire.stream import Stream
+from .._wire import proto
+from .._wire.grpc.server import Handler
+from .._wire.grpc.stream import Stream
 from .._wire.tasks import Signal, race
+from .._wire.tfdbg import debug_nodes
+from .._wire.tfdbg import events as tfdbg
 from .hub import Hub
 from .intake import Lane
 from .jobs import Job

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from .._core import limits
 from .._core.events import IDENTITY
 from .._core.rules import BREAK, SHUT, Gate, RuleSet
-from .._wire.tfdbg import DISABLED, READ_ONLY, READ_WRITE, Key, encode_reply
+from .._wire.tfdbg.events import DISABLED, READ_ONLY, READ_WRITE, Key, encode_reply
 
 States = dict[Key, int]
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from .._core import limits
 from .._core.errors import Error
 from .._core.events import Name
-from .._wire import debug_nodes
-from .._wire.tfdbg import Key
+from .._wire.tfdbg import debug_nodes
+from .._wire.tfdbg.events import Key
 
 if TYPE_CHECKING:
     from .._store import Recording

@@ -14,10 +14,12 @@ import anyio
 from .._core import limits
 from .._core.errors import Closed, Error, FlushTimeout, LimitExceeded, NotFound, Undelivered
 from .._core.events import IDENTITY, Name, check_index, check_seconds, check_text
-from .._wire import tasks, tfdbg
+from .._launch import identity
+from .._wire import tasks
 from .._wire.addresses import check_token
-from .._wire.entries import NOTE, Header, pack_note
-from . import identity, sender
+from .._wire.native.entries import NOTE, Header, pack_note
+from .._wire.tfdbg import events as tfdbg
+from . import sender
 from .emitter import Emitter
 from .link import Link
 from .options import OnFull, Options, Protocol, Urls, parse_urls

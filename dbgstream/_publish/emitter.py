@@ -18,8 +18,8 @@ from .._core.events import IDENTITY, check_index, check_text
 from .._core.restoring import restore
 from .._core.rules import BREAK, CLOSED, VALUES, Gate
 from .._wire.addresses import parse_url
-from .._wire.entries import NOTE, VALUE, Header, pack_note
-from .._wire.ring import SMALLEST
+from .._wire.native.entries import NOTE, VALUE, Header, pack_note
+from .._wire.native.ring import SMALLEST
 from .link import Link
 from .options import Options
 from .outbox import STRICT, UNGATED

@@ -10,7 +10,7 @@ from ssl import SSLCertVerificationError
 
 from .._core.errors import Closed, ConnectTimeout, Error, Unauthorized, Unavailable, Unsupported
 from .._wire.addresses import Address
-from .._wire.ring import Ring
+from .._wire.native.ring import Ring
 from .._wire.tasks import Signal
 from .options import Options
 from .outbox import Outbox

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from .._core import limits
 from .._core.arrays import Bytes
 from .._core.errors import Closed
-from .._wire.batch import ENTRIES, PAYLOAD_BYTES
-from .._wire.entries import NOTE, Entry, Header, pack_note
-from .._wire.ring import Slot
+from .._wire.native.batch import ENTRIES, PAYLOAD_BYTES
+from .._wire.native.entries import NOTE, Entry, Header, pack_note
+from .._wire.native.ring import Slot
 
 STRICT, UNGATED = 1, 2
 # What an entry's Python objects take, so that empty tensors fill the queue too.

@@ -11,9 +11,9 @@ from .._core.errors import Unsupported
 from .._core.events import STATS_ONLY, UNSUPPORTED, Name
 from .._core.rules import STATS
 from .._core.stats import Stats, summarize
-from .._wire import entries
-from .._wire.entries import Header
-from .._wire.ring import SMALLEST, Ring, Slot
+from .._wire.native import entries
+from .._wire.native.entries import Header
+from .._wire.native.ring import SMALLEST, Ring, Slot
 
 
 class Sample:

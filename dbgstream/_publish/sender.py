@@ -11,14 +11,14 @@ import anyio
 from .._core import limits
 from .._core.errors import Error, Unavailable
 from .._wire.addresses import token_for
-from .._wire.connection import Connection, backoff, connect
-from .._wire.ring import Ring
-from .._wire.stream import Unimplemented
-from .files import FileSession
+from .._wire.grpc.connection import Connection, backoff, connect
+from .._wire.grpc.stream import Unimplemented
+from .._wire.native.ring import Ring
 from .link import Link
-from .native import NativeSession
 from .session import HANDSHAKE_SECONDS
-from .tfdbg import TfdbgSession
+from .transports.files import FileSession
+from .transports.native import NativeSession
+from .transports.tfdbg import TfdbgSession
 
 log = logging.getLogger("dbgstream")
 _LARGEST_RING = 512 * limits.MIB

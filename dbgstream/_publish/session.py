@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from .._core.dtypes import Array
 from .._core.rules import SHUT, Gate
-from .._wire.entries import Entry
-from .._wire.ring import Ring
+from .._wire.native.entries import Entry
+from .._wire.native.ring import Ring
 
 if TYPE_CHECKING:
     from .switchboard import Key

@@ -10,7 +10,7 @@ from .._core import frameworks, limits
 from .._core.errors import InvalidArgument, LimitExceeded
 from .._core.events import IDENTITY, Name, check_index, check_text
 from .._core.rules import SHUT, Gate
-from .._wire.entries import Header
+from .._wire.native.entries import Header
 
 if TYPE_CHECKING:
     from .link import Link

@@ -19,7 +19,8 @@ from .._core.arrays import byte_view
 from .._core.dtypes import Array
 from .._core.errors import LimitExceeded, Unsupported
 from .._core.events import IDENTITY, OPAQUE, UNINITIALIZED, Note, TensorEvent
-from .._wire import dump, tfdbg
+from .._wire.tfdbg import dump
+from .._wire.tfdbg import events as tfdbg
 from .export_job import ExportJob
 from .npy import storable
 from .selection import step_range

@@ -19,8 +19,8 @@ from .._core.errors import Error, InvalidArgument, NotFound, Unsupported
 from .._core.events import IDENTITY, Item, Name, Note, TensorEvent, check_index, check_text
 from .._core.limits import MIB
 from .._core.paths import StrPath
-from .._wire.dump import read_dump
-from .._wire.tfdbg import text_field, whole_number
+from .._wire.tfdbg.dump import read_dump
+from .._wire.tfdbg.events import text_field, whole_number
 from .export import listed
 from .files import real_path
 from .index import failing_as

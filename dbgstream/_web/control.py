@@ -7,7 +7,6 @@ from dataclasses import fields
 from starlette.requests import Request
 from starlette.responses import Response
 
-from .._analysis import values
 from .._core import arrays, edits
 from .._core.dtypes import Array
 from .._core.errors import InvalidArgument, Unsupported
@@ -15,6 +14,7 @@ from .._core.events import TensorEvent
 from .._core.jsonable import jsonable
 from .._core.rules import Rule
 from .._listen import Listener
+from .._query import values
 from .._store.npy import read_npy_stream
 from .exchange import BODY_BYTES, Workers, answer, read_body, read_object
 from .sessions import Held, Session, Sessions

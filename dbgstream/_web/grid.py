@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from .._analysis.values import parse_index, take
 from .._core.dtypes import Array
 from .._core.errors import InvalidArgument, OutOfRange
+from .._query.values import parse_index, take
 
 _BLOCK = 1 << 18
 _STRING_BYTES = 200

@@ -7,10 +7,10 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from .._analysis.diff import diff
-from .._analysis.why import why
 from .._core.errors import Unsupported
 from .._core.events import Name
+from .._diagnose.diff import diff
+from .._diagnose.why import why
 from .._listen import Listener
 from .._store import Recording, summaries
 from . import health

@@ -6,9 +6,9 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from .._analysis.occurrences import badness, first_worst, moment_of
 from .._core.errors import NotFound
 from .._core.events import Name, TensorEvent
+from .._query.occurrences import badness, first_worst, moment_of
 from .._store import Recording
 
 _LEVELS_BACK = 2

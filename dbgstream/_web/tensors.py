@@ -12,13 +12,13 @@ from numpy.lib import format as npy_format
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from .._analysis import values
-from .._analysis.occurrences import badness, first_worst, moment_of, with_value
 from .._core import arrays, limits
 from .._core.dtypes import Array
 from .._core.errors import NotFound, OutOfRange
 from .._core.events import NOT_LOADED, TensorEvent
 from .._listen import Listener
+from .._query import values
+from .._query.occurrences import badness, first_worst, moment_of, with_value
 from .._store import Recording
 from .._store.npy import storable
 from . import grid

@@ -10,8 +10,8 @@ from .._core import arrays, dtypes
 from .._core.dtypes import Array
 from .._core.errors import ProtocolError, Unsupported
 from .._wire import proto
-from .._wire.listed_values import listed_values
 from .._wire.messages import parse, tf
+from .._wire.tfdbg.listed_values import listed_values
 from ._kernel_def import dtype_code
 from ._op_def import Attr
 from ._values import StaticShape, as_shape, fully_known

@@ -19,13 +19,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._analysis.diff.distance import is_float
-from .._analysis.diff.judge import rounding_limit
-from .._analysis.wording import label
 from .._core import arrays
 from .._core.dtypes import Array
 from .._core.errors import Error, InvalidArgument
 from .._core.events import TensorEvent
+from .._core.wording import label
+from .._diagnose.diff.distance import is_float
+from .._diagnose.diff.judge import rounding_limit
 
 __tracebackhide__ = True
 

@@ -7,13 +7,13 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from .._analysis.source import Source
-from .._analysis.wording import label
 from .._core.dtypes import Array
 from .._core.errors import Closed
 from .._core.events import EVIDENCE, IDENTITY, UNSUPPORTED, TensorEvent, check_seconds, split_key
 from .._core.frameworks import NOT_DENSE
 from .._core.patterns import check_pattern, close_names, matcher
+from .._core.source import Source
+from .._core.wording import label
 from .._publish import SyncPublisher
 from ._publisher import DELIVERY_TIMEOUT
 from ._snapshots import Snapshots

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._analysis.source import Source
-from .._analysis.why_finding import Exhibit, Finding
 from .._core import limits
 from .._core.errors import Error, NotFound, Unsupported
 from .._core.events import EVIDENCE
+from .._core.finding import Exhibit, Finding
 from .._core.frameworks import to_array, to_torch
+from .._core.source import Source
 from .._core.stats import summarize
 from ._blame import Verdict, input_name
 from ._harmless import log

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from .._analysis.why_finding import Finding
+from .._core.finding import Finding
 from ._evidence import Case, send_case
 from ._fates import Fate
 from ._harmless import log

@@ -3,10 +3,10 @@
 import asyncio
 from contextlib import asynccontextmanager
 
-from dbgstream._wire import native
 from dbgstream._wire.addresses import parse_url
-from dbgstream._wire.connection import connect
+from dbgstream._wire.grpc.connection import connect
 from dbgstream._wire.messages import v1
+from dbgstream._wire.native import calls as native
 from tests.faults.accounting import DEADLINE
 
 

@@ -27,9 +27,11 @@ from dbgstream import (
     Rule,
 )
 from dbgstream._core import limits
-from dbgstream._wire import native, proto, server
+from dbgstream._wire import proto
 from dbgstream._wire.addresses import parse_url
+from dbgstream._wire.grpc import server
 from dbgstream._wire.messages import v1
+from dbgstream._wire.native import calls as native
 from tests.faults.accounting import (
     DEADLINE,
     MEDIUM,

@@ -20,9 +20,9 @@ from dbgstream import (
     Undelivered,
 )
 from dbgstream._listen import listener as listener_module
-from dbgstream._wire import native
-from dbgstream._wire.batch import Decoder
 from dbgstream._wire.messages import v1
+from dbgstream._wire.native import calls as native
+from dbgstream._wire.native.batch import Decoder
 from tests.faults.accounting import (
     DEADLINE,
     EVERYTHING,

@@ -34,6 +34,6 @@ def unguarded_jumps(path):
 
 def test_no_loop_under_a_publishers_lock_can_skip_its_release():
     package = Path(dbgstream.__file__).parent
-    paths = [*(package / "_publish").glob("*.py"), package / "_wire/ring.py"]
+    paths = [*(package / "_publish").rglob("*.py"), package / "_wire/native/ring.py"]
     assert len(paths) > 10
     assert [place for path in paths for place in unguarded_jumps(path)] == []

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from dbgstream import Listener, ProtocolError, Publisher
 from dbgstream._listen import native as native_service
-from dbgstream._wire.ring import Ring, map_ring
+from dbgstream._wire.native.ring import Ring, map_ring
 from tests.faults.accounting import (
     LARGE,
     MEDIUM,

@@ -16,7 +16,7 @@ import safetensors.numpy
 from dbgstream._core.errors import InvalidArgument, NotFound, RecordingError, Unsupported
 from dbgstream._core.events import Note, TensorEvent
 from dbgstream._store.export import FORMATS, export
-from dbgstream._wire.dump import read_dump
+from dbgstream._wire.tfdbg.dump import read_dump
 from tests.store.builders import record, stats_only, tensor
 
 HOSTILE = ["../../up", "/abs", "a//b", "a/../../..", "..", ".", "", "C:/x", "a\\..\\b", "nul\0x"]

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 from dbgstream import Listener, Name, Note, TensorEvent
-from dbgstream._wire import debug_nodes, tfdbg
-from dbgstream._wire.dump import read_dump
+from dbgstream._wire.tfdbg import debug_nodes
+from dbgstream._wire.tfdbg import events as tfdbg
+from dbgstream._wire.tfdbg.dump import read_dump
 from tests.tfdbg.reference import pb
 from tests.tfdbg.scripted import Client, drain, soon
 

@@ -11,8 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dbgstream import Error, Name, TensorEvent
-from dbgstream._wire import debug_nodes, tfdbg
 from dbgstream._wire.messages import parse, tf
+from dbgstream._wire.tfdbg import debug_nodes
+from dbgstream._wire.tfdbg import events as tfdbg
 from tests.tfdbg import reference, samples
 from tests.tfdbg.reference import pb
 

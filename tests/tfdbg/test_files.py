@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from dbgstream import Name, Note, NotFound, ProtocolError, Publisher, TensorEvent, Undelivered
-from dbgstream._wire.dump import read_dump
+from dbgstream._wire.tfdbg.dump import read_dump
 from tests.tfdbg import reference, samples
 from tests.tfdbg.scripted import soon
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dbgstream import Name, Publisher, TensorEvent, Undelivered, connect_sync
-from dbgstream._wire.dump import DumpWriter
+from dbgstream._wire.tfdbg.dump import DumpWriter
 from tests.tfdbg import reference, samples
 from tests.tfdbg.scripted import soon
 

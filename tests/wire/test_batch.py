@@ -13,11 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dbgstream import Error, Note, ProtocolError, TensorEvent
-from dbgstream._wire import batch, native
-from dbgstream._wire.batch import Decoder, Encoder, encode_dropped, encode_names
-from dbgstream._wire.entries import to_entry
 from dbgstream._wire.messages import parse, v1
-from dbgstream._wire.ring import Ring, map_ring
+from dbgstream._wire.native import batch
+from dbgstream._wire.native import calls as native
+from dbgstream._wire.native.batch import Decoder, Encoder, encode_dropped, encode_names
+from dbgstream._wire.native.entries import to_entry
+from dbgstream._wire.native.ring import Ring, map_ring
 from tests.faults import raw
 from tests.wire.strategies import counters, events, exactly, items, names, stored_bytes
 

@@ -6,7 +6,7 @@ from hyperframe.frame import DataFrame, Frame, PingFrame, RstStreamFrame
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dbgstream._wire.frames import Joiner
+from dbgstream._wire.grpc.frames import Joiner
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 streams = st.sampled_from([1, 1, 1, 3])

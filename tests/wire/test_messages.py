@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from dbgstream import LimitExceeded, ProtocolError
 from dbgstream._core import limits
 from dbgstream._wire import proto
-from dbgstream._wire.entries import json_object, pack_note
 from dbgstream._wire.messages import parse, tf, v1
+from dbgstream._wire.native.entries import json_object, pack_note
 
 numbers = st.integers(1, (1 << 29) - 1)
 values = st.integers(-(1 << 63), (1 << 63) - 1) | st.binary(max_size=200)

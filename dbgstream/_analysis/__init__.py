@@ -1,1 +1,0 @@
-"""`why`, `diff` and the inspection of one value, as functions of events."""

@@ -1,0 +1,170 @@
+"""What `diff` returns, as data and as text."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from ..._core.arrays import Shape
+from ..._core.wording import counted
+
+LayerVerdict = Literal["identical", "rounding", "noise", "drift", "diverged"]
+Verdict = Literal["identical", "rounding", "drift", "diverged", "incomparable"]
+
+_ROWS = 12
+_LISTED = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Side:
+    run: str
+    rank: int
+
+    def __str__(self) -> str:
+        return f"run {self.run!r}, rank {self.rank}"
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    """One tensor on both sides. `step` is A's.
+
+    `error` is |a - b| / max(|a|, |b|) in the Euclidean norm; for integers, booleans and
+    strings, the share of elements that differ. With `basis` "stats" it is a lower bound.
+    `limit` is the most that rounding explains at this place.
+    """
+
+    name: str
+    name_b: str
+    step: int
+    iteration: int | None
+    verdict: LayerVerdict
+    basis: Literal["values", "stats"]
+    error: float
+    limit: float
+    max_abs: float | None
+    dtype_a: str
+    dtype_b: str
+    shape_a: Shape
+    shape_b: Shape
+    detail: str
+
+    @property
+    def parted(self) -> bool:
+        return self.verdict in ("drift", "diverged")
+
+    @property
+    def place(self) -> str:
+        other = f" ({self.name_b!r} in B)" if self.name_b != self.name else ""
+        loop = f", iteration {self.iteration}" if self.iteration else ""
+        return f"{self.name!r}{other} at step {self.step}{loop}"
+
+    def to_json(self) -> dict[str, Any]:
+        data = asdict(self) | {"shape_a": list(self.shape_a), "shape_b": list(self.shape_b)}
+        if self.max_abs == math.inf:
+            data["max_abs"] = None
+        return data
+
+
+@dataclass(frozen=True, slots=True)
+class Diff:
+    """How two runs or ranks compare.
+
+    `first` is where they part, and `first_difference` the first tensor that is not equal.
+    `layers` has one entry a name, in A's order of execution: from the step where they part,
+    or else the worst of all steps. `only_a` and `only_b` are the names without a partner.
+    """
+
+    a: Side
+    b: Side
+    verdict: Verdict
+    first: Layer | None
+    first_difference: Layer | None
+    layers: tuple[Layer, ...]
+    only_a: tuple[str, ...]
+    only_b: tuple[str, ...]
+    steps: int
+    compared: int
+    caveats: tuple[str, ...]
+
+    @property
+    def summary(self) -> str:
+        scope = f"{counted(self.compared, 'tensor')} in {counted(self.steps, 'step')}"
+        if self.first and self.verdict == "drift":
+            return (
+                f"They drift apart: the error grows with no jump to blame, and reaches "
+                f"{self.first.error:.2g} in {self.first.place}."
+            )
+        if self.first:
+            return f"They part in {self.first.place}: {self.first.detail}."
+        if self.verdict == "incomparable":
+            return "Nothing could be compared."
+        if self.first_difference is None:
+            partly = any(layer.basis == "stats" for layer in self.layers)
+            return f"They are identical{' as far as statistics show' * partly}: {scope}."
+        rounded = [layer for layer in self.layers if layer.verdict == "rounding"]
+        worst = max(rounded, key=lambda layer: layer.error, default=None)
+        largest = f" The largest error is {worst.error:.2g}, in {worst.place}." if worst else ""
+        return f"They differ by no more than rounding: {scope}.{largest}"
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "verdict": self.verdict,
+            "summary": self.summary,
+            "a": asdict(self.a),
+            "b": asdict(self.b),
+            "first": self.first and self.first.to_json(),
+            "first_difference": self.first_difference and self.first_difference.to_json(),
+            "layers": [layer.to_json() for layer in self.layers],
+            "only_a": list(self.only_a),
+            "only_b": list(self.only_b),
+            "steps": self.steps,
+            "compared": self.compared,
+            "caveats": list(self.caveats),
+        }
+
+    def report(self, full: bool = False) -> str:
+        """Plain text, safe for a terminal. Without `full`, only the layers that matter most."""
+        lines = [f"A: {self.a}", f"B: {self.b}", self.summary]
+        if self.first_difference and self.first_difference != self.first:
+            lines.append(f"The first difference of any size is in {self.first_difference.place}.")
+        shown = self.layers if full else self._excerpt()
+        if shown:
+            lines += ["", *_table(shown, self.first)]
+        if len(shown) < len(self.layers):
+            lines.append(f"  ({len(shown)} of {len(self.layers)} layers shown)")
+        notes = [
+            f"No partner for {counted(len(names), 'name')} of {side}: {_listing(names, full)}"
+            for side, names in (("A", self.only_a), ("B", self.only_b))
+            if names
+        ]
+        notes += self.caveats
+        return "\n".join([*lines, "", *notes] if notes else lines)
+
+    def __str__(self) -> str:
+        return self.report()
+
+    def _excerpt(self) -> tuple[Layer, ...]:
+        """The layers around the parting, or else those with the largest errors."""
+        if self.first:
+            start = max(self.layers.index(self.first) - _ROWS // 2, 0)
+            return self.layers[start : start + _ROWS]
+        unequal = [layer for layer in self.layers if layer.verdict != "identical"]
+        worst = set(sorted(unequal, key=lambda x: (x.verdict == "noise", -x.error))[:_ROWS])
+        return tuple(layer for layer in unequal if layer in worst)
+
+
+def _table(layers: tuple[Layer, ...], first: Layer | None) -> list[str]:
+    lines = [f"  {'step':>6} {'error':>10} {'limit':>8}  {'verdict':<9}  name"]
+    for layer in layers:
+        error = f"{'>=' * (layer.basis == 'stats')}{layer.error:.1e}" if layer.error else "0"
+        # Names come from the job: repr keeps their control characters out of the terminal.
+        name = layer.name if layer.name.isprintable() else repr(layer.name)
+        lines.append(
+            f"{'>' if layer == first else ' '} {layer.step:>6} {error:>10} {layer.limit:>8.1e}  "
+            f"{layer.verdict:<9}  {name}"
+        )
+    return lines
+
+
+def _listing(names: tuple[str, ...], full: bool) -> str:
+    shown = names if full else names[:_LISTED]
+    return ", ".join(map(repr, shown)) + ", ..." * (len(shown) < len(names))

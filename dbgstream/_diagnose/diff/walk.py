@@ -1,0 +1,164 @@
+"""Compares two sides step by step, up to the step where they part."""
+
+from collections.abc import Iterator, Mapping
+from itertools import chain
+
+from ..._core.errors import NotFound
+from ..._core.patterns import close_names, matcher
+from ..._core.wording import counted, label
+from .distance import distance, root_mean_square
+from .judge import Judge
+from .keys import Key, key_of
+from .pairing import pair
+from .reading import Pairs, Reader
+from .result import Diff, Layer, Verdict
+
+
+class _Walk:
+    """Tensors outside the `selection` only show the judge how much has been rounded."""
+
+    def __init__(
+        self,
+        sides: tuple[Reader, Reader],
+        selection: Reader,
+        tolerance: float | None,
+        renames: Mapping[str, str],
+    ) -> None:
+        (self._a, self._b), self._selection = sides, selection
+        self.partners, in_turn = pair(self._a.catalog, self._b.catalog, renames)
+        self.pairs = Pairs(*sides, self.partners, in_turn)
+        self._judge = Judge(self._a.catalog.declared, tolerance)
+        self.layers: dict[Key, Layer] = {}
+        self.first: Layer | None = None
+        self.first_difference: Layer | None = None
+        self.first_outside: Layer | None = None
+        self.steps = self.compared = self.by_stats = self.unreadable = 0
+
+    def run(self, offset: int) -> bool:
+        """False if it gave up, since nothing outside the selection can change the verdict."""
+        for step in _shared_steps(self._a, self._b, offset) if self.partners else ():
+            self._step(step, step + offset)
+            if self.first:
+                break
+            if self._judge.excuses_nothing:
+                return False
+        return True
+
+    def _step(self, ours: int, theirs: int) -> None:
+        compared = self.compared
+        layers: dict[Key, Layer] = {}
+        sizes = {key_of(e): root_mean_square(e.stats) for e in self._a.events(ours, values=False)}
+        self._judge.begin_step(sizes)
+        selection = self._selection.catalog.seen if ours in self._selection.steps else {}
+        for left, right in self.pairs.at(ours, theirs):
+            apart, selected = distance(left, right), key_of(left) in selection
+            if apart is None:
+                self.unreadable += selected
+                continue
+            layer = self._judge.layer(left, right, apart)
+            if not selected:
+                if layer.parted and not self.first:
+                    self.first_outside = self.first_outside or layer
+                continue
+            self.compared += 1
+            self.by_stats += layer.basis == "stats"
+            if layer.verdict != "identical":
+                self.first_difference = self.first_difference or layer
+            if layer.parted:
+                self.first = self.first or layer
+            _keep_worst(layers, key_of(left), layer)
+        self.steps += self.compared > compared
+        if self.first:
+            self.layers = layers
+        else:
+            for key, layer in layers.items():
+                _keep_worst(self.layers, key, layer)
+
+
+def _shared_steps(a: Reader, b: Reader, offset: int) -> list[int]:
+    return sorted(step for step in a.steps if step + offset in b.steps)
+
+
+def _keep_worst(layers: dict[Key, Layer], key: Key, layer: Layer) -> None:
+    kept = layers.setdefault(key, layer)
+    if not kept.parted and (layer.parted or layer.error > kept.error):
+        layers[key] = layer
+
+
+def compare(
+    a: Reader, b: Reader, offset: int, tolerance: float | None, renames: Mapping[str, str]
+) -> Diff:
+    matches = matcher(a.pattern)
+    declared = [name.name for name in a.catalog.declared]
+    if declared and not any(map(matches, declared)):
+        similar = ", ".join(map(repr, close_names(a.pattern, declared)))
+        raise NotFound(f"no name of A matches {a.pattern!r}{f'; try {similar}' * bool(similar)}")
+    walk = _Walk((a, b), a, tolerance, renames)
+    partners = walk.partners
+    taken = set(chain.from_iterable(partners.values()))
+    if all(matches(key.name) for key in taken):
+        b.pattern = a.pattern  # spares reading values that nothing is compared with
+    walk.run(offset)
+    if walk.first and tolerance is None and not a.is_whole:
+        # What looks like a jump may have built up in the tensors that were left out.
+        whole = _Walk((a.whole(), b.whole()), a, tolerance, renames)
+        if whole.run(offset):
+            walk = whole
+        walk.first_outside = whole.first_outside
+    shared = _shared_steps(a, b, offset)
+    verdict: Verdict = "identical" if walk.compared else "incomparable"
+    if walk.first:
+        verdict = "drift" if walk.first.verdict == "drift" else "diverged"
+    elif walk.first_difference:
+        verdict = "rounding"
+    return Diff(
+        a=a.side,
+        b=b.side,
+        verdict=verdict,
+        first=walk.first,
+        first_difference=walk.first_difference,
+        layers=tuple(walk.layers.values()),
+        only_a=tuple(label(key) for key in a.catalog.seen if key not in partners),
+        only_b=tuple(label(k) for k in b.catalog.seen if k not in taken and matches(k.name)),
+        steps=walk.steps,
+        compared=walk.compared,
+        caveats=(
+            *_step_caveats(a, b, len(shared), bool(walk.first)),
+            *_tensor_caveats(walk),
+            *_rename_caveats(a, renames),
+        ),
+    )
+
+
+def _step_caveats(a: Reader, b: Reader, shared: int, parted: bool) -> Iterator[str]:
+    what = "tensors" if a.is_whole else "tensors in the selection"
+    spans = [
+        f"{side} has steps {min(steps)} to {max(steps)}" if steps else f"{side} has no {what}"
+        for side, steps in (("A", a.steps), ("B", b.steps))
+    ]
+    if not shared:
+        advice = " A step offset lines them up." * bool(a.steps and b.steps)
+        yield f"No step is on both sides: {spans[0]}, and {spans[1]}.{advice}"
+    elif not parted and (alone := len(a.steps) + len(b.steps) - 2 * shared):
+        yield f"Left out {counted(alone, 'step')} on one side only: {spans[0]}, and {spans[1]}."
+
+
+def _tensor_caveats(walk: _Walk) -> Iterator[str]:
+    if walk.first_outside:
+        when = "earlier" if walk.first else "elsewhere"
+        yield f"Outside the selection they part {when}, in {walk.first_outside.place}."
+    if walk.by_stats:
+        yield (
+            f"Compared {counted(walk.by_stats, 'tensor')} by statistics alone, which can hide a "
+            "difference: watch values on both sides to be sure."
+        )
+    if walk.unreadable:
+        yield f"Left out {counted(walk.unreadable, 'tensor')} with neither values nor statistics."
+    if walk.pairs.unmatched:
+        yield f"Left out {counted(walk.pairs.unmatched, 'tensor')} that one side sent more often."
+
+
+def _rename_caveats(a: Reader, renames: Mapping[str, str]) -> Iterator[str]:
+    for ours in renames:
+        if not any(map(matcher(ours), (key.name for key in a.catalog.seen))):
+            yield f"No tensor of A matches {ours!r}, so its pairing was not used."

@@ -1,0 +1,1 @@
+"""What `run` and `attach` put into a job, and who the launch is."""

@@ -1,0 +1,1 @@
+"""The ways to reach a listener or a directory, one for each protocol."""

@@ -1,0 +1,225 @@
+"""A connection in the native protocol: rules and pauses on one socket, data on another."""
+
+import asyncio
+import socket
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+import anyio
+
+from ..._core import limits
+from ..._core.dtypes import Array
+from ..._core.errors import Error, LimitExceeded, ProtocolError, RecordingError, Unavailable
+from ..._core.rules import BREAK, ActiveRule, Gate, RuleSet, Trigger
+from ..._wire import proto
+from ..._wire.grpc.connection import Connection
+from ..._wire.grpc.stream import Stream
+from ..._wire.messages import parse, v1
+from ..._wire.native import calls as native
+from ..._wire.native.batch import Encoder, encode_names
+from ..._wire.native.entries import Entry
+from ..._wire.tasks import breathe, race
+from ..link import Link
+from ..session import HANDSHAKE_SECONDS, Session
+from ..switchboard import Key
+
+# Ticks, not seconds: a job that blocks its own loop for an hour has not lost its listener.
+_SILENT_TICKS = 10
+# A sender thread takes the interpreter from the job for each batch, so it lets them fill.
+_LINGER_SECONDS = 0.02
+_LINGER_BYTES = 256 * limits.KIB
+_STEP = Trigger(BREAK)
+
+
+class NativeSession(Session):
+    def __init__(self, link: Link, control: Connection, lingers: bool) -> None:
+        self._link, self._control, self._lingers = link, control, lingers
+        self.ring = link.ring
+        self._ticket: dict[str, str] = {}
+        self._by_id: dict[int, ActiveRule] = {}
+        self._rules = RuleSet()
+        self._rules_version = self._silent_ticks = 0
+        self._stepping = False
+        self._new_keys: dict[Key, None] = {}
+        # Numbers of batches on the data stream; and, for those that end a parcel, its last seq.
+        self._written = self._acknowledged = self._last_with_names = 0
+        self._parcel_ends: deque[tuple[int, int]] = deque()
+        self._is_writing_names = True
+
+    def gate(self, name: str, slot: int, op: str) -> Gate:
+        gate = self._rules.gate(name, slot, op)
+        return Gate([_STEP, *gate.triggers]) if self._stepping else gate
+
+    def announce(self, key: Key) -> None:
+        is_first = not self._new_keys
+        self._new_keys[key] = None
+        if is_first:
+            self._link.wake()
+
+    def start_flush(self) -> Callable[[], bool]:
+        return lambda: (
+            not (self._new_keys or self._is_writing_names)
+            and self._acknowledged >= self._last_with_names
+        )
+
+    async def run(self, dial: Callable[[], Awaitable[Connection]]) -> None:
+        with self._control.open(native.INGEST + "Attach") as attach:
+            attach.limit = limits.CONTROL_MESSAGE_BYTES
+            with anyio.move_on_after(HANDSHAKE_SECONDS) as handshake:
+                await self._greet(attach)
+            if handshake.cancelled_caught:
+                raise Unavailable("the listener did not answer the hello")
+            with await dial() as data:
+                self._link.connect(self)
+                await race(
+                    partial(self._publish, data),
+                    partial(self._follow_rules, attach),
+                    partial(self._keep_watch, attach),
+                )
+
+    async def _greet(self, attach: Stream) -> None:
+        options = self._link.options
+        who = self._link.publisher, options.run, options.rank, socket.gethostname(), options.pid
+        hello = v1.Hello(native.VERSION, *who)
+        if self.ring:
+            hello.ring_descriptor, hello.ring_secret = self.ring.descriptor, self.ring.secret
+        await attach.send(bytes(v1.FromJob(hello, step=self._link.board.step)))
+        update = await native.receive(attach, v1.ToJob)
+        if update.welcome is None:
+            raise ProtocolError("the listener did not begin with a welcome")
+        self._ticket = {native.TICKET: update.welcome.ticket}
+        self.ring = self.ring if update.welcome.ring else None
+        while not self._apply(update):
+            update = await native.receive(attach, v1.ToJob)
+
+    def _apply(self, update: v1.ToJob) -> bool:
+        """True if this completes a change of the rules."""
+        for number in update.removed:
+            self._by_id.pop(number, None)
+        self._by_id.update((rule.id, native.convert(rule, ActiveRule)) for rule in update.added)
+        if len(self._by_id) > limits.RULES:
+            raise LimitExceeded(f"the listener is past the rule limit {limits.RULES}")
+        if update.rules_version is None:
+            return False
+        self._rules, self._rules_version = RuleSet(self._by_id.values()), update.rules_version
+        self.periodic = self._rules.periodic
+        self._link.board.invalidate()
+        self._link.hurry()
+        return True
+
+    async def _report(self, attach: Stream) -> None:
+        step, dropped = self._link.board.step, self._link.outbox.dropped
+        await attach.send(bytes(v1.FromJob(None, self._rules_version, step, dropped)))
+
+    async def _follow_rules(self, attach: Stream) -> None:
+        while (message := await attach.receive()) is not None:
+            self._silent_ticks = 0
+            if message and self._apply(parse(v1.ToJob, message)):
+                await self._report(attach)
+        raise Unavailable("the listener has closed")
+
+    async def _keep_watch(self, attach: Stream) -> None:
+        while self._silent_ticks < _SILENT_TICKS:
+            with anyio.move_on_after(native.HEARTBEAT_SECONDS):
+                await self._report(attach)
+            await asyncio.sleep(native.HEARTBEAT_SECONDS)
+            self._silent_ticks += 1
+        raise Unavailable("the listener has stopped answering")
+
+    async def _publish(self, data: Connection) -> None:
+        while True:
+            self._link.outbox.rewind()
+            self._parcel_ends.clear()
+            self._written = self._acknowledged = self._last_with_names = 0
+            with self._link.board.lock:
+                self._new_keys = dict.fromkeys(self._link.board.keys.values())
+            try:
+                with data.open(native.INGEST + "Publish", self._ticket) as stream:
+                    await race(partial(self._read_acks, stream), partial(self._write, stream))
+            except RecordingError as error:  # rules and pauses go on while its disk is full
+                self._link.fail(error)
+            except (ProtocolError, LimitExceeded) as error:  # it would refuse that batch for ever
+                self._link.outbox.write_off_oldest()
+                self._link.fail(error)
+            await asyncio.sleep(native.HEARTBEAT_SECONDS)
+
+    async def _write(self, stream: Stream) -> None:
+        link, encoder = self._link, Encoder(ring=self.ring is not None)
+        await self._write_names(stream)
+        while True:
+            if self._new_keys:
+                await self._write_names(stream)
+            parcel = link.outbox.take()
+            if parcel is not None:
+                for message in encoder.encode(parcel.entries):
+                    await stream.send(*message)
+                    self._written += 1
+                self._parcel_ends.append((self._written, parcel.last_seq))
+                del parcel, message  # or they would outlive their acknowledgement
+                await breathe()
+            elif not self._new_keys:
+                await link.work.wait()
+                continue
+            if self._lingers:
+                await link.work.until(self._is_worth_sending, _LINGER_SECONDS)
+
+    def _is_worth_sending(self) -> bool:
+        return time.monotonic() < self._link.hurry_until or self._link.outbox.holds(_LINGER_BYTES)
+
+    async def _write_names(self, stream: Stream) -> None:
+        with self._link.board.lock:
+            keys, self._new_keys = self._new_keys, {}
+        self._is_writing_names = True
+        for message in encode_names(key.name for key in keys):
+            await stream.send(*message)
+            self._last_with_names = self._written = self._written + 1
+            await breathe()
+        self._is_writing_names = False
+        self._link.changed.notify()
+
+    async def _read_acks(self, stream: Stream) -> None:
+        stream.limit = limits.CONTROL_MESSAGE_BYTES
+        while (message := await stream.receive()) is not None:
+            self._acknowledged = proto.read(message, {1: proto.VARINT}, "ack").get(1, 0)
+            seq = 0
+            while self._parcel_ends and self._parcel_ends[0][0] <= self._acknowledged:
+                _, seq = self._parcel_ends.popleft()
+            self._link.acknowledge(seq)
+        raise Unavailable("the listener has closed")
+
+    async def pause(self, entry: Entry, rules: list[int]) -> Array | None:
+        if self._stepping:
+            self._set_stepping(False)
+        self._link.hurry()
+        try:
+            with anyio.move_on_after(self._link.options.break_timeout):
+                with self._control.open(native.INGEST + "Pause", self._ticket) as stream:
+                    return await self._hold(stream, entry, rules)
+            self._link.board.warn(f"a pause at {entry[0].name!r} ran into break_timeout")
+        except Unavailable:
+            pass
+        except Error as error:
+            self._link.board.warn(f"a pause at {entry[0].name!r} failed: {error}")
+        return None
+
+    async def _hold(self, stream: Stream, entry: Entry, rules: list[int]) -> Array | None:
+        stream.limit = limits.CONTROL_MESSAGE_BYTES
+        fired = bytes(v1.Hold(rules=rules))
+        for message in native.wrap_tensor(entry, 1):
+            await stream.send(*message, fired)
+        reader, edit = native.TensorReader(), None
+        while not (release := await native.receive(stream, v1.Release)).done:
+            edit = reader.add(release.batch)
+        if edit and (edit.value is None or (edit.dtype, edit.shape) != entry[0][4:6]):
+            raise ProtocolError("the listener sent an edit of another dtype or shape")
+        stream.end()  # says that the edit was taken
+        if release.step:
+            self._set_stepping(True)
+        self._link.hurry()
+        return edit.value if edit else None
+
+    def _set_stepping(self, stepping: bool) -> None:
+        self._stepping = stepping
+        self._link.board.invalidate()

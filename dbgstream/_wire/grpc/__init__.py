@@ -1,0 +1,1 @@
+"""gRPC calls on HTTP/2, whatever their messages."""

@@ -1,0 +1,283 @@
+"""One gRPC call, the same at both ends, on grpclib's HTTP/2 layer.
+
+grpclib's own call objects report a lost peer by cancelling tasks, which drops the messages
+that had already arrived and can swallow a real cancellation, and they read messages of any
+size. Here a lost peer is an exception after the last whole message, `receive` is safe to
+cancel, and a cancelled `send` ends the call instead of corrupting it.
+"""
+
+import asyncio
+import struct
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from grpclib import protocol
+from grpclib.const import Status
+from grpclib.metadata import decode_grpc_message, encode_grpc_message
+from h2.errors import ErrorCodes
+from h2.exceptions import H2Error
+
+from ..._core import errors, limits
+from ..._core.arrays import Bytes
+from ..tasks import Signal
+from .frames import data_head
+
+_PREFIX = struct.Struct(">?I")
+_MOST_PARTS = 32
+_RESPONSE = [(":status", "200"), ("content-type", "application/grpc")]
+
+
+class Unimplemented(errors.Unsupported):
+    """The server has no such method."""
+
+
+class Refused(errors.ProtocolError):
+    """The server ended the call with a status that is none of ours."""
+
+
+_STATUSES: dict[type[errors.Error], Status] = {
+    errors.InvalidArgument: Status.INVALID_ARGUMENT,
+    errors.ProtocolError: Status.INVALID_ARGUMENT,
+    errors.NotFound: Status.NOT_FOUND,
+    errors.Unsupported: Status.FAILED_PRECONDITION,
+    errors.PauseEnded: Status.FAILED_PRECONDITION,
+    errors.LimitExceeded: Status.RESOURCE_EXHAUSTED,
+    errors.Lagged: Status.RESOURCE_EXHAUSTED,
+    errors.Unauthorized: Status.UNAUTHENTICATED,
+    errors.RecordingError: Status.UNAVAILABLE,
+    errors.Unavailable: Status.UNAVAILABLE,
+    errors.Closed: Status.UNAVAILABLE,
+    Unimplemented: Status.UNIMPLEMENTED,
+}
+_BY_NAME = {kind.__name__: kind for kind in _STATUSES} | {"Closed": errors.Unavailable}
+_FOREIGN = {
+    str(Status.UNIMPLEMENTED.value): Unimplemented,
+    str(Status.UNAVAILABLE.value): errors.Unavailable,
+    str(Status.CANCELLED.value): errors.Unavailable,
+}
+
+
+def _cut(queue: deque[Bytes], size: int) -> list[Bytes]:
+    """Takes the first `size` bytes off the queue, without copying them."""
+    pieces = []
+    while size:
+        piece = queue.popleft()
+        if len(piece) > size:
+            view = memoryview(piece)
+            queue.appendleft(view[size:])
+            piece = view[:size]
+        pieces.append(piece)
+        size -= len(piece)
+    return pieces
+
+
+class Stream:
+    """Stands in for both the buffer and the cancelling wrapper of a grpclib stream."""
+
+    def __init__(self, inner: protocol.Stream, release: Callable[[], None], *, server: bool):
+        self.limit = limits.MESSAGE_BYTES
+        self.headers: dict[str, str] = {}
+        self.is_unix = False
+        self.peer_host = ""
+        self.server_address = ""  # at a client's end
+        self.changed = Signal()
+        self._inner, self._release, self._server = inner, release, server
+        self._h2, self._connection = inner._h2_connection, inner.connection
+        self._id: int = inner.id  # type: ignore[assignment]
+        self._frames: deque[Bytes] = deque()
+        self._buffered = self._unacknowledged = 0
+        self._size: int | None = None
+        self._ended = self._closed = False
+        self._answered = not server
+        self._lost: str | None = None
+        self._interruption: errors.Error | None = None
+        self._sending = asyncio.Lock()
+        stand_in: Any = self
+        inner.buffer = inner.wrapper = stand_in
+
+    # What grpclib calls.
+
+    def add(self, data: bytes, flow_size: int) -> None:
+        if data:
+            self._frames.append(data)
+        self._buffered += len(data)
+        self._unacknowledged += flow_size
+        self.changed.notify()
+
+    def eof(self) -> None:
+        self._ended = True
+        self._inner.window_updated.set()
+        self.changed.notify()
+
+    def unacked_size(self) -> int:
+        size, self._unacknowledged = self._unacknowledged, 0
+        return size
+
+    def cancel(self, error: Exception) -> None:
+        self._lost = self._lost or str(error)
+        self._inner.window_updated.set()
+        self.changed.notify()
+
+    # Reading.
+
+    @property
+    def lost(self) -> bool:
+        return self._lost is not None
+
+    def poll(self) -> Bytes | None:
+        """The next message, if all of it is here."""
+        if self._size is None:
+            if self._buffered < _PREFIX.size:
+                return None
+            compressed, size = _PREFIX.unpack(self._take(_PREFIX.size))
+            if compressed:
+                raise Unimplemented("compressed messages are not supported")
+            if size > self.limit:
+                raise errors.LimitExceeded(
+                    f"a message of {size} bytes is past the message size limit {self.limit}"
+                )
+            self._size = size
+        if self._buffered < self._size:
+            return None
+        size, self._size = self._size, None
+        return self._take(size)
+
+    def _take(self, size: int) -> Bytes:
+        self._buffered -= size
+        parts = _cut(self._frames, size)
+        return parts[0] if len(parts) == 1 else b"".join(parts)
+
+    async def receive(self) -> Bytes | None:
+        """The next message, or None after the last. Raises the server's error, if it sent one."""
+        while True:
+            if (message := self.poll()) is not None:
+                return message
+            if self._ended or self._lost:
+                self._check_end()
+                return None
+            if self._interruption:
+                raise self._interruption
+            # Only a reader with nothing to read opens the window, which bounds the buffer.
+            if not self._connection.is_closing():
+                self._connection.ack(self._id, self.unacked_size())
+            await self.changed.wait()
+
+    async def receive_one(self) -> Bytes:
+        message = await self.receive()
+        if message is None:
+            raise errors.ProtocolError("the peer ended the call without a message")
+        return message
+
+    def interrupt(self, error: errors.Error | None) -> None:
+        """Makes `receive` raise where it would have waited. None takes that back."""
+        self._interruption = error
+        self.changed.notify()
+
+    def _loss(self) -> errors.Unavailable:
+        where = f" ({self.server_address})" if self.server_address else ""
+        return errors.Unavailable(f"{self._lost or 'Connection lost'}{where}")
+
+    def _check_end(self) -> None:
+        if not self._ended:
+            raise self._loss()
+        if not self._server:
+            status = dict(self._inner.trailers or self._inner.headers or ())
+            code = status.get("grpc-status", "missing")
+            if code != "0":
+                kind = _BY_NAME.get(status.get("dbgstream-error", "")) or _FOREIGN.get(code)
+                text = decode_grpc_message(status.get("grpc-message", ""))
+                raise kind(text) if kind else Refused(f"gRPC status {code}: {text}")
+        if self._buffered or self._size is not None:
+            raise errors.ProtocolError("truncated message: the stream ended inside it")
+
+    # Writing.
+
+    def _check_writable(self) -> None:
+        if self._ended and not self._server:
+            self._check_end()
+            raise errors.Unavailable("the server ended the call")
+        if self._lost or self._connection.is_closing():
+            raise self._loss()
+
+    async def send(self, *parts: Bytes) -> None:
+        """Sends the parts as one message. Cancelling this half way ends the call."""
+        size = sum(map(len, parts))
+        parts = _PREFIX.pack(False, size), *parts
+        rest = deque([b"".join(parts)] if len(parts) > _MOST_PARTS else parts)
+        left = whole = _PREFIX.size + size
+        async with self._sending:
+            try:
+                while left:
+                    self._check_writable()
+                    self._answer()
+                    room = self._h2.local_flow_control_window(self._id)
+                    if not self._connection.write_ready.is_set():
+                        await self._connection.write_ready.wait()
+                    elif room <= 0:
+                        self._inner.window_updated.clear()
+                        await self._inner.window_updated.wait()
+                    else:
+                        size = min(room, left, self._h2.max_outbound_frame_size)
+                        self._write_frame(size, _cut(rest, size))
+                        left -= size
+            except H2Error as error:
+                raise errors.Unavailable(f"the call has ended: {error}") from None
+            finally:
+                if 0 < left < whole:
+                    self.close()
+
+    def _write_frame(self, size: int, pieces: list[Bytes]) -> None:
+        """A DATA frame. h2 would copy it four times, and needs only its windows kept right."""
+        self._connection.flush()
+        self._h2.outbound_flow_control_window -= size
+        self._h2.streams[self._id].outbound_flow_control_window -= size
+        self._inner._transport.write(b"".join([data_head(size, self._id), *pieces]))
+
+    def _answer(self) -> None:
+        if not self._answered:
+            self._answered = True
+            self._h2.send_headers(self._id, _RESPONSE)
+
+    def end(self) -> None:
+        """A client's half-close. If the call is already over, `receive` says why."""
+        if self._inner.closable:
+            with suppress(H2Error):
+                self._h2.end_stream(self._id)
+                self._connection.flush()
+
+    def finish(self, error: BaseException | None = None) -> None:
+        """A server's last word."""
+        trailers = [("grpc-status", "0")]
+        if error is not None:
+            kind = next((kind for kind in type(error).__mro__ if kind in _STATUSES), None)
+            trailers = [
+                ("grpc-status", str(_STATUSES[kind].value if kind else Status.INTERNAL.value)),
+                ("grpc-message", encode_grpc_message(str(error)[:1000])),
+                ("dbgstream-error", kind.__name__ if kind else ""),
+            ]
+        if self._inner.closable:
+            with suppress(H2Error):
+                headers = trailers if self._answered else _RESPONSE + trailers
+                self._h2.send_headers(self._id, headers, end_stream=True)
+                self._connection.flush()
+        self.close(ErrorCodes.NO_ERROR)
+
+    def close(self, code: ErrorCodes = ErrorCodes.CANCEL) -> None:
+        """Ends the call at once, whatever state it is in."""
+        if self._closed:
+            return
+        self._closed = True
+        if self._inner.closable:
+            with suppress(H2Error):
+                self._h2.reset_stream(self._id, code)
+                self._connection.flush()
+        self.cancel(errors.Closed("the call was closed"))
+        self._release()
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

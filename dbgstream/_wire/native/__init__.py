@@ -1,0 +1,1 @@
+"""Our own protocol: batches of tensors, and the ring in shared memory."""

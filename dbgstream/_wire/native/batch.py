@@ -1,0 +1,281 @@
+"""`dbgstream.v1.Batch`, encoded and decoded by hand: betterproto needs 140 us a tensor."""
+
+import math
+import mmap
+import operator
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..._core import arrays, dtypes, limits
+from ..._core.arrays import Bytes, Shape
+from ..._core.errors import LimitExceeded, ProtocolError
+from ..._core.events import Name, Note, TensorEvent
+from .. import proto
+from ..proto import BYTES, MANY, VARINT
+from .entries import NOTE, VALUE, Entry, Header, from_entry, to_entry
+from .ring import Slot
+
+# Below grpcio's 4 MiB limit, and small enough that rules and acks get a turn.
+PAYLOAD_BYTES = limits.MIB + 64 * limits.KIB
+ENTRIES = 4096
+Message = list[Bytes]  # to be joined
+Origin = tuple[str, int, str]  # run, rank, publisher
+
+_COLUMNS = {4: "I", 5: "q", 6: "q", 7: "q", 8: "d", 9: "Q", 10: "q"}
+_BATCH = {1: VARINT, 2: MANY, 3: MANY, **dict.fromkeys(_COLUMNS, MANY), 11: BYTES, 12: VARINT}
+_COMMON = {1: BYTES, 2: VARINT, 3: BYTES, 4: BYTES, 5: BYTES, 6: MANY, 7: VARINT, 8: BYTES}
+_HEADER = {**_COMMON, 9: BYTES, 10: VARINT, 11: BYTES}
+_NAME = {**_HEADER, 11: MANY}
+
+
+def _column(field: int, values: Sequence[Any]) -> bytes:
+    return proto.blob(field, struct.pack(f"<{len(values)}{_COLUMNS[field]}", *values))
+
+
+def _describe(item: Header | Name, kind: int, detail: str) -> bytes:
+    """Fields 1 to 10, which Header and Name number alike."""
+    shape = item.shape or ()
+    return b"".join(
+        (
+            proto.string(1, item.name),
+            proto.integer(2, item.slot) if item.slot else b"",
+            proto.string(3, item.op),
+            proto.string(4, item.device),
+            proto.string(5, item.dtype),
+            proto.blob(6, struct.pack(f"<{len(shape)}q", *shape)) if shape else b"",
+            proto.integer(7, kind) if kind else b"",
+            proto.string(8, detail),
+            proto.string(9, item.run),
+            proto.integer(10, item.rank) if item.rank else b"",
+        )
+    )
+
+
+def encode_names(names: Iterable[Name]) -> Iterator[Message]:
+    message = bytearray()
+    for name in names:
+        inputs = b"".join(proto.blob(11, text.encode()) for text in name.inputs)
+        message += proto.blob(3, _describe(name, name.shape is not None, name.kind) + inputs)
+        if len(message) > 32 * limits.KIB:  # a few milliseconds of work at either end
+            yield [message]
+            message = bytearray()
+    if message:
+        yield [message]
+
+
+def encode_dropped(count: int) -> Message:
+    return [proto.integer(12, count)]
+
+
+class Encoder:
+    """For one stream. With `ring`, the peer reads slots from shared memory."""
+
+    def __init__(self, ring: bool = False) -> None:
+        self._ring = ring
+        self._table: dict[Header, int] = {}
+
+    def encode_items(self, items: Iterable[TensorEvent | Note]) -> Iterator[Message]:
+        entries: list[Entry] = []
+        size = 0
+        for entry in map(to_entry, items):
+            cost = len(entry[5]) + len(entry[0].name)
+            if entries and (size + cost > PAYLOAD_BYTES or len(entries) == ENTRIES):
+                yield from self.encode(entries)
+                entries, size = [], 0
+            entries.append(entry)
+            size += cost
+        if entries:
+            yield from self.encode(entries)
+
+    def encode(self, entries: Sequence[Entry]) -> Iterator[Message]:
+        """One message, or several for a lone entry that is past `PAYLOAD_BYTES`."""
+        headers, seqs, steps, iterations, times, contents = zip(*entries, strict=True)
+        message: Message = []
+        if len(self._table) + len(headers) > limits.HEADERS:
+            self._table.clear()
+            message.append(proto.integer(1, 1))
+        table = self._table
+        indexes = list(map(table.get, headers))
+        if None in indexes:
+            for header in headers:
+                if header not in table:
+                    table[header] = len(table)
+                    fields = _describe(header, header.form, header.missing)
+                    message.append(proto.blob(2, fields + proto.string(11, header.publisher)))
+            indexes = list(map(table.get, headers))
+        columns = indexes, seqs, steps, iterations, times, list(map(len, contents))
+        message += map(_column, _COLUMNS, columns)
+        parts: Sequence[Any] = contents
+        if Slot in map(type, contents):
+            if self._ring:
+                message.append(_column(10, [getattr(part, "offset", -1) for part in parts]))
+                parts = [part for part in parts if type(part) is not Slot]
+            else:
+                parts = [part.view() if type(part) is Slot else part for part in parts]
+        size = sum(map(len, parts))
+        if size <= PAYLOAD_BYTES or len(parts) > 1:
+            yield [*message, proto.head(11, size), *parts]
+            return
+        for start in range(0, size, PAYLOAD_BYTES):
+            piece = memoryview(parts[0])[start : start + PAYLOAD_BYTES]
+            yield [*message, proto.head(11, len(piece)), piece]
+            message = []
+
+
+def _read_description(found: dict[int, Any]) -> tuple[str, int, str, str, str, Shape]:
+    sizes = b"".join(found.get(6, ()))
+    if len(sizes) % 8 or max(found.get(2, 0), found.get(10, 0)) >> 31:
+        raise ProtocolError("malformed batch: a shape, slot or rank is out of range")
+    shape = struct.unpack(f"<{len(sizes) // 8}q", sizes)
+    name, op, device, dtype = (proto.text(found.get(field, b"")) for field in (1, 3, 4, 5))
+    return name, found.get(2, 0), op, device, dtype, shape
+
+
+class Decoder:
+    """For one stream. `origin` is the job's, where a job sends; its seqs must then rise."""
+
+    def __init__(self, origin: Origin | None = None, ring: mmap.mmap | None = None) -> None:
+        self.dropped = 0
+        self._origin, self._ring = origin, ring
+        # Per header: itself; and for a plain array its size, dtype and its events' first fields.
+        self._table: list[tuple[Header, int, Any, tuple[Any, ...]]] = []
+        self._unfinished: Entry | None = None
+        self._pieces: list[Bytes] = []
+        self._lacking = 0
+
+    @property
+    def is_between_entries(self) -> bool:
+        return self._unfinished is None
+
+    def decode(self, message: Bytes) -> tuple[list[Name], list[TensorEvent | Note]]:
+        """Values own their memory: none is a view of the message or of the ring."""
+        found = proto.read(memoryview(message), _BATCH, "batch", limits.FIELDS)
+        self.dropped = found.get(12, self.dropped)
+        payload = found.get(11, b"")
+        if self._unfinished:
+            if found.keys() - {11}:
+                raise ProtocolError("truncated tensor: a new batch began inside it")
+            return [], self._continue(self._unfinished, payload)
+        if found.get(1):
+            self._table.clear()
+        if len(self._table) + len(found.get(2, ())) > limits.HEADERS:
+            raise LimitExceeded(f"the stream is past the header limit {limits.HEADERS}")
+        self._table += map(self._read_header, found.get(2, ()))
+        names = list(map(self._read_name, found.get(3, ())))
+        return names, self._read_entries(found, payload)
+
+    def _read_header(self, data: Bytes) -> tuple[Header, int, Any, tuple[Any, ...]]:
+        found = proto.read(bytes(data), _HEADER, "header", limits.TENSOR_RANK)
+        origin = self._origin or (
+            proto.text(found.get(9, b"")),
+            found.get(10, 0),
+            proto.text(found.get(11, b"")),
+        )
+        form, missing = found.get(7, VALUE), proto.text(found.get(8, b""))
+        if form > NOTE or bool(missing) == (form in (VALUE, NOTE)):
+            raise ProtocolError(f"malformed header: form {form} with missing {missing!r}")
+        header = Header(*_read_description(found), form, missing, *origin)
+        count = arrays.check_shape(header.shape)
+        storage = dtypes.named(header.dtype).numpy if form == VALUE else None
+        if storage is None or storage.kind == "O":
+            return header, -1, None, ()
+        return header, count * storage.itemsize, storage, (*header[:6], None, *origin)
+
+    def _read_name(self, data: Bytes) -> Name:
+        found = proto.read(bytes(data), _NAME, "name", limits.FIELDS)
+        name, slot, op, device, dtype, shape = _read_description(found)
+        if len(shape) > limits.TENSOR_RANK:
+            arrays.check_shape(shape)
+        run, rank, _ = self._origin or (proto.text(found.get(9, b"")), found.get(10, 0), "")
+        kind, inputs = proto.text(found.get(8, b"")), tuple(map(proto.text, found.get(11, ())))
+        known = shape if found.get(7) else None
+        return Name(name, slot, op, device, dtype, known, kind, inputs, run, rank)
+
+    def _read_columns(self, found: dict[int, Any]) -> list[Sequence[Any]]:
+        count = sum(map(len, found.get(4, ()))) // 4
+        if count > limits.FIELDS:
+            raise proto.too_many_fields("batch", limits.FIELDS)
+        columns: list[Sequence[Any]] = []
+        for field, code in _COLUMNS.items():
+            data = b"".join(found.get(field, ()))
+            if field == 10 and not data:
+                columns.append((-1,) * count)
+            elif len(data) == count * struct.calcsize(code):
+                columns.append(struct.unpack(f"<{count}{code}", data))
+            else:
+                raise ProtocolError("malformed batch: its columns differ in length")
+        indexes, seqs, _, _, times, _, _ = columns
+        if count and max(indexes) >= len(self._table):
+            raise ProtocolError(f"malformed batch: header {max(indexes)} was never sent")
+        if not all(map(math.isfinite, times)):
+            raise ProtocolError("malformed batch: a wall time is not finite")
+        if self._origin and not all(map(operator.lt, seqs, seqs[1:])):
+            raise ProtocolError("malformed batch: its sequence numbers do not rise")
+        return columns
+
+    def _read_entries(self, found: dict[int, Any], payload: Bytes) -> list[TensorEvent | Note]:
+        columns = self._read_columns(found)
+        sizes, offsets = columns[5:]
+        total = sum(sizes)
+        arrays.check_size(total)
+        if 10 in found:
+            total = sum(size for size, offset in zip(sizes, offsets, strict=True) if offset < 0)
+        if len(sizes) == 1 and total > len(payload):
+            header, needs, _, _ = self._table[columns[0][0]]
+            _check_length(header, needs, total)
+            seq, step, iteration, wall_time = (column[0] for column in columns[1:5])
+            self._unfinished, self._lacking = (header, seq, step, iteration, wall_time, b""), total
+            return self._continue(self._unfinished, payload)
+        if total != len(payload):
+            raise ProtocolError(f"length {len(payload)} of a payload disagrees with sizes {total}")
+        # Slices of bytes are copies, which is wanted; slices of a view cost a second object.
+        source = bytes(payload)
+        items: list[TensorEvent | Note] = []
+        table, ndarray, start = self._table, np.ndarray, 0
+        for index, seq, step, iteration, wall_time, size, offset in zip(*columns, strict=True):
+            header, needs, storage, first = table[index]
+            if offset < 0:
+                data: Bytes = source[start : start + size]
+                start += size
+            else:
+                data = self._copy_from_ring(offset, size)
+            if size == needs:
+                number = None if iteration < 0 else iteration
+                value = ndarray(header[5], storage, data)
+                items.append(TensorEvent(*first, step, number, seq, wall_time, value))  # type: ignore[call-arg]
+            else:
+                items.append(from_entry((header, seq, step, iteration, wall_time, data)))
+        return items
+
+    def _copy_from_ring(self, offset: int, size: int) -> Bytes:
+        if self._ring is None or offset + size > len(self._ring):
+            raise ProtocolError("malformed batch: an entry lies outside the shared ring")
+        # Not a slice: that holds the interpreter lock, which the recording's threads need.
+        copy = np.frombuffer(self._ring, np.uint8, size, offset).copy()
+        copy.flags.writeable = False
+        return copy.data
+
+    def _continue(self, entry: Entry, payload: Bytes) -> list[TensorEvent | Note]:
+        # Pieces are kept as they come, so that a claimed size allocates nothing.
+        self._lacking -= len(payload)
+        if self._lacking < 0:
+            raise ProtocolError(f"length of {entry[0].name!r} disagrees with its size")
+        if payload:
+            self._pieces.append(payload)
+        if self._lacking:
+            return []
+        pieces, self._pieces, self._unfinished = self._pieces, [], None
+        # NumPy asks for huge pages, which fill several times faster than those of `bytes`.
+        data = np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces])
+        data.flags.writeable = False
+        return [from_entry((*entry[:5], data.data))]
+
+
+def _check_length(header: Header, needs: int, size: int) -> None:
+    if needs not in (-1, size):
+        raise ProtocolError(
+            f"length {size} disagrees with shape {header.shape}: {header.dtype} needs {needs} bytes"
+        )

@@ -1,0 +1,1 @@
+"""TensorFlow's debugger protocol, and its dump directories."""
