@@ -15,8 +15,8 @@ import typer
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from .._core.errors import Error, PauseEnded, Unavailable
+from .._core.refs import label
 from .._core.rules import Rule, rule_fields
-from .._core.wording import label
 from . import describe, prompt
 from .describe import NAME, limits_of, tensor_type
 from .exits import Code, complain

@@ -10,8 +10,9 @@ import numpy as np
 from typer import Option
 
 from .._core.limits import MIB
+from .._core.refs import label
 from .._core.rules import Rule
-from .._core.wording import counted, label
+from .._core.wording import counted
 from . import detail
 from .describe import BAD, NAME, EventLines, number, tensor_type
 from .options import whole

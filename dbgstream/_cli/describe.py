@@ -8,9 +8,10 @@ from typing import Protocol
 from .._core.arrays import Shape
 from .._core.dtypes import Array
 from .._core.events import STATS_ONLY, TensorEvent
+from .._core.refs import label
 from .._core.rules import Rule
 from .._core.stats import Stats
-from .._core.wording import counted, label
+from .._core.wording import counted
 from .terminal import Line, Part
 
 BAD = "bold red"

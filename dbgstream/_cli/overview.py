@@ -9,9 +9,10 @@ from .._core.errors import RecordingError, Unsupported
 from .._core.events import Name, RunInfo
 from .._core.jsonable import jsonable
 from .._core.patterns import PatternIndex
+from .._core.refs import label
 from .._core.rules import STRENGTH, ActiveRule, selects_job
 from .._core.status import JobStatus, Status
-from .._core.wording import counted, label
+from .._core.wording import counted
 from . import describe
 from .describe import BAD, NAME, span, spans, tensor_type
 from .matching import caution, no_match

@@ -11,8 +11,9 @@ from typer import Argument
 from .._core.errors import InvalidArgument, NotFound
 from .._core.events import IDENTITY, STATS_ONLY, Name, TensorEvent
 from .._core.jsonable import jsonable
+from .._core.refs import label
 from .._core.stats import summarize
-from .._core.wording import counted, label
+from .._core.wording import counted
 from .._query import values
 from .._query.occurrences import badness, first_worst, with_value
 from . import describe, detail

@@ -21,11 +21,12 @@ from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStre
 
 from .._core.errors import InvalidArgument, Unauthorized, Unavailable
 from .._core.events import Name, Note, RunInfo, TensorEvent
+from .._core.selection import Selection
+from .._core.source import Source
 from .._core.status import Status
 from .terminal import warn
 
 if TYPE_CHECKING:
-    from .._core.source import Source
     from .._listen import Client
 
 T = TypeVar("T")
@@ -59,7 +60,7 @@ async def connect(url: str | None, token: str | None) -> AsyncIterator["Client"]
 @contextmanager
 def open_source(
     records: Sequence[Path] | None, url: str | None, token: str | None, *, fall_back: bool = True
-) -> Iterator["Source"]:
+) -> Iterator[Source]:
     """The recordings if there are any, else the listener at `url`.
 
     If none was named and none is running, it can `fall_back` on what `run` recorded here.
@@ -97,7 +98,7 @@ def entered(portal: BlockingPortal, manager: AbstractAsyncContextManager[T]) -> 
         wrapped.__exit__(None, None, None)
 
 
-class LiveSource:
+class LiveSource(Source):
     """A listener's recording, read through blocking calls."""
 
     def __init__(self, portal: BlockingPortal, client: "Client") -> None:
@@ -116,11 +117,11 @@ class LiveSource:
     def notes(self, kind: str | None = None, **filters: Any) -> list[Note]:
         return self._portal.call(functools.partial(self._client.notes, kind, **filters))
 
-    def events(self, pattern: str = "*", **filters: Any) -> Iterator[TensorEvent]:
+    def select(self, selection: Selection) -> Iterator[TensorEvent]:
         # Crossing threads is slow, so small events cross many at a time.
-        ahead = 1 if filters.get("values", True) else 512
+        ahead = 1 if selection.values else 512
         send, receive = anyio.create_memory_object_stream[TensorEvent](ahead)
-        reader = self._portal.start_task_soon(self._read, send, pattern, filters)
+        reader = self._portal.start_task_soon(self._read, send, selection)
         with receive:
             try:
                 while batch := self._portal.call(_take_all, receive):
@@ -131,11 +132,9 @@ class LiveSource:
                 with suppress(RuntimeError):
                     reader.cancel()
 
-    async def _read(
-        self, send: MemoryObjectSendStream[TensorEvent], pattern: str, filters: dict[str, Any]
-    ) -> None:
+    async def _read(self, send: MemoryObjectSendStream[TensorEvent], selection: Selection) -> None:
         with send:
-            async for event in self._client.events(pattern, **filters):
+            async for event in self._client._select(selection):
                 await send.send(event)
 
 

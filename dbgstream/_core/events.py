@@ -175,11 +175,3 @@ def check_seconds(what: str, seconds: object) -> None:
 def check_choice(what: str, choice: object, choices: tuple[str, ...]) -> None:
     if choice not in choices:
         raise InvalidArgument(f"unknown {what} {choice!r}: use {' or '.join(choices)}")
-
-
-def split_key(key: str) -> tuple[str, int, str] | None:
-    """Name, slot and op of `name:slot:op`. The name may hold colons itself."""
-    parts = key.rsplit(":", 2)
-    if len(parts) == 3 and parts[1].isascii() and parts[1].isdigit() and len(parts[1]) < 10:
-        return parts[0], int(parts[1]), parts[2]
-    return None

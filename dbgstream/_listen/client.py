@@ -13,6 +13,7 @@ from .._core.arrays import Bytes
 from .._core.errors import Closed, Error, InvalidArgument, ProtocolError, Unauthorized, Unavailable
 from .._core.events import Name, Note, RunInfo, TensorEvent, check_seconds
 from .._core.rules import ActiveRule, Rule
+from .._core.selection import Selection
 from .._core.status import Status
 from .._wire import proto, tasks
 from .._wire.addresses import default_url, parse_url, stored_token, token_for
@@ -22,7 +23,7 @@ from .._wire.messages import parse, v1
 from .._wire.native import calls as native
 from .._wire.native.batch import Decoder, Message
 from .._wire.native.entries import Entry
-from .control import Control, Query
+from .control import Control
 from .control_messages import RULE_HEADER, query_message, read_status
 from .pauses import Breakpoints, Pause
 from .subscriptions import OnFull, Subscription, weigh
@@ -140,10 +141,10 @@ class Client(Control):
         request = v1.RuleId(number, native.rule_message(expected) if expected else None)
         await self._call("Unwatch", [[bytes(request)]])
 
-    async def _items(self, method: str, query: Query) -> AsyncIterator[Any]:
+    async def _items(self, method: str, query: v1.Query) -> AsyncIterator[Any]:
         # A connection of its own: an abandoned iterator must not use up the shared window.
         with await self._dial() as connection, connection.open(native.CONTROL + method) as stream:
-            await stream.send(bytes(query_message(query)))
+            await stream.send(bytes(query))
             stream.end()
             decoder = Decoder()
             while (message := await self._answer(stream)) is not None:
@@ -151,14 +152,14 @@ class Client(Control):
                 for item in names or items:
                     yield item
 
-    async def _names(self, query: Query) -> list[Name]:
-        return [name async for name in self._items("Names", query)]
+    async def _names(self, selection: Selection) -> list[Name]:
+        return [name async for name in self._items("Names", query_message(selection))]
 
-    def _events(self, query: Query) -> AsyncIterator[TensorEvent]:
-        return self._items("Events", query)
+    def _select(self, selection: Selection) -> AsyncIterator[TensorEvent]:
+        return self._items("Events", query_message(selection))
 
-    async def _notes(self, query: Query) -> list[Note]:
-        return [note async for note in self._items("Notes", query)]
+    async def _notes(self, kind: str | None, selection: Selection) -> list[Note]:
+        return [note async for note in self._items("Notes", query_message(selection, kind))]
 
     @asynccontextmanager
     async def _lasting(self, method: str, request: bytes) -> AsyncIterator[tuple[Stream, Bytes]]:

@@ -3,45 +3,18 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
 from .._core import limits
 from .._core.errors import Closed, InvalidArgument
 from .._core.events import Name, Note, RunInfo, TensorEvent, check_choice, check_index, check_text
-from .._core.patterns import check_pattern
 from .._core.rules import ActiveRule, Mode, Rule
+from .._core.selection import Selection, step_range
 from .._core.status import Status
 from .pauses import Breakpoints
 from .subscriptions import OnFull, Subscription
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Query:
-    pattern: str = "*"
-    name: str | None = None
-    kind: str | None = None
-    run: str | None = None
-    rank: int | None = None
-    step: int | range | None = None
-    slot: int | None = None
-    op: str | None = None
-    values: bool = True
-    nonfinite: bool = False
-    reverse: bool = False
-    limit: int | None = None
-
-    def __post_init__(self) -> None:
-        check_pattern(self.pattern)
-        for field in ("name", "kind", "run", "op"):
-            if getattr(self, field) is not None:
-                check_text(field, getattr(self, field))
-        for field, bits in (("rank", 31), ("slot", 31), ("limit", 63), ("step", 62)):
-            value = getattr(self, field)
-            if value is not None and not (field == "step" and isinstance(value, range)):
-                object.__setattr__(self, field, check_index(field, value, 0, bits))
 
 
 class _Block(AbstractAsyncContextManager[T]):
@@ -133,7 +106,7 @@ class Control(ABC):
         self, pattern: str = "*", *, run: str | None = None, rank: int | None = None
     ) -> list[Name]:
         """What jobs have offered, open or not, with the dtype and shape first seen."""
-        return await self._names(Query(pattern, run=run, rank=rank))
+        return await self._names(Selection(pattern, run=run, rank=rank))
 
     def events(
         self,
@@ -151,8 +124,10 @@ class Control(ABC):
         limit: int | None = None,
     ) -> AsyncIterator[TensorEvent]:
         """As `Recording.events`, on the listener's recording or history."""
-        flags = bool(values), bool(nonfinite), bool(reverse)
-        return self._events(Query(pattern, name, None, run, rank, step, slot, op, *flags, limit))
+        steps = step_range(step)
+        return self._select(
+            Selection(pattern, name, run, rank, steps, slot, op, values, nonfinite, reverse, limit)
+        )
 
     async def notes(
         self,
@@ -163,7 +138,9 @@ class Control(ABC):
         step: int | range | None = None,
     ) -> list[Note]:
         """As `Recording.notes`."""
-        return await self._notes(Query(kind=kind, run=run, rank=rank, step=step))
+        if kind is not None:
+            check_text("kind", kind)
+        return await self._notes(kind, Selection(run=run, rank=rank, steps=step_range(step)))
 
     @abstractmethod
     async def runs(self) -> list[RunInfo]:
@@ -188,10 +165,10 @@ class Control(ABC):
     def _breakpoints(self, rule: Rule) -> AbstractAsyncContextManager[Breakpoints]: ...
 
     @abstractmethod
-    async def _names(self, query: Query) -> list[Name]: ...
+    async def _names(self, selection: Selection) -> list[Name]: ...
 
     @abstractmethod
-    def _events(self, query: Query) -> AsyncIterator[TensorEvent]: ...
+    def _select(self, selection: Selection) -> AsyncIterator[TensorEvent]: ...
 
     @abstractmethod
-    async def _notes(self, query: Query) -> list[Note]: ...
+    async def _notes(self, kind: str | None, selection: Selection) -> list[Note]: ...

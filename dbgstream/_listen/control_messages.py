@@ -1,32 +1,32 @@
 """Queries and statuses to and from their messages."""
 
 from .._core.rules import ActiveRule
+from .._core.selection import ALL_STEPS, Selection
 from .._core.status import JobStatus, PauseStatus, Status
 from .._wire.messages import v1
 from .._wire.native.calls import convert
-from .control import Query
 
 RULE_HEADER = "dbgstream-rule"
 _LAST_STEP = (1 << 63) - 1
 
 
-def query_message(query: Query) -> v1.Query:
-    steps = range(query.step, query.step + 1) if isinstance(query.step, int) else query.step
-    if steps is None:
-        return convert(query, v1.Query, step_start=None, step_stop=None, step_stride=None)
-    steps = steps if steps.step > 0 else steps[::-1]
-    start, stop, stride = (
-        max(min(number, _LAST_STEP), -_LAST_STEP)
-        for number in (steps.start, steps.stop, steps.step)
+def query_message(selection: Selection, kind: str | None = None) -> v1.Query:
+    """`kind` is that of the notes to read."""
+    steps = selection.steps
+    start = stop = stride = None
+    if steps != ALL_STEPS:
+        start, stop, stride = (min(n, _LAST_STEP) for n in (steps.start, steps.stop, steps.step))
+        stop = max(stop, start)
+    return convert(
+        selection, v1.Query, kind=kind, step_start=start, step_stop=stop, step_stride=stride
     )
-    return convert(query, v1.Query, step_start=start, step_stop=stop, step_stride=stride)
 
 
-def read_query(message: v1.Query) -> Query:
-    steps = None
+def read_query(message: v1.Query) -> Selection:
+    steps = ALL_STEPS
     if message.step_start is not None and message.step_stop is not None:
         steps = range(message.step_start, message.step_stop, message.step_stride or 1)
-    return convert(message, Query, step=steps)
+    return convert(message, Selection, steps=steps)
 
 
 def status_message(status: Status) -> v1.Status:

@@ -10,6 +10,7 @@ from .._core import limits
 from .._core.errors import PauseEnded, ProtocolError
 from .._core.events import TensorEvent
 from .._core.rules import ActiveRule, Rule, rule_fields
+from .._core.selection import Selection
 from .._wire import proto
 from .._wire.grpc.server import Handler
 from .._wire.grpc.stream import Stream
@@ -18,7 +19,6 @@ from .._wire.native import calls as native
 from .._wire.native.batch import Encoder, Message, encode_dropped, encode_names
 from .._wire.native.entries import to_entry
 from .._wire.tasks import race
-from .control import Query
 from .control_messages import RULE_HEADER, read_query, status_message
 from .hub import Hub
 from .pauses import Breakpoints
@@ -35,7 +35,7 @@ async def _request(stream: Stream, kind: type[T]) -> T:
     return await native.receive(stream, kind)
 
 
-async def _query(stream: Stream) -> Query:
+async def _query(stream: Stream) -> Selection:
     return read_query(await _request(stream, v1.Query))
 
 
@@ -148,7 +148,8 @@ class ControlService:
                 await _send_all(stream, encoder.encode_items(page))
 
     async def _notes(self, stream: Stream) -> None:
-        notes = await self._listener._notes(await _query(stream))
+        query = await _request(stream, v1.Query)
+        notes = await self._listener._notes(query.kind, read_query(query))
         await _send_all(stream, Encoder().encode_items(notes))
 
     async def _runs(self, stream: Stream) -> None:

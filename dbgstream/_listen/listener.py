@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, I
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
 from functools import partial
 from ssl import SSLContext
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import anyio
 
@@ -16,6 +16,7 @@ from .._core.events import Name, Note, RunInfo, TensorEvent, check_index, check_
 from .._core.paths import user_path
 from .._core.patterns import matcher
 from .._core.rules import ActiveRule, Rule
+from .._core.selection import Selection
 from .._core.status import Status
 from .._wire import tasks
 from .._wire.addresses import DEFAULT_PORT, Address, check_token, is_loopback, new_token
@@ -23,7 +24,7 @@ from .._wire.grpc.server import Handler, Server
 from .._wire.native import calls as native
 from .._wire.tfdbg import events as tfdbg
 from .access import require_token
-from .control import Control, Query
+from .control import Control
 from .control_service import ControlService
 from .health import WATCH, health_handlers
 from .hub import Hub
@@ -239,35 +240,39 @@ class Listener(Control):
             raise Unsupported("this listener keeps nothing: give it record= or history=")
         return self._recording
 
-    async def _names(self, query: Query) -> list[Name]:
+    async def _names(self, selection: Selection) -> list[Name]:
         jobs = [
             list(job.names.values())
             for job in self._live().jobs
-            if query.run in (None, job.run) and query.rank in (None, job.rank)
+            if selection.run in (None, job.run) and selection.rank in (None, job.rank)
         ]
-        return await self._readers.run(self._merge_names, query, jobs)
+        return await self._readers.run(self._merge_names, selection, jobs)
 
-    def _merge_names(self, query: Query, jobs: list[list[Name]]) -> list[Name]:
-        matches = matcher(query.pattern)
+    def _merge_names(self, selection: Selection, jobs: list[list[Name]]) -> list[Name]:
+        matches = matcher(selection.pattern)
         found = [name for names in jobs for name in names if matches(name.name)]
         if self._recording:
-            found = self._recording.names(query.pattern, run=query.run, rank=query.rank) + found
+            found = (
+                self._recording.names(selection.pattern, run=selection.run, rank=selection.rank)
+                + found
+            )
         return list({(n.run, n.rank, n.name, n.slot, n.op): n for n in found}.values())
 
-    async def _event_pages(self, query: Query) -> AsyncGenerator[list[TensorEvent], None]:
-        arguments: dict[str, Any] = {k: v for k, v in vars(query).items() if k != "kind"}
-        events = await self._readers.run(partial(self._past().events, **arguments))
+    async def _event_pages(self, selection: Selection) -> AsyncGenerator[list[TensorEvent], None]:
+        events = await self._readers.run(self._past().select, selection)
         while page := await self._readers.run(_next_page, events):
             yield page
 
-    async def _events(self, query: Query) -> AsyncIterator[TensorEvent]:
-        async for page in self._event_pages(query):
+    async def _select(self, selection: Selection) -> AsyncIterator[TensorEvent]:
+        async for page in self._event_pages(selection):
             for event in page:
                 yield event
 
-    async def _notes(self, query: Query) -> list[Note]:
-        where: dict[str, Any] = {"run": query.run, "rank": query.rank, "step": query.step}
-        return await self._readers.run(partial(self._past().notes, query.kind, **where))
+    async def _notes(self, kind: str | None, selection: Selection) -> list[Note]:
+        run, rank, steps = selection.run, selection.rank, selection.steps
+        return await self._readers.run(
+            partial(self._past().notes, kind, run=run, rank=rank, step=steps)
+        )
 
     async def runs(self) -> list[RunInfo]:
         return await self._readers.run(self._past().runs)

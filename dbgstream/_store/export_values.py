@@ -19,11 +19,11 @@ from .._core.arrays import byte_view
 from .._core.dtypes import Array
 from .._core.errors import LimitExceeded, Unsupported
 from .._core.events import IDENTITY, OPAQUE, UNINITIALIZED, Note, TensorEvent
+from .._core.selection import step_range
 from .._wire.tfdbg import dump
 from .._wire.tfdbg import events as tfdbg
 from .export_job import ExportJob
 from .npy import storable
-from .selection import step_range
 
 LABELS = ("name", "slot", "op", "device", "dtype", "run", "rank", "step", "iteration", "wall_time")
 

@@ -13,12 +13,13 @@ from .._core.arrays import from_bytes
 from .._core.dtypes import Array
 from .._core.errors import RecordingError
 from .._core.events import EVICTED, NOT_LOADED, Name, Note, RunInfo, TensorEvent
+from .._core.selection import Selection
 from .._core.stats import Stats
 from . import blocks, index
 from .index import Connection, transaction
 from .scan import Page, Scan
 from .segments import SegmentReader
-from .selection import Selection, equalities
+from .selection import chosen_names, equalities
 
 _PAGE_EVENTS = 2048
 _ROWS_AT_ONCE = 256
@@ -65,7 +66,7 @@ def ranks(directory: Path) -> list[RunInfo]:
 def names(directory: Path, selection: Selection) -> Iterator[Name]:
     columns = ("slot", "op", "device", "dtype", "shape", "kind", "inputs", "runs.run", "rank")
     with connected(directory) as db:
-        for row in selection.names(db, *columns):
+        for row in chosen_names(selection, db, *columns):
             _, name, slot, op, device, dtype, shape, kind, inputs, run, rank = row
             known = None if shape is None else _array(shape)
             yield Name(name, slot, op, device, dtype, known, kind, _array(inputs), run, rank)
@@ -101,7 +102,7 @@ def notes(
 
 def name_ids(directory: Path, selection: Selection) -> list[tuple[Any, ...]]:
     with connected(directory) as db:
-        return selection.names(db)
+        return chosen_names(selection, db)
 
 
 def records(
@@ -118,20 +119,18 @@ def records(
                 yield blocks.join([part for part, _ in page])
 
 
-def events(
-    directory: Path, selection: Selection, values: bool, reverse: bool, limit: int | None
-) -> Generator[TensorEvent, None, None]:
-    """`limit` only keeps pages short; the caller stops."""
+def events(directory: Path, selection: Selection) -> Generator[TensorEvent, None, None]:
+    """The selection's `limit` only keeps pages short; the caller stops."""
     with connected(directory) as db, closing(SegmentReader(db, directory)) as payloads:
         with transaction(db):
-            scan = Scan(db, selection, reverse=reverse)
-        decoder = _Decoder(db, payloads if values else None)
+            scan = Scan(db, selection)
+        decoder = _Decoder(db, payloads if selection.values else None)
         while not scan.finished:
             with transaction(db):
-                page = scan.next_page(min(limit or _PAGE_EVENTS, _PAGE_EVENTS))
+                page = scan.next_page(min(selection.limit or _PAGE_EVENTS, _PAGE_EVENTS))
                 decoder.look_up(page)
             for part, layouts in page:
-                ordered = blocks.in_order(part)[:: -1 if reverse else 1]
+                ordered = blocks.in_order(part)[:: -1 if selection.reverse else 1]
                 for start in range(0, len(ordered), _ROWS_AT_ONCE):
                     rows = ordered[start : start + _ROWS_AT_ONCE].tolist()
                     yield from decoder.events(rows, blocks.parse_layouts(layouts))

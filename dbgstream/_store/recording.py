@@ -9,16 +9,17 @@ from pathlib import Path
 from typing import Self
 
 from .._core.errors import Closed, InvalidArgument
-from .._core.events import Name, Note, RunInfo, TensorEvent, check_index, check_text
+from .._core.events import Name, Note, RunInfo, TensorEvent, check_text
 from .._core.paths import StrPath
+from .._core.selection import Selection, step_range
+from .._core.source import Source
 from . import reader
 from .files import real_path
-from .selection import Selection, step_range
 
 _by_time = attrgetter("wall_time")
 
 
-class Recording:
+class Recording(Source):
     """What listeners have recorded in one directory, or in several read as one.
 
     Any thread or process may read, also while a listener writes: each query sees what was
@@ -67,34 +68,10 @@ class Recording:
         }
         return list(found.values())
 
-    def events(
-        self,
-        pattern: str = "*",
-        *,
-        name: str | None = None,
-        run: str | None = None,
-        rank: int | None = None,
-        step: int | range | None = None,
-        slot: int | None = None,
-        op: str | None = None,
-        values: bool = True,
-        nonfinite: bool = False,
-        reverse: bool = False,
-        limit: int | None = None,
-    ) -> Iterator[TensorEvent]:
-        """The matching events in order of arrival, in constant memory.
-
-        `name` is exact, even if it holds a `*`. `values=False` reads statistics only.
-        `nonfinite` keeps events with a NaN or an infinity. `reverse` starts with the newest.
-        Several directories are interleaved by `wall_time`, each keeping its own order.
-        """
-        selection = Selection(pattern, name, run, rank, step_range(step), slot, op, nonfinite)
-        if limit is not None:
-            limit = check_index("limit", limit, bits=63)
-        streams = [
-            reader.events(path, selection, values, reverse, limit) for path in directories_of(self)
-        ]
-        return _interleaved(streams, reverse, limit)
+    def select(self, selection: Selection) -> Iterator[TensorEvent]:
+        """`events`, with its arguments in one object."""
+        streams = [reader.events(path, selection) for path in directories_of(self)]
+        return _interleaved(streams, selection.reverse, selection.limit)
 
     def notes(
         self,

@@ -10,10 +10,11 @@ from contextlib import closing
 import numpy as np
 
 from .._core.dtypes import Array
+from .._core.selection import Selection
 from . import blocks
 from .blocks import Row
 from .index import Connection, scalar
-from .selection import Selection
+from .selection import chosen_name_ids, chosen_runs, has_all_steps, has_step
 
 _PAGE_BLOCKS = 256
 
@@ -29,18 +30,17 @@ class Scan:
         db: Connection,
         selection: Selection,
         fields: tuple[str, ...] = blocks.FIELDS,
-        reverse: bool = False,
         names: Array | None = None,
     ) -> None:
         """`names` are sorted ids, in place of the names that `selection` would choose."""
         self._db = db
         self._selection = selection
         self._fields = fields
-        self._reverse = reverse
-        runs = [run for run in selection.runs(db) if run[1] is not None]
+        self._reverse = selection.reverse
+        runs = [run for run in chosen_runs(selection, db) if run[1] is not None]
         self._low = min((first or 0 for _, first, _ in runs), default=1)
         self._high = max((last or 0 for _, _, last in runs), default=0)
-        self._names = selection.name_ids(db) if names is None else names.astype(np.uint32)
+        self._names = chosen_name_ids(selection, db) if names is None else names.astype(np.uint32)
         self._runs = None
         if self._names is None and len(runs) < scalar(db, "SELECT count(first_id) FROM runs"):
             self._runs = np.array([run_id for run_id, _, _ in runs])
@@ -87,8 +87,8 @@ class Scan:
         def field(name: str) -> Array:
             return blocks.decode(row, stored, (name,))[name]
 
-        if not self._selection.has_all_steps(row.first_step, row.last_step):
-            stored = stored[self._selection.has_step(field("step"))]
+        if not has_all_steps(self._selection, row.first_step, row.last_step):
+            stored = stored[has_step(self._selection, field("step"))]
         if self._runs is not None:
             stored = stored[np.isin(field("run"), self._runs)]
         if self._selection.nonfinite:

@@ -7,10 +7,10 @@ import numpy as np
 
 from .._core.dtypes import Array
 from .._core.events import check_index
+from .._core.selection import Selection, step_range
 from . import reader
 from .blocks import COUNT_FIELDS, MOMENT_FIELDS, RECORD
 from .recording import Recording, directories_of
-from .selection import Selection, step_range
 
 _MOST_CELLS = 1 << 22
 _NEVER = np.iinfo(np.int64).max

@@ -23,7 +23,7 @@ from .._core import arrays
 from .._core.dtypes import Array
 from .._core.errors import Error, InvalidArgument
 from .._core.events import TensorEvent
-from .._core.wording import label
+from .._core.refs import label
 from .._diagnose.diff.distance import is_float
 from .._diagnose.diff.judge import rounding_limit
 

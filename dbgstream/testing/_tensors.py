@@ -9,11 +9,11 @@ from typing import Any
 
 from .._core.dtypes import Array
 from .._core.errors import Closed
-from .._core.events import EVIDENCE, IDENTITY, UNSUPPORTED, TensorEvent, check_seconds, split_key
+from .._core.events import EVIDENCE, UNSUPPORTED, TensorEvent, check_seconds
 from .._core.frameworks import NOT_DENSE
 from .._core.patterns import check_pattern, close_names, matcher
+from .._core.refs import label, readings
 from .._core.source import Source
-from .._core.wording import label
 from .._publish import SyncPublisher
 from ._publisher import DELIVERY_TIMEOUT
 from ._snapshots import Snapshots
@@ -109,8 +109,7 @@ class Tensors:
 
     def _latest(self, text: str, values: bool) -> TensorEvent | None:
         self._flush()
-        readings = (text, 0, IDENTITY), split_key(f"{text}:{IDENTITY}"), split_key(text)
-        for name, slot, op in filter(None, readings):
+        for name, slot, op in readings(text):
             for event in self._source.events(
                 name=name, slot=slot, op=op, values=values, reverse=True, limit=1
             ):

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from ..._core.events import Name, TensorEvent
-from ..._core.wording import label
+from ..._core.refs import label
 from .distance import Distance, float_info, is_float
 from .keys import Key
 from .result import Layer, LayerVerdict

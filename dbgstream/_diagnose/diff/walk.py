@@ -5,7 +5,8 @@ from itertools import chain
 
 from ..._core.errors import NotFound
 from ..._core.patterns import close_names, matcher
-from ..._core.wording import counted, label
+from ..._core.refs import label
+from ..._core.wording import counted
 from .distance import distance, root_mean_square
 from .judge import Judge
 from .keys import Key, key_of

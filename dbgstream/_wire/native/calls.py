@@ -23,7 +23,7 @@ HEARTBEAT_SECONDS = 1.0
 T = TypeVar("T")
 
 
-def convert(source: Any, kind: type[T], **given: Any) -> T:
+def convert(source: Any, kind: type[T], /, **given: Any) -> T:
     """Copies the fields of `kind` by name: ours hold tuples where messages hold lists."""
     sequence = list if hasattr(kind, "parse") else tuple
     for field in fields(kind):  # type: ignore[arg-type]

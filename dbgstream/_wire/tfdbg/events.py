@@ -20,8 +20,8 @@ from ..._core.events import (
     UNSUPPORTED,
     Note,
     TensorEvent,
-    split_key,
 )
+from ..._core.refs import split_key
 from .. import proto
 from ..messages import parse, tf
 from ..native.batch import Message
