@@ -1,0 +1,64 @@
+"""No files of the package import each other in a loop, not even lazily or for types.
+
+import-linter's `acyclic_siblings` is not enough: it misses a loop through an `__init__.py`.
+"""
+
+import graphlib
+from pathlib import Path
+
+import grimp
+import pytest
+
+ROOT = Path(__file__).parent.parent
+# Packages that still have a loop. Remove each with its last one.
+EXEMPT = ("dbgstream._listen", "dbgstream._publish", "dbgstream.graph", "dbgstream.torch")
+
+
+def imports_of(package):
+    """What each module imports, anywhere in its source."""
+    graph = grimp.build_graph(package, cache_dir=None)
+    return {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+
+
+def find_loop(imports):
+    """Modules that each import the next, where the last is the first again. Empty if none do."""
+    try:
+        graphlib.TopologicalSorter(imports).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1][::-1]
+    return []
+
+
+def test_no_files_import_each_other_in_a_loop():
+    imports = imports_of("dbgstream")
+    loop = find_loop({name: imports[name] for name in imports if not name.startswith(EXEMPT)})
+    assert not loop, " imports ".join(loop)
+
+
+def test_every_file_is_checked():
+    """grimp passes over a folder that lacks an `__init__.py`."""
+    paths = (path.relative_to(ROOT).with_suffix("") for path in ROOT.glob("dbgstream/**/*.py"))
+    modules = {".".join(path.parts).removesuffix(".__init__") for path in paths}
+    # Python runs this one at start-up, and nothing imports it.
+    assert modules - set(imports_of("dbgstream")) <= {"dbgstream._launch.startup.sitecustomize"}
+
+
+@pytest.mark.parametrize(
+    ("source", "loop"),
+    [
+        ("import os", set()),
+        ("from ..a import x", {"toy.a", "toy.inner.b"}),
+        ("def later():\n    import toy.a", {"toy.a", "toy.inner.b"}),
+        ("if TYPE_CHECKING:\n    from .. import a", {"toy.a", "toy.inner.b"}),
+        ("from .. import x", {"toy", "toy.a", "toy.inner.b"}),
+    ],
+)
+def test_a_loop_is_found_however_it_is_written(tmp_path, monkeypatch, source, loop):
+    package = tmp_path / "toy"
+    (package / "inner").mkdir(parents=True)
+    (package / "__init__.py").write_text("from .a import x\n")
+    (package / "a.py").write_text("from .inner.b import y\n")
+    (package / "inner/__init__.py").write_text("")
+    (package / "inner/b.py").write_text(f"{source}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert set(find_loop(imports_of("toy"))) == loop
