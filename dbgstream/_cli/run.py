@@ -1,13 +1,13 @@
 """`dbgstream run`: the program is a child process, and this one is its listener if need be."""
 
 import asyncio
-import json
 import os
 import shutil
 import signal
 import sys
 import tempfile
 from contextlib import AsyncExitStack, suppress
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,10 +17,11 @@ from typer import Argument, Option
 
 from .._core.errors import Error, InvalidArgument, RecordingError, Unavailable
 from .._core.rules import ActiveRule, Rule
-from .options import Url, parse_path
+from .._launch.settings import VARIABLE, Settings
+from .options import Url, parse_path, whole
 from .sources import RUNS, open_source
 from .terminal import warn
-from .why import story
+from .why import conclude
 
 if TYPE_CHECKING:
     from .._listen import Client, Listener
@@ -29,6 +30,13 @@ _STARTUP = Path(__file__).parents[1] / "_launch" / "startup"
 _FORWARDED = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _RIVAL_SECONDS = 3
 _STRAGGLER_SECONDS = 30
+
+
+class OnFault(StrEnum):
+    CONTINUE = "continue"
+    SKIP = "skip"
+    PAUSE = "pause"
+    STOP = "stop"
 
 
 async def run(
@@ -40,8 +48,21 @@ async def run(
         ),
     ],
     trap: Annotated[
-        bool, Option("--trap", help="Report the first NaN, and save the inputs that led to it.")
-    ] = False,
+        bool,
+        Option("--trap/--no-trap", help="Report the first NaN, and save what led to it."),
+    ] = True,
+    on_fault: Annotated[
+        OnFault,
+        Option(
+            "--on-fault",
+            metavar="POLICY",
+            case_sensitive=False,
+            help="At a NaN: continue, skip the update, pause before it, or stop and save.",
+        ),
+    ] = OnFault.CONTINUE,
+    first_step: Annotated[
+        int, whole("--first-step", "The number of the first step, for a resumed job.")
+    ] = 0,
     watch: Annotated[
         list[str] | None,
         Option("--watch", metavar="PATTERN", help="Record these values from the first step."),
@@ -61,6 +82,10 @@ async def run(
     ] = None,
     uncompile: Annotated[
         bool, Option("--uncompile", help="Suspend torch.compile while a module is watched.")
+    ] = False,
+    compiled_watches: Annotated[
+        bool,
+        Option("--compiled-watches", help="Compile watch points into torch.compile's modules."),
     ] = False,
 ) -> None:
     """Run a program with its PyTorch models attached, and exit with its code."""
@@ -82,11 +107,19 @@ async def run(
             for rule in rules:
                 active = await client.watch(rule.pattern, mode="values", run=name)
                 stack.push_async_callback(_unwatch, client, active)
-        settings = {"urls": urls, "trap": trap, "uncompile": uncompile}
+        settings = Settings(
+            tuple(urls),
+            trap,
+            on_fault.value,
+            first_step,
+            uncompile,
+            compiled_watches,
+            str(record.absolute()) if listener and record else None,
+        )
         paths = filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(paths),
-            "DBGSTREAM_ATTACH": json.dumps(settings),
+            VARIABLE: settings.to_json(),
             "DBGSTREAM_RUN": name,
             "DBGSTREAM_URL": url,
         }
@@ -222,16 +255,5 @@ async def _outlast_other_ranks(listener: "Listener", name: str) -> None:
 
 
 def _conclude(record: Path | None, url: str, name: str) -> None:
-    """Repeats the verdict at the end, where it is seen, and with all ranks heard."""
-    from .._diagnose.why import why
-
     with open_source([record] if record else None, None if record else url, None) as source:
-        if name not in [info.run for info in source.runs()]:
-            warn("dbgstream: the trap was never set, for the program called no PyTorch model.")
-            return
-        finding = why(source, run=name)
-    if finding is None:
-        warn("dbgstream: the trap saw no NaN in the model or its training loss.")
-    else:
-        warn("dbgstream: ", story(finding)[0])
-        warn(f"`dbgstream why{f' --record {record}' if record else ''}` has the rest.")
+        conclude(source, name, f"dbgstream why --record {record}" if record else "dbgstream why")

@@ -45,3 +45,11 @@ def _launch() -> str:
     if namespace := _variable("PMIX_NAMESPACE"):
         return namespace
     return f"{time.strftime('%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+def default_launch(run: str | None = None, rank: int | None = None) -> str:
+    """The id of this start of the job. `run` and `rank` are what the caller was given, if any."""
+    return _variable("DBGSTREAM_LAUNCH") or _PROCESS
+
+
+_PROCESS = f"{time.strftime('%m%d-%H%M%S')}-{secrets.token_hex(3)}"

@@ -2,13 +2,13 @@
 
 import gc
 import itertools
-import json
 import os
 import weakref
 from typing import Any
 
 import torch
 
+from .._launch.settings import Settings
 from .._publish import SyncPublisher, connect_sync
 from . import _intercept
 from ._attach import Attachment, configure, drop_collected
@@ -100,9 +100,9 @@ class _Discovery(_intercept.Finder):
         configure(session, self._trap, self._uncompile)
 
 
-def start() -> None:
-    settings = json.loads(os.environ["DBGSTREAM_ATTACH"])
-    _intercept.finder = discovery = _Discovery(**settings)
+def start(settings: Settings) -> None:
+    discovery = _Discovery(list(settings.urls), settings.trap, settings.uncompile)
+    _intercept.finder = discovery
     _intercept.install()
     initialize = torch.optim.Optimizer.__init__
 

@@ -80,7 +80,9 @@ def test_generation_is_unchanged_and_each_token_is_a_numbered_call(rig):
 def test_models_and_optimizers_are_found_and_a_running_listener_is_used(station):
     patterns = ["--watch", "encode", "--watch", "Critic"]
     environment = os.environ | {"DBGSTREAM_TOKEN": station.listener.token}
-    result = cli("run", "--url", station.url, *patterns, JOBS / "two_models.py", env=environment)
+    result = cli(
+        "run", "--no-trap", "--url", station.url, *patterns, JOBS / "two_models.py", env=environment
+    )
     assert (result.returncode, result.stderr) == (0, "")
     seen = [(event.step, event.iteration, event.name) for event in station.events()]
     assert seen == [(s, i, name) for s in range(3) for i in (0, 1) for name in ("encode", "Critic")]

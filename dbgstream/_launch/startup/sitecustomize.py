@@ -1,47 +1,23 @@
 """Runs first in every Python process under `dbgstream run`, which puts it on PYTHONPATH.
 
-It waits for the program's own `import torch`: scripts set variables that torch reads on import,
-and launchers never need it.
+That may be any Python, of any version, with or without dbgstream.
 """
 
 import importlib
 import importlib.util
-import logging
 import os
 import sys
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 
 
-class _AfterTorch:
-    searching = False
-
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        if name != "torch" or self.searching:
-            return None
-        self.searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self.searching = False
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def exec_module(module: ModuleType) -> None:
-                execute(module)
-                if module.__name__ == name and self in sys.meta_path:
-                    sys.meta_path.remove(self)
-                    _start()
-
-            spec.loader.exec_module = exec_module  # type: ignore[method-assign]
-        return spec
-
-
-def _start() -> None:
+def _install() -> None:
     try:
-        importlib.import_module("dbgstream.torch._discover").start()
+        from dbgstream._launch import hooks, settings
+
+        hooks.install(settings.Settings.from_environment())
     except Exception as error:
-        logging.getLogger("dbgstream").error("dbgstream cannot attach in %s: %s", sys.prefix, error)
+        # A system tool that the job calls has nothing to attach to, and should stay quiet.
+        if importlib.util.find_spec("torch"):
+            print(f"dbgstream cannot attach in {sys.prefix}: {error}", file=sys.stderr)
 
 
 def _run_hidden_sitecustomize() -> None:
@@ -53,5 +29,7 @@ def _run_hidden_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _AfterTorch())
-    _run_hidden_sitecustomize()
+    try:
+        _run_hidden_sitecustomize()  # first, since it may be what puts dbgstream on the path
+    finally:
+        _install()

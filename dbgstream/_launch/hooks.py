@@ -1,0 +1,35 @@
+"""Starts each framework's adapter once the program has imported that framework.
+
+Importing it any sooner would change the job: scripts set variables that PyTorch and NumPy read
+on import, and launchers never need them. So this module must not import either.
+"""
+
+import functools
+import importlib
+import logging
+import sys
+from types import ModuleType
+
+import wrapt
+
+from .settings import Settings
+
+# A framework, and the module whose `start(settings)` finds its models.
+ADAPTERS = {"torch": "dbgstream.torch._discover"}
+
+logger = logging.getLogger("dbgstream")
+
+
+def install(settings: Settings) -> None:
+    """A framework that is imported already has its adapter started at once."""
+    for framework, adapter in ADAPTERS.items():
+        wrapt.register_post_import_hook(functools.partial(_start, adapter, settings), framework)
+
+
+def _start(adapter: str, settings: Settings, framework: ModuleType) -> None:
+    try:
+        importlib.import_module(adapter).start(settings)
+    except Exception as error:  # it would surface in the program's own `import`
+        logger.error(
+            "dbgstream cannot attach to %s in %s: %s", framework.__name__, sys.prefix, error
+        )
