@@ -1,5 +1,6 @@
 """The shared ring, and the memory that a job may take."""
 
+import ctypes
 import errno
 import fcntl
 import itertools
@@ -68,6 +69,16 @@ async def test_the_socket_serves_where_either_end_cannot_have_the_ring(call, mon
         raise OSError(errno.EPERM, "as in a container")
 
     monkeypatch.setattr(os, call, refuse)
+    assert await share_through_the_socket() > 1
+
+
+async def test_a_python_built_without_memory_files_still_has_the_ring(monkeypatch):
+    for module in (os, fcntl):
+        for name in dir(module):
+            if name.startswith(("memfd", "MFD_")) or "SEAL" in name:
+                monkeypatch.delattr(module, name)
+    assert await share_through_the_socket() < 0.01
+    monkeypatch.setattr(ctypes, "CDLL", lambda *_, **__: object())  # nor has its C library
     assert await share_through_the_socket() > 1
 
 

@@ -6,6 +6,7 @@ copies each tensor out before it acknowledges; only then does the job reuse the 
 """
 
 import bisect
+import ctypes
 import fcntl
 import hmac
 import mmap
@@ -24,6 +25,9 @@ SMALLEST = 32 * limits.KIB
 _NAME = "dbgstream-ring"
 _ALIGN = 4096
 _SECRET_BYTES = 32
+# From Linux's headers. A Python built for an old C library, as conda's is, lacks these names.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_GET_SEALS, _F_SEAL_SHRINK = 1033, 1034, 2
 
 
 class Slot:
@@ -45,14 +49,12 @@ class Ring:
     """The job's side, for any thread. Pages cost nothing until used, and the lowest are reused."""
 
     def __init__(self, size: int) -> None:
-        if sys.platform != "linux":
-            raise OSError("anonymous memory files need Linux")
-        self.descriptor = os.memfd_create(_NAME, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        self.descriptor = _memory_file(_MFD_CLOEXEC | _MFD_ALLOW_SEALING)
         try:
             os.fchmod(self.descriptor, 0o600)
             os.ftruncate(self.descriptor, _ALIGN + size)
             # A file that shrank under the listener's mapping would kill it with SIGBUS.
-            fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+            fcntl.fcntl(self.descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK)
             self.memory: mmap.mmap | bytearray = mmap.mmap(self.descriptor, _ALIGN + size)
         except BaseException:
             os.close(self.descriptor)
@@ -103,6 +105,19 @@ class Ring:
         self.close()
 
 
+def _memory_file(flags: int) -> int:
+    """`os.memfd_create`, from the C library that is running, where Python was built without it."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(_NAME, flags)
+    create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
+    if create is None:
+        raise OSError("anonymous memory files need Linux, with glibc 2.27 or later")
+    descriptor: int = create(_NAME.encode(), flags)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
 def _span(size: int) -> int:
     return -(-size // _ALIGN) * _ALIGN
 
@@ -116,7 +131,7 @@ def map_ring(pid: int, descriptor: int, secret: bytes) -> mmap.mmap | None:
         if not os.readlink(path).startswith(f"/memfd:{_NAME}"):
             return None
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
-            if not fcntl.fcntl(file, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+            if not fcntl.fcntl(file, _F_GET_SEALS) & _F_SEAL_SHRINK:
                 return None
             memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except (OSError, ValueError):
