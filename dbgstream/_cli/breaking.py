@@ -120,11 +120,12 @@ class _Session:
                     ". Ctrl-C leaves.",
                 )
             pause = self._next_pause(rule)
-            self._draft = prompt.Draft(pause.event, pause.editable)
+            self._draft = prompt.Draft(pause.event, pause.read_only)
             self._announce(pause)
             self._draft.stats()
             if not seen:
-                say(("Type help, or: print, where, fix, set, step, continue, quit.", "dim"))
+                edits = "fix, set, " if pause.editable else ""
+                say((f"Type help, or: print, where, {edits}step, continue, quit.", "dim"))
             command = self._converse(pause, self._draft)
             seen += 1
 
@@ -140,7 +141,9 @@ class _Session:
             return waiting.result()
         finally:
             waiting.cancel()
-            relay.cancel()
+            if not relay.cancel():
+                with suppress(Unavailable):  # the wait reports that
+                    relay.result()
 
     def _announce(self, pause: "Pause") -> None:
         event = pause.event
@@ -171,17 +174,20 @@ class _Session:
                 if command not in ("step", "continue"):
                     draft.do(command, rest)
                     continue
-                self._portal.call(pause.step if command == "step" else pause.resume, draft.edited)
-                if self.unsent:
+                go_on = pause.step if command == "step" else pause.resume
+                if not self._portal.call(go_on, draft.edited):
+                    caution("your value was sent, but the job has not confirmed that it took it")
+                elif self.unsent:
                     say("The job goes on with your value.")
                 self._draft = None
                 return command
             except EOFError:
                 say()
                 return "quit"
-            except PauseEnded:
+            except PauseEnded as error:
                 if self.unsent:
-                    caution("the job had already gone on, without your edit")
+                    reason = f": {error}" if error.args else ""
+                    caution(f"the job had already gone on, without your edit{reason}")
                 self._draft = None
                 return "quit" if line.strip() in ("q", "quit") else "continue"
             except (BrokenPipeError, Unavailable):
@@ -205,7 +211,8 @@ class _Session:
         try:
             line = input(_PROMPT)
         finally:
-            watcher.cancel()
+            if not watcher.cancel():
+                watcher.result()
         if not sys.stdin.isatty():
             say(line)
         return line

@@ -68,9 +68,9 @@ def split(line: str) -> tuple[str, str]:
 class Draft:
     """A paused tensor and the edits made to it so far. The job sees none until it goes on."""
 
-    def __init__(self, event: TensorEvent, editable: bool) -> None:
+    def __init__(self, event: TensorEvent, read_only: str | None) -> None:
         self._event = event
-        self._editable = editable
+        self._read_only = read_only
         self.edited: Array | None = None
 
     def do(self, command: str, rest: str) -> None:
@@ -108,10 +108,8 @@ class Draft:
             detail.print_values(self._value)
 
     def _check_editable(self) -> None:
-        if not self._editable:
-            raise Unsupported(
-                "this job cannot take an edited value (TensorFlow's protocol has none)"
-            )
+        if self._read_only:
+            raise Unsupported(f"this tensor cannot be edited: {self._read_only}")
 
     def _set(self, text: str) -> None:
         self._check_editable()

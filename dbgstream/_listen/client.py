@@ -180,10 +180,13 @@ class Client(Control):
                 await read()
             except Error as error:
                 feed._end(error if self._is_open else None)
+            except Exception as error:  # or it would pass for the regular end
+                feed._end(Unavailable(f"reading from the listener failed: {error!r}"))
+                raise
             finally:
                 feed._end()
 
-        reader = asyncio.create_task(follow())
+        reader = tasks.spawn(follow(), "reading from the listener")
         try:
             yield
             feed._end()
@@ -233,14 +236,19 @@ class Client(Control):
             elif event := reader.add(update.batch):
                 reader, release = native.TensorReader(), partial(self._release, feed, update.id)
                 if not feed._ended:
-                    feed._offer(Pause(update.id, event, update.editable, release))
+                    feed._offer(Pause(update.id, event, _read_only(update), release))
 
     async def _release(
         self, feed: Breakpoints, number: int, edit: Entry | None, step: bool
-    ) -> None:
+    ) -> bool:
         pause = proto.integer(1, number)
         parts = native.wrap_tensor(edit, 1) if edit else ()
         requests: list[Message] = [[pause, proto.head(2, sum(map(len, p))), *p] for p in parts]
         requests.append([bytes(v1.ResumeRequest(number, v1.Release(done=True, step=step)))])
-        await self._call("Resume", requests, {RULE_HEADER: str(feed.rule.id)})
+        answer = await self._call("Resume", requests, {RULE_HEADER: str(feed.rule.id)})
         feed._withdraw(number)
+        return not parse(v1.Resumed, answer).unconfirmed
+
+
+def _read_only(update: v1.PauseUpdate) -> str | None:
+    return None if update.editable else update.read_only or "the job cannot take a value"

@@ -114,7 +114,11 @@ class ControlService:
             elif feed._unread:
                 pause = await anext(feed)
                 told.add(pause.id)
-                fields = bytes(v1.PauseUpdate(pause.id, editable=pause.editable))
+                fields = bytes(
+                    v1.PauseUpdate(
+                        pause.id, editable=pause.editable, read_only=pause.read_only or ""
+                    )
+                )
                 for message in native.wrap_tensor(to_entry(pause.event), 2):
                     await stream.send(fields, *message)
             else:
@@ -135,8 +139,9 @@ class ControlService:
         pause = next((feed._live.get(request.id) for feed in feeds), None)
         if pause is None:
             raise PauseEnded("the pause has ended")
-        await (pause.step if request.release.step else pause.resume)(edit and edit.value)
-        await stream.send()
+        go_on = pause.step if request.release.step else pause.resume
+        is_confirmed = await go_on(edit and edit.value)
+        await stream.send(bytes(v1.Resumed(unconfirmed=not is_confirmed)))
 
     async def _names(self, stream: Stream) -> None:
         await _send_all(stream, encode_names(await self._listener._names(await _query(stream))))

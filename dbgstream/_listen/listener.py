@@ -1,6 +1,5 @@
 """The server: both protocols on one port and one socket."""
 
-import asyncio
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
@@ -179,7 +178,7 @@ class Listener(Control):
         await writer.run(mark_lifetime, recorder, durable)
         self._recording = await writer.run(lambda: files.enter_context(Recording(directory)))
         self._hub.intake.record_with(recorder, is_promised=durable)
-        writing = asyncio.create_task(self._hub.intake.keep_writing(writer))
+        writing = tasks.spawn(self._hub.intake.keep_writing(writer), "the recording's writer")
         stack.push_async_callback(tasks.stop, writing)
 
     async def _stop_serving(self, server: Server) -> None:

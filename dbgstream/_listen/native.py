@@ -12,7 +12,7 @@ import anyio
 
 from .._core import limits
 from .._core.errors import Error, ProtocolError, Unavailable, Unsupported
-from .._core.events import check_index, check_text
+from .._core.events import EVIDENCE, check_index, check_text
 from .._wire import proto
 from .._wire.addresses import is_loopback
 from .._wire.grpc.server import Handler
@@ -183,7 +183,10 @@ class NativeService:
         while event is None:
             part = await native.receive(stream, v1.Hold)
             event = reader.add(part.batch)
-        with self._hub.holds.hold(job, event, part.rules, stream.changed) as hold:
+        read_only = part.read_only[: limits.KIB]
+        if event.op == EVIDENCE:  # a job of an earlier release pauses at these
+            read_only = "it is the trap's saved copy, not the job's own tensor"
+        with self._hub.holds.hold(job, event, part.rules, stream.changed, read_only) as hold:
             await stream.changed.until(lambda: hold.ended or stream.lost, self._hub.break_timeout)
         is_sent = False
         try:
@@ -192,8 +195,13 @@ class NativeService:
             await stream.send(bytes(v1.Release(done=True, step=hold.step)))
             is_sent = True
             # The job half-closes when it has the edit, and resets the call if it gave up first.
-            hold.taken.set_result(hold.edit is not None and await stream.receive() is None)
+            if hold.edit:
+                answer = await stream.receive()
+                refusal = None if answer is None else parse(v1.Hold, answer).refusal[: limits.KIB]
+                hold.refusal.set_result(refusal)
         except Unavailable:
             if stream.lost or not is_sent:
-                hold.taken.set_result(False)
+                hold.refusal.set_result(
+                    f"the job had left {event.name!r}, and did not get the edit"
+                )
             raise

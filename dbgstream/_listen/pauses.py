@@ -24,18 +24,24 @@ from .subscriptions import selector
 
 log = logging.getLogger("dbgstream")
 
-Release = Callable[[Entry | None, bool], Awaitable[None]]
+Release = Callable[[Entry | None, bool], Awaitable[bool]]
 # A job that is frozen takes its edit when it wakes, which a resume cannot wait for.
 _TAKING_SECONDS = 2.0
 
 
 class Pause:
-    """A job waiting at `event`. `editable` says whether `resume` can take a value."""
+    """A job waiting at `event`. `read_only` is why `resume` can take no value, or None."""
 
-    def __init__(self, id: int, event: TensorEvent, editable: bool, release: Release) -> None:
-        self.id, self.event, self.editable = id, event, editable
+    def __init__(
+        self, id: int, event: TensorEvent, read_only: str | None, release: Release
+    ) -> None:
+        self.id, self.event, self.read_only = id, event, read_only
         self._release = release
         self._ending = asyncio.Event()
+
+    @property
+    def editable(self) -> bool:
+        return self.read_only is None
 
     @property
     def ended(self) -> bool:
@@ -45,13 +51,17 @@ class Pause:
         """Returns when the job has moved on, for whatever reason."""
         await self._ending.wait()
 
-    async def resume(self, value: Any = None) -> None:
-        """Lets the job go on, with `value` in place of its own. A bad value keeps the pause."""
-        await self._release(self._edit(value), False)
+    async def resume(self, value: Any = None) -> bool:
+        """Lets the job go on, with `value` in place of its own. A bad value keeps the pause.
 
-    async def step(self, value: Any = None) -> None:
+        Raises `PauseEnded` if the job went on without the value, and returns False if it has
+        not said within 2 s whether it took it.
+        """
+        return await self._release(self._edit(value), False)
+
+    async def step(self, value: Any = None) -> bool:
         """As `resume`, and the job pauses again at its next tap, whatever its name."""
-        await self._release(self._edit(value), True)
+        return await self._release(self._edit(value), True)
 
     def _edit(self, value: Any) -> Entry | None:
         event = self.event
@@ -60,8 +70,7 @@ class Pause:
         if value is None:
             return None
         if not self.editable:
-            reason = f"it has no value ({event.missing})" if event.missing else "it came over tfdbg"
-            raise Unsupported(f"{event.name!r} cannot be edited: {reason}")
+            raise Unsupported(f"{event.name!r} cannot be edited: {self.read_only}")
         given: Array = frameworks.to_array(value)[1] if hasattr(value, "dtype") else value
         data = arrays.to_bytes(edits.replacement(given, event.dtype, event.shape))
         return Header(event.name, dtype=event.dtype, shape=event.shape), 0, 0, -1, 0.0, data
@@ -121,8 +130,9 @@ class Hold:
     ended: bool = False
     edit: Entry | None = None
     step: bool = False
-    # Whether the job took the edit, once that is known.
-    taken: "asyncio.Future[bool]" = field(default_factory=asyncio.Future)
+    read_only: str = ""  # why the job could not use an edit
+    # The job's answer to the edit, once it is known: None if it took it, or else why not.
+    refusal: "asyncio.Future[str | None]" = field(default_factory=asyncio.Future)
     on_end: list[Callable[[], object]] = field(default_factory=list)
 
     def status(self) -> PauseStatus:
@@ -141,11 +151,17 @@ class Holds:
 
     @contextmanager
     def hold(
-        self, job: Job, event: TensorEvent, rules: Iterable[int], changed: Signal
+        self,
+        job: Job,
+        event: TensorEvent,
+        rules: Iterable[int],
+        changed: Signal,
+        read_only: str = "",
     ) -> Iterator[Hold]:
         """`changed` is notified when it ends. Rule 0 stands for a step."""
         fired = {number or job.stepping_rule for number in rules} & self._rulebook.rules.keys()
         hold = Hold(next(self._ids), job, event, fired, changed, ended=self._closed or not fired)
+        hold.read_only = read_only
         try:
             if not hold.ended:
                 self.active[hold.id] = hold
@@ -164,8 +180,12 @@ class Holds:
             feed._offer(self._pause(hold, feed.rule.id))
 
     def _pause(self, hold: Hold, rule: int) -> Pause:
-        editable = hold.job.protocol == "native" and hold.event.value is not None
-        return Pause(hold.id, hold.event, editable, partial(self._release, hold, rule))
+        read_only = hold.read_only or None
+        if hold.event.value is None:
+            read_only = f"it has no value ({hold.event.missing})"
+        elif hold.job.protocol != "native":
+            read_only = "it came over tfdbg, TensorFlow's protocol, which has no edits"
+        return Pause(hold.id, hold.event, read_only, partial(self._release, hold, rule))
 
     def borrow(self, number: int, on_end: Callable[[], object]) -> Pause:
         """Any pause, whoever's rule made it. After a step, the next is the newest such rule's."""
@@ -176,17 +196,19 @@ class Holds:
         hold.on_end += [pause._ending.set, on_end]
         return pause
 
-    async def _release(self, hold: Hold, rule: int, edit: Entry | None, step: bool) -> None:
+    async def _release(self, hold: Hold, rule: int, edit: Entry | None, step: bool) -> bool:
         if step:
             if hold.job.protocol != "native":
                 raise Unsupported("a tfdbg job cannot step: set another breakpoint, and resume")
             hold.job.stepping_rule = rule or max(hold.rules)
         hold.edit, hold.step = edit, step
         self._end(hold)
-        if edit:
-            await asyncio.wait([hold.taken], timeout=_TAKING_SECONDS)
-            if hold.taken.done() and not hold.taken.result():
-                raise PauseEnded(f"the job had left {hold.event.name!r}, and did not get the edit")
+        if not edit:
+            return True
+        await asyncio.wait([hold.refusal], timeout=_TAKING_SECONDS)
+        if hold.refusal.done() and hold.refusal.result():
+            raise PauseEnded(hold.refusal.result())
+        return hold.refusal.done()
 
     def _end(self, hold: Hold) -> None:
         hold.ended = True

@@ -1,5 +1,6 @@
 """The job's side: gates, queues, and a sender for each URL."""
 
+from .adapter import Adapter as Adapter
 from .blocking import SyncPublisher, connect_sync
 from .outbox import Counters
 from .publisher import Publisher

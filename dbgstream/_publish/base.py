@@ -4,10 +4,10 @@ import asyncio
 import logging
 import os
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from contextlib import suppress
 from ssl import SSLContext
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 
@@ -20,6 +20,7 @@ from .._wire.addresses import check_token
 from .._wire.native.entries import NOTE, Header, pack_note
 from .._wire.tfdbg import events as tfdbg
 from . import sender
+from .adapter import Adapter
 from .emitter import Emitter
 from .link import Link
 from .options import OnFull, Options, Protocol, Urls, parse_urls
@@ -27,6 +28,7 @@ from .outbox import Counters
 from .switchboard import Switchboard
 
 log = logging.getLogger("dbgstream")
+T = TypeVar("T")
 _FIRST_ATTEMPT_SECONDS = 1.0
 # Held strongly: in a forked child, collecting one would tamper with the parent's selector.
 _open_publishers: set["BasePublisher"] = set()
@@ -62,6 +64,7 @@ class BasePublisher:
         ]
         self._quiet = board.quiet
         self._emitter = Emitter(board, options)
+        self.adapter = Adapter(board, self._emitter, self._call)
         self._pool: asyncio.Task[None] | None = None
         self._runs_begun = 0
         self._last_run: object = None
@@ -160,6 +163,11 @@ class BasePublisher:
                 behind = f"{link.address.url} is behind"
                 self._board.warn(f"dropped a note of kind {header.name!r}: {behind}")
 
+    def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Blocks until the senders' loop has run `coroutine`, where that is another thread's."""
+        coroutine.close()
+        raise Closed("an async publisher cannot block")
+
     # The rest runs on the event loop.
 
     def _check_open(self) -> None:
@@ -171,7 +179,7 @@ class BasePublisher:
             raise Closed("a publisher can be opened only once")
         for link in self._links:
             link.bind()
-        self._pool = asyncio.create_task(self._run_pool(lingers), name="dbgstream senders")
+        self._pool = tasks.spawn(self._run_pool(lingers), "the senders")
         self._emitter.closed = None
         _open_publishers.add(self)
         try:

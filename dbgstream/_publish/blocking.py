@@ -15,7 +15,8 @@ from .._core.errors import Closed, ConnectTimeout
 from .._core.events import IDENTITY
 from .._wire import tasks
 from .base import BasePublisher
-from .emitter import Call
+from .emitter import Call, complete
+from .errands import Errands
 from .outbox import STRICT, UNGATED
 
 log = logging.getLogger("dbgstream")
@@ -65,7 +66,7 @@ class SyncPublisher(BasePublisher):
             locks += [link.outbox.lock, ring.lock] if (ring := link.ring) else [link.outbox.lock]
         return threading.current_thread() is self._thread or any(k._is_owned() for k in locks)
 
-    def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
+    def _call(self, coroutine: Coroutine[Any, Any, T], errands: Errands | None = None) -> T:
         future = None
         if os.getpid() == self._options.pid and not self._is_in_the_senders_way():
             with self._submitting:
@@ -75,6 +76,9 @@ class SyncPublisher(BasePublisher):
             coroutine.close()
             raise Closed(self._emitter.closed or _INSIDE)
         try:
+            if errands:
+                future.add_done_callback(lambda _: errands.wake())
+                errands.serve(future.done)
             return future.result()
         except CancelledError:
             raise Closed("the publisher is closed") from None
@@ -86,8 +90,8 @@ class SyncPublisher(BasePublisher):
         finally:
             future.cancel()  # after Ctrl-C, this ends the wait or the pause
 
-    async def _block(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        return self._call(coroutine)
+    async def _block(self, coroutine: Coroutine[Any, Any, T], errands: Errands | None = None) -> T:
+        return self._call(coroutine, errands)
 
     def __enter__(self) -> Self:
         return self
@@ -166,7 +170,7 @@ class SyncPublisher(BasePublisher):
         if plain and self._emitter.offer(name, value, slot, op, device, iteration, step, flags):
             return value
         call = Call(name, slot, op, device, iteration, wall_time, step, gated, urls)
-        result: T = _complete(self._emitter.tap(call, value))
+        result: T = complete(self._emitter.tap(call, value))
         return result
 
     def publish(
@@ -189,7 +193,7 @@ class SyncPublisher(BasePublisher):
         plain = wall_time is None and urls is None
         if plain and self._emitter.offer(name, value, slot, op, device, iteration, step, flags):
             return value
-        result: T = _complete(self._emitter.publish(call, value))
+        result: T = complete(self._emitter.publish(call, value))
         return result
 
     def begin_run(
@@ -215,15 +219,6 @@ def _at_child_exit(function: Callable[[], None]) -> Callable[[], None]:
 
 async def _stop_other_tasks() -> None:
     await tasks.stop(*asyncio.all_tasks() - {asyncio.current_task()})
-
-
-def _complete(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Runs a coroutine that blocks instead of suspending."""
-    try:
-        coroutine.send(None)
-    except StopIteration as done:
-        return done.value  # type: ignore[no-any-return]
-    raise AssertionError("a blocking tap suspended")
 
 
 def _connecting(kind: Callable[P, SyncPublisher]) -> Callable[P, SyncPublisher]:

@@ -7,26 +7,33 @@ through `on_loop`, which awaits in the async face and blocks in the other.
 import math
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import suppress
+from functools import partial
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from .._core import dtypes
+from .._core.dtypes import Array
 from .._core.errors import Closed, Error, InvalidArgument
-from .._core.events import IDENTITY, check_index, check_text
+from .._core.events import EVIDENCE, IDENTITY, check_index, check_text
 from .._core.restoring import restore
 from .._core.rules import BREAK, CLOSED, VALUES, Gate
 from .._wire.addresses import parse_url
 from .._wire.native.entries import NOTE, VALUE, Header, pack_note
 from .._wire.native.ring import SMALLEST
+from .errands import Errands
 from .link import Link
 from .options import Options
 from .outbox import STRICT, UNGATED
 from .sample import Sample
+from .session import Breakpoint
 from .switchboard import Key, Switchboard
 
-OnLoop = Callable[[Coroutine[Any, Any, Any]], Awaitable[Any]]
+T = TypeVar("T")
+# Takes a coroutine, and optionally the errands to run while waiting for it.
+OnLoop = Callable[..., Awaitable[Any]]
 _NOT_OPEN = "the publisher is not open: use it in `async with`, or use connect_sync()"
 _EDIT, _NOTICE = Header("edit", form=NOTE), Header("notice", form=NOTE)
 
@@ -43,6 +50,7 @@ class Call(NamedTuple):
     step: int | None
     gated: bool
     urls: Sequence[str] | None
+    waits: bool = True  # for room, if the publisher does
 
 
 class _Stamp(NamedTuple):
@@ -51,12 +59,13 @@ class _Stamp(NamedTuple):
     iteration: int
     wall_time: float
     flags: int
+    waits: bool
 
 
 class Emitter:
     def __init__(self, board: Switchboard, options: Options) -> None:
         self._board, self._waits = board, options.on_full == "wait"
-        self.on_loop: OnLoop = lambda coroutine: coroutine
+        self.on_loop: OnLoop = lambda coroutine, errands=None: coroutine
         self.closed: str | None = _NOT_OPEN
 
     def offer(
@@ -138,7 +147,9 @@ class Emitter:
         if type(seconds) is not float or not math.isfinite(seconds * 1e6):
             raise InvalidArgument(f"wall_time must be a number of seconds, not {seconds!r}")
         flags = STRICT * strict | UNGATED * (not call.gated)
-        return _Stamp(call.device, step, number, seconds, flags)
+        return _Stamp(
+            call.device, step, number, seconds, flags, strict or (self._waits and call.waits)
+        )
 
     async def _emit(self, call: Call, value: Any, strict: bool) -> Any:
         key = self._board.tapped(call.name, call.slot, call.op, call.device, value)
@@ -192,6 +203,8 @@ class Emitter:
         strength = gate.decide(stamp.step, sample.stats) if gate.fixed is None else gate.fixed
         if stamp.flags & UNGATED:
             strength = max(strength, VALUES)
+        if strength == BREAK and key.name.op == EVIDENCE:  # a copy: the job is not at this tensor
+            strength = VALUES
         if strength == CLOSED:
             if sample.problem and gate.may_fire(stamp.step):
                 self._tell_untestable(link, key, sample.problem)
@@ -200,7 +213,7 @@ class Emitter:
             return None
         header, size = sample.describe(key.name, stamp.device, strength)
         while not (seq := self._enqueue(link, key, sample, header, size, stamp)):
-            if not (self._waits or stamp.flags & STRICT):
+            if not stamp.waits:
                 link.outbox.drop(stamp.step)
                 break
             if not may_wait:
@@ -209,23 +222,46 @@ class Emitter:
             await self.on_loop(link.wait_for_room())
         if strength != BREAK:
             return sample
+        return await self._pause(link, gate, key, sample, header, seq, stamp)
+
+    async def _pause(
+        self,
+        link: Link,
+        gate: Gate,
+        key: Key,
+        sample: Sample,
+        header: Header,
+        seq: int,
+        stamp: _Stamp,
+    ) -> Sample:
+        """Waits at a breakpoint, and returns the sample or its edit."""
+        result, errands = sample, Errands()
+
+        def apply_edit(edit: Array) -> str | None:
+            nonlocal result
+            problem = key.read_only
+            if not problem:
+                try:
+                    result = Sample(restore(sample.value, edit), bool(stamp.flags & STRICT))
+                except Exception as error:  # the job's own types are at work here
+                    problem = str(error) or repr(error)
+            if problem:
+                refusal = f"an edit of {header.name!r:.200} was not applied: {problem!s:.200}"
+                self._tell(link, refusal)
+                return refusal
+            where = {"name": header.name, "slot": header.slot, "op": header.op}
+            link.outbox.put_note(_EDIT, stamp.step, pack_note(where))
+            return None
+
         entry = header, seq, *stamp[1:4], sample.snapshot(header)
         rules = gate.breaking_rules(stamp.step, sample.stats)
+        at = Breakpoint(
+            entry, rules, key.read_only, lambda edit: errands.run(partial(apply_edit, edit))
+        )
         sample.prepare_to_wait()
-        try:
-            edit = await self.on_loop(link.session.pause(entry, rules))
-        except Closed:
-            return sample
-        if edit is None:
-            return sample
-        try:
-            edited = Sample(restore(sample.value, edit), bool(stamp.flags & STRICT))
-        except Exception as error:  # the job's own types are at work here
-            self._tell(link, f"an edit of {header.name!r:.200} was not applied: {error!s:.200}")
-            return sample
-        where = {"name": header.name, "slot": header.slot, "op": header.op}
-        link.outbox.put_note(_EDIT, stamp.step, pack_note(where))
-        return edited
+        with suppress(Closed):
+            await self.on_loop(link.session.pause(at), errands)
+        return result
 
     def _tell_untestable(self, link: Link, key: Key, problem: str) -> None:
         where = f"slot {key.name.slot} of {key.name.name!r:.200}"
@@ -254,3 +290,12 @@ class Emitter:
             if not seq:
                 outbox.unreserve(sample)
         return seq
+
+
+def complete(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Runs a coroutine that blocks instead of suspending."""
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        return done.value  # type: ignore[no-any-return]
+    raise AssertionError("a blocking tap suspended")

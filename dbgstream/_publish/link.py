@@ -135,7 +135,7 @@ class Link:
         self.hurry()
         await self.wait(self.outbox.has_room)
 
-    async def flush(self) -> None:
+    async def flush(self, while_connected: bool = False) -> None:
         self.outbox.mark_gap()
         session, target = self.session, self.outbox.seq
         is_done = session.start_flush()
@@ -148,4 +148,6 @@ class Link:
             settled = session is not self.session or is_done()
             return settled and self.outbox.acknowledged >= target and not self.ended
 
-        await self.wait(is_flushed)
+        await self.wait(lambda: is_flushed() or (while_connected and not self.connected))
+        if while_connected and self.outbox.acknowledged < target:
+            raise Unavailable(f"{self.address.url} has left")

@@ -9,7 +9,7 @@ from functools import partial
 import anyio
 
 from .._core import limits
-from .._core.errors import Error, Unavailable
+from .._core.errors import Error, Unavailable, Unsupported
 from .._wire.addresses import token_for
 from .._wire.grpc.connection import Connection, backoff, connect
 from .._wire.grpc.stream import Unimplemented
@@ -25,6 +25,16 @@ _LARGEST_RING = 512 * limits.MIB
 
 
 async def serve(link: Link, lingers: bool) -> None:
+    """Lasts until it is cancelled. A failure is logged, and spares the other URLs."""
+    try:
+        await _serve(link, lingers)
+    except Exception as error:
+        log.exception("dbgstream: nothing more can be sent to %s", link.address.url)
+        link.disconnect()
+        link.fail(Unsupported(f"its sender failed: {error!r}"))
+
+
+async def _serve(link: Link, lingers: bool) -> None:
     if link.address.scheme == "file":
         await FileSession(link).run()
         return

@@ -1,7 +1,7 @@
 """What a publisher needs from a connection, in whichever protocol. This base is no connection."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, NamedTuple
 
 from .._core.dtypes import Array
 from .._core.rules import SHUT, Gate
@@ -12,6 +12,15 @@ if TYPE_CHECKING:
     from .switchboard import Key
 
 HANDSHAKE_SECONDS = 10.0
+
+
+class Breakpoint(NamedTuple):
+    """A tensor at which the job waits. The entry's seq is 0 if it was dropped."""
+
+    entry: Entry
+    rules: list[int]  # those that fired
+    read_only: str  # why an edit could not take effect
+    apply_edit: Callable[[Array], Awaitable[str | None]]  # returns why it could not
 
 
 class Session:
@@ -42,6 +51,5 @@ class Session:
     async def wait_for_gates(self, seq: int) -> None:
         """Waits for the answer to the run's metadata, where gates come in such answers."""
 
-    async def pause(self, entry: Entry, rules: list[int]) -> Array | None:
-        """Waits at a breakpoint; returns the edit. The entry's seq is 0 if it was dropped."""
-        return None
+    async def pause(self, at: Breakpoint) -> None:
+        """Waits at a breakpoint."""

@@ -23,11 +23,12 @@ _MOST_STANDING_NOTES = 256
 class Key:
     """One name, slot and op. `gates`, `shut` and `direct` hold while `version` is current."""
 
-    __slots__ = ("direct", "gates", "last_array", "name", "shut", "tapped", "version")
+    __slots__ = ("direct", "gates", "last_array", "name", "read_only", "shut", "tapped", "version")
 
     def __init__(self, name: Name) -> None:
         self.name = name
         self.tapped = False
+        self.read_only = ""  # why an edit could not take effect
         self.version = -1
         self.gates: tuple[Gate, ...] = ()
         self.shut = False

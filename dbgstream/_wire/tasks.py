@@ -1,12 +1,14 @@
 """Waiting for state to change, and tasks whose owner is an object."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 import anyio
 
+log = logging.getLogger("dbgstream")
 _MOST_PASSES = 16
 
 
@@ -73,6 +75,18 @@ async def let_others_settle() -> None:
         idle = idle + 1 if before == _activity else 0
         if idle == 2:  # sockets are read after the ready tasks, so one pass shows nothing
             return
+
+
+def spawn(work: Coroutine[Any, Any, None], name: str) -> "asyncio.Task[None]":
+    """Starts a task whose result nobody awaits. If it fails, the log says so at once."""
+    task = asyncio.create_task(work, name=f"dbgstream: {name}")
+    task.add_done_callback(_log_failure)
+    return task
+
+
+def _log_failure(task: "asyncio.Task[None]") -> None:
+    if not task.cancelled() and task.exception():
+        log.error("%s failed", task.get_name(), exc_info=task.exception())
 
 
 async def stop(*tasks: "asyncio.Task[Any]") -> None:

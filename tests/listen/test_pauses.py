@@ -318,7 +318,8 @@ async def test_an_edit_that_an_item_cannot_hold_is_declined(listener, pub, secon
         pause = await soon(anext(pauses))
         if second is None:
             items.append(np.ones(1))
-        await pause.resume(value=[[2], [edit]])
+        with pytest.raises(dbgstream.PauseEnded, match=f"was not applied: .*{reason}"):
+            await pause.resume(value=[[2], [edit]])
         assert await soon(publishing) is items and items[0] == 1
     await pub.flush()
     ((notice,),) = [job.notices for job in (await listener.status()).jobs]

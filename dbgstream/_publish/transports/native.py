@@ -19,10 +19,9 @@ from ..._wire.grpc.stream import Stream
 from ..._wire.messages import parse, v1
 from ..._wire.native import calls as native
 from ..._wire.native.batch import Encoder, encode_names
-from ..._wire.native.entries import Entry
 from ..._wire.tasks import breathe, race
 from ..link import Link
-from ..session import HANDSHAKE_SECONDS, Session
+from ..session import HANDSHAKE_SECONDS, Breakpoint, Session
 from ..switchboard import Key
 
 # Ticks, not seconds: a job that blocks its own loop for an hour has not lost its listener.
@@ -189,36 +188,43 @@ class NativeSession(Session):
             self._link.acknowledge(seq)
         raise Unavailable("the listener has closed")
 
-    async def pause(self, entry: Entry, rules: list[int]) -> Array | None:
+    async def pause(self, at: Breakpoint) -> None:
         if self._stepping:
             self._set_stepping(False)
         self._link.hurry()
+        where = f"a pause at {at.entry[0].name!r}"
         try:
-            with anyio.move_on_after(self._link.options.break_timeout):
-                with self._control.open(native.INGEST + "Pause", self._ticket) as stream:
-                    return await self._hold(stream, entry, rules)
-            self._link.board.warn(f"a pause at {entry[0].name!r} ran into break_timeout")
+            with self._control.open(native.INGEST + "Pause", self._ticket) as stream:
+                with anyio.move_on_after(self._link.options.break_timeout) as patience:
+                    edit, steps = await self._hold(stream, at)
+                if patience.cancelled_caught:
+                    self._link.board.warn(f"{where} ran into break_timeout")
+                    return
+                if steps:
+                    self._set_stepping(True)
+                self._link.hurry()
+                refusal = None if edit is None else await at.apply_edit(edit)
+                if refusal:
+                    with anyio.move_on_after(native.HEARTBEAT_SECONDS):
+                        await stream.send(bytes(v1.Hold(refusal=refusal)))
+                stream.end()  # with no refusal, this says that the edit was taken
         except Unavailable:
             pass
         except Error as error:
-            self._link.board.warn(f"a pause at {entry[0].name!r} failed: {error}")
-        return None
+            self._link.board.warn(f"{where} failed: {error}")
 
-    async def _hold(self, stream: Stream, entry: Entry, rules: list[int]) -> Array | None:
+    async def _hold(self, stream: Stream, at: Breakpoint) -> tuple[Array | None, bool]:
+        """Waits for the release. Returns the edit, and whether to pause at the next tensor."""
         stream.limit = limits.CONTROL_MESSAGE_BYTES
-        fired = bytes(v1.Hold(rules=rules))
-        for message in native.wrap_tensor(entry, 1):
+        fired = bytes(v1.Hold(rules=at.rules, read_only=at.read_only))
+        for message in native.wrap_tensor(at.entry, 1):
             await stream.send(*message, fired)
         reader, edit = native.TensorReader(), None
         while not (release := await native.receive(stream, v1.Release)).done:
             edit = reader.add(release.batch)
-        if edit and (edit.value is None or (edit.dtype, edit.shape) != entry[0][4:6]):
+        if edit and (edit.value is None or (edit.dtype, edit.shape) != at.entry[0][4:6]):
             raise ProtocolError("the listener sent an edit of another dtype or shape")
-        stream.end()  # says that the edit was taken
-        if release.step:
-            self._set_stepping(True)
-        self._link.hurry()
-        return edit.value if edit else None
+        return edit.value if edit else None, release.step
 
     def _set_stepping(self, stepping: bool) -> None:
         self._stepping = stepping

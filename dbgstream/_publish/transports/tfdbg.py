@@ -14,7 +14,6 @@ from typing import Any
 import anyio
 
 from ..._core import limits
-from ..._core.dtypes import Array
 from ..._core.errors import Error, LimitExceeded, ProtocolError, Unavailable
 from ..._core.events import Note, TensorEvent
 from ..._core.rules import BREAK, SHUT, VALUES, Gate, Trigger
@@ -27,7 +26,7 @@ from ..._wire.tfdbg import debug_nodes
 from ..._wire.tfdbg import events as tfdbg
 from ..link import Link
 from ..outbox import OVERHEAD, UNGATED
-from ..session import HANDSHAKE_SECONDS, Session
+from ..session import HANDSHAKE_SECONDS, Breakpoint, Session
 
 _OPEN, _BREAKING = Gate([Trigger(VALUES)]), Gate([Trigger(BREAK)])
 
@@ -75,14 +74,14 @@ class TfdbgSession(Session):
             if self._written < seq:
                 self._overdue = seq
 
-    async def pause(self, entry: Entry, rules: list[int]) -> Array | None:
+    async def pause(self, at: Breakpoint) -> None:
+        entry = at.entry
         try:
             await self._wait_until_written(entry[1], self._link.options.break_timeout)
         finally:
             if self._written < entry[1]:
                 self._abandoned = entry[1]
                 self._link.work.notify()
-        return None
 
     async def _wait_until_written(self, seq: int, timeout: float) -> None:
         link = self._link

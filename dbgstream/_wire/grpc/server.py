@@ -108,7 +108,7 @@ class Server:
                 loop.remove_reader(bound)
                 loop.call_later(_REST_SECONDS, self._await_peers, bound, ssl)
                 return
-            task = asyncio.create_task(self._greet(accepted, ssl))
+            task = tasks.spawn(self._greet(accepted, ssl), "greeting a peer")
             self._greetings[task] = accepted
             task.add_done_callback(self._forget_greeting)
 
@@ -153,7 +153,7 @@ class Server:
         elif len(self._calls) >= limits.STREAMS:
             stream.finish(LimitExceeded(f"the listener is at its stream limit {limits.STREAMS}"))
         else:
-            task = asyncio.create_task(self._serve(handler, stream))
+            task = tasks.spawn(self._serve(handler, stream), "a call")
             self._calls[task] = stream
             task.add_done_callback(self._forget)
 

@@ -19,6 +19,7 @@ __all__ = (
     "Query",
     "Release",
     "ResumeRequest",
+    "Resumed",
     "Rule",
     "RuleId",
     "RunInfo",
@@ -240,6 +241,16 @@ class Hold(betterproto2.Message):
     those that fired
     """
 
+    read_only: "str" = betterproto2.field(3, betterproto2.TYPE_STRING)
+    """
+    why an edit could not take effect
+    """
+
+    refusal: "str" = betterproto2.field(4, betterproto2.TYPE_STRING)
+    """
+    The answer to an edit that the job could not apply. It half-closes once it has applied one.
+    """
+
 
 default_message_pool.register_message("dbgstream.v1", "Hold", Hold)
 
@@ -346,6 +357,11 @@ class PauseUpdate(betterproto2.Message):
 
     rule: "Rule | None" = betterproto2.field(5, betterproto2.TYPE_MESSAGE, optional=True)
 
+    read_only: "str" = betterproto2.field(6, betterproto2.TYPE_STRING)
+    """
+    why it is not editable
+    """
+
 
 default_message_pool.register_message("dbgstream.v1", "PauseUpdate", PauseUpdate)
 
@@ -401,6 +417,17 @@ class Release(betterproto2.Message):
 
 
 default_message_pool.register_message("dbgstream.v1", "Release", Release)
+
+
+@dataclass(eq=False, repr=False)
+class Resumed(betterproto2.Message):
+    unconfirmed: "bool" = betterproto2.field(1, betterproto2.TYPE_BOOL)
+    """
+    the job has not yet said that it took the edit
+    """
+
+
+default_message_pool.register_message("dbgstream.v1", "Resumed", Resumed)
 
 
 @dataclass(eq=False, repr=False)
