@@ -1,0 +1,304 @@
+"""Every private name of PyTorch that dbgstream uses, and how they differ between its versions.
+
+No other module may touch one, so that a new release of PyTorch is a change to this file alone.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+from torch.overrides import TorchFunctionMode
+from torch.utils import _python_dispatch, _pytree
+from torch.utils._device import DeviceContext
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_C: Any = torch._C
+_torch: Any = torch
+
+# Tensors
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    """The part of a tensor that this process holds. Anything more would take a collective."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_freed(tensor: Tensor) -> bool:
+    """Whether a dense tensor has less memory than its shape, so that a read could crash."""
+    if not (tensor.numel() and (tensor.is_cpu or tensor.is_cuda)):
+        return False
+    last = tensor.numel() - 1
+    if not tensor.is_contiguous():
+        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + last + 1) * tensor.itemsize
+    return bool(tensor.untyped_storage().nbytes() < needed)
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Autograd's stand-in for an all-zero gradient, which has no memory."""
+    return tensor._is_zerotensor()
+
+
+def handles_own_ops(tensor: Tensor) -> bool:
+    """True of a subclass that may be a mere wrapper, with no data at its own address."""
+    return bool(_C._dispatch_keys(tensor).has(_C.DispatchKey.Python))
+
+
+def unreadable(tensor: Tensor) -> str:
+    """Why a local tensor has no elements of its own to read, or "" if it has."""
+    if type(tensor) not in (Tensor, nn.Parameter):
+        if nn.parameter.is_lazy(tensor):
+            return "a lazy parameter has no data yet"
+        if handles_own_ops(tensor) and not tensor.is_nested:
+            return f"a {type(tensor).__name__} wraps its data in a way that is its own"
+    if tensor.is_meta:
+        return "a meta tensor has no data"
+    functorch = _C._functorch
+    if functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor):
+        return "a tensor inside a torch.func transform has no data of its own"
+    if _torch._is_functional_tensor(tensor):
+        return "a functionalized tensor has no data of its own"
+    if tensor.layout is torch.strided and not tensor.is_nested and is_freed(tensor):
+        return "its memory has been freed, as sharding does between uses"
+    return ""
+
+
+def version_of(tensor: Tensor) -> int:
+    """Counts the changes made in place. Inference mode keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def base_of(view: Tensor) -> Tensor | None:
+    return view._base
+
+
+def storage_id(tensor: Tensor) -> int:
+    """The same for all views of one piece of memory, for as long as that lives."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """Unlike `values()`, this needs no coalescing."""
+    return tensor._values()
+
+
+foreach_norm: Callable[..., list[Tensor]] = _torch._foreach_norm
+foreach_copy: Callable[[list[Tensor], list[Tensor]], object] = _torch._foreach_copy_
+tree_leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
+
+# Modules
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def own_children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def is_built(module: nn.Module) -> bool:
+    return "_modules" in vars(module)
+
+
+def forward_hooks(module: nn.Module) -> list[dict[int, Any]]:
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def backward_hooks(module: nn.Module) -> list[dict[int, Any]]:
+    return [module._backward_pre_hooks, module._backward_hooks]
+
+
+def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Any]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def is_sharded(module: nn.Module) -> bool:
+    return "_is_fsdp_managed_module" in vars(module)
+
+
+# What `nn.Module` itself keeps in a module's `__dict__`.
+MODULE_ATTRIBUTES = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
+# The children in which wrappers hold a module.
+COMPILED_CHILD = "_orig_mod"
+HIDDEN_CHILDREN = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None
+
+
+# Autograd
+
+graph_task: Callable[[], int] = _C._current_graph_task_id
+current_node: Callable[[], Node | None] = _C._current_autograd_node
+# Autograd numbers its nodes in the order in which a thread makes them.
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+is_forward_grad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
+RUN_BACKWARD = torch.autograd, "_engine_run_backward"
+FUNCTION_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
+
+
+def in_backward() -> bool:
+    return graph_task() != -1
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+# Modes
+
+DispatchMode = _python_dispatch.TorchDispatchMode
+dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+function_modes: Callable[[], int] = _C._len_torch_function_stack
+without_dispatch_modes: Callable[[], AbstractContextManager[Any]]
+without_dispatch_modes = _python_dispatch._disable_current_modes
+without_function_modes: Callable[[], AbstractContextManager[Any]] = _C.DisableTorchFunction
+
+
+def add_function_mode(mode: TorchFunctionMode) -> None:
+    """Puts it under the job's own modes, whose `with` blocks pop whatever is on top."""
+    above = []
+    while function_modes():
+        if isinstance(_C._get_function_stack_at(function_modes() - 1), DeviceContext):
+            break  # it insists on the bottom
+        above.append(_C._pop_torch_function_stack())
+    for each in (mode, *reversed(above)):
+        _C._push_on_torch_function_stack(each)
+
+
+def remove_function_mode(mode: TorchFunctionMode) -> bool:
+    """False if it was not there, as it is not while it handles a call."""
+    stack = [_C._pop_torch_function_stack() for _ in range(function_modes())]
+    for each in reversed(stack):
+        if each is not mode:
+            _C._push_on_torch_function_stack(each)
+    return any(each is mode for each in stack)
+
+
+def written_arguments(op: Any) -> list[tuple[int, str]]:
+    """The positions and names of the arguments that an ATen op changes in place."""
+    arguments = enumerate(op._schema.arguments)
+    return [
+        (at, each.name) for at, each in arguments if each.alias_info and each.alias_info.is_write
+    ]
+
+
+def transform() -> str:
+    """What is recording or transforming the job's ops just now, if anything."""
+    if _C._are_functorch_transforms_active():
+        return "a torch.func transform"
+    if _C._get_tracing_state():
+        return "torch.jit.trace"
+    if dispatch_modes():
+        if _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE):
+            return "fake tensors"
+        if _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY):
+            return "torch.fx"
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return "a CUDA graph"
+    return ""
+
+
+# The compiler
+
+
+def not_compiled(function: F, *, callees: bool = False) -> F:
+    """Keeps torch.compile from starting a graph at this function. It can still be inlined."""
+    frames = _C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        actions = frames._FrameAction
+        below = actions.SKIP if callees else actions.DEFAULT
+        strategy = frames._FrameExecStrategy(actions.SKIP, below)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    else:  # 2.6 cannot say this of the callees; `set_frame_callback` keeps it from them
+        frames.skip_code(function.__code__)
+    return function
+
+
+# With None it switches the compiler off in this thread. Returns what to call it with afterwards.
+set_frame_callback: Callable[[Any], Any] = _C._dynamo.eval_frame.set_eval_frame
+
+
+def compiler_is_loaded() -> bool:
+    return hasattr(sys.modules.get("torch._dynamo"), "callback_handler")
+
+
+def compiler_has_run() -> bool:
+    utilities = sys.modules.get("torch._dynamo.utils")
+    return bool(getattr(utilities, "counters", {}).get("stats", {}).get("unique_graphs"))
+
+
+def after_each_compilation(callback: Callable[..., None]) -> None:
+    """The compiler forgets its callbacks when it is reset, so this may be called again."""
+    if compiler_is_loaded() and callback not in _torch._dynamo.callback_handler.end_callbacks:
+        _torch._dynamo.on_compile_end(callback)
+
+
+def in_full_graph() -> bool:
+    """A `fullgraph=True` call raises if it ends under the default stance having run eagerly."""
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == "compile_wrapper":
+            if getattr(frame.f_locals.get("self"), "fullgraph", False):
+                return True
+        frame = frame.f_back
+    return False
+
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """Compiled code runs as the Python that it was compiled from."""
+    if compiler_is_loaded():
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    else:
+        yield
+
+
+# Optimizers and loaders
+
+LOADER_NEXT = _BaseDataLoaderIter, "__next__"
+LOADER_NEXT_INDEX = _BaseDataLoaderIter, "_next_index"
+LOADER_RESET = _BaseDataLoaderIter, "_reset"
+
+
+def dataset_of(iterator: Any) -> Any:
+    """None where the batches may not come in the order of their indices."""
+    return iterator._dataset if getattr(iterator, "_in_order", True) else None
+
+
+# Process groups
+
+
+def group_store() -> Any:
+    """The key-value store of the default process group."""
+    return _torch.distributed.distributed_c10d._get_default_store()
+
+
+def collectives_begun() -> int:
+    """By this process, in all its groups."""
+    groups = list(_torch.distributed.distributed_c10d._world.pg_map)
+    counted = [group for group in groups if group.name() in ("gloo", "nccl", "undefined")]
+    return sum(group._get_sequence_number_for_group() for group in counted)
+
+
+def group_timeout(device: torch.device) -> float:
+    """The seconds that a collective of the default group waits for a late rank."""
+    backend = _torch.distributed.group.WORLD._get_backend(device)
+    return float(backend.options._timeout.total_seconds())
