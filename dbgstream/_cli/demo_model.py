@@ -71,8 +71,7 @@ class Training:
     def __init__(self, publisher: Publisher, *, stable: bool = False) -> None:
         graph, self._fetches = _build(stable)
         self._publisher = publisher
-        self._watched = Executor(graph, publisher, advance_step=False)
-        self._alone = Executor(graph)
+        self._executor = Executor(graph, publisher, advance_step=False)
         self._random = np.random.default_rng(0)
         self._parameters: dict[str, Array] = {}
         for layer, shape in zip(_LAYERS, pairwise(_WIDTHS), strict=True):
@@ -95,10 +94,8 @@ class Training:
         if step % BAD_EVERY == FIRST_BAD_STEP:
             points[5, 0] = 9999
         self._publisher.step(step)
-        # An executor with a publisher waits for its listener, and this job should not.
-        executor = self._watched if self._publisher.connected else self._alone
         feeds = {"points": points, "labels": labels, **self._parameters}
-        logits, loss, *gradients = await executor.run(self._fetches, feeds)
+        logits, loss, *gradients = await self._executor.run(self._fetches, feeds)
         self.losses.append(float(loss))
         self.accuracies.append(float(np.mean((logits > 0) == labels)))
         if all(np.isfinite(array).all() for array in (loss, *gradients)):

@@ -3,22 +3,22 @@
 import asyncio
 import weakref
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Any
 
-import anyio
 import numpy as np
 
 from .._core import dtypes
 from .._core.errors import Error, InvalidArgument, Unsupported
 from .._core.events import Name
 from .._publish import Publisher
+from .._wire.tasks import let_others_settle
 from ._graph import Graph
 from ._graphdef_writer import outlines
 from ._nodes import Node, Output
 from ._plan import Plan
-from ._run import Run
+from ._run import SLICE_SECONDS, Run
 from ._steps import DEAD, Opaque, scalar_form
 from ._values import as_tensor, compatible, listed
 from ._watches import Gates, Watch
@@ -26,7 +26,6 @@ from ._watches import Gates, Watch
 Tensor = Output | Node | str
 
 _PLANS_KEPT = 32
-_RESTART_SECONDS = 1
 # The step of each publisher's latest run, whichever executor made it.
 _last_steps: weakref.WeakKeyDictionary[Publisher, int] = weakref.WeakKeyDictionary()
 
@@ -59,7 +58,8 @@ class Executor:
         self.graph, self.publisher = graph, publisher
         self._advance_step, self._soft_placement = advance_step, soft_placement
         self._prepared: dict[object, _Prepared] = {}
-        self._has_met = self._has_given_up = False
+        self._has_waited = False
+        self._next_turn = 0.0
         self._described = False
 
     async def run(
@@ -88,11 +88,11 @@ class Executor:
             raise InvalidArgument("watches need a publisher: use Executor(graph, publisher)")
         prepared = await self._prepare(wanted, frozenset(fed), ends, chosen)
         step = 0
-        if publisher is not None:
+        if publisher is not None and prepared.gates is not None:
             for declared, outline in prepared.undeclared:
                 publisher.declare(declared, graph=outline)
             prepared.undeclared = []
-            await self._await_listeners(publisher)
+            await self._meet_listeners(publisher, prepared.gates)
             if graph._modules and not self._described:
                 publisher.note("modules", graph._modules)
                 self._described = True
@@ -109,15 +109,15 @@ class Executor:
         results = list(map(_result, wanted, values))
         return results[0] if isinstance(fetches, Tensor) else results
 
-    async def _await_listeners(self, publisher: Publisher) -> None:
-        """The first run waits for them. After that, one that has gone must not stop the job."""
-        if not self._has_met:
+    async def _meet_listeners(self, publisher: Publisher, gates: Gates) -> None:
+        """Gated watches wait for nobody. Ungated ones would, so their first run starts late."""
+        if gates.needs_every_url and not self._has_waited:
             await publisher.ready()
-            self._has_met = True
-        elif not publisher.connected and not self._has_given_up:
-            with anyio.move_on_after(_RESTART_SECONDS), suppress(Error):
-                await publisher.ready()
-        self._has_given_up = not publisher.connected
+            self._has_waited = True
+        elif perf_counter() > self._next_turn:
+            # A short run never yields. A job made of them must still connect and get its rules.
+            await let_others_settle()
+            self._next_turn = perf_counter() + SLICE_SECONDS
 
     def _fed(self, feeds: Mapping[Any, Any]) -> dict[Output, Any]:
         if not isinstance(feeds, Mapping):

@@ -19,7 +19,7 @@ from ._steps import DEAD, Registers
 from ._watches import Gates
 
 # How long the event loop may wait for its turn.
-_SLICE_SECONDS = 0.001
+SLICE_SECONDS = 0.001
 
 # What a generator yields: something to await on the event loop, or this, to go on in a thread.
 _TO_THREAD = None
@@ -30,7 +30,7 @@ class Run:
     def __init__(self, plan: Plan, gates: Gates | None, step: int) -> None:
         self.registers: Registers = [DEAD] * plan.size
         self._root, self._gates, self._step = plan.root, gates, step
-        self._deadline = perf_counter() + _SLICE_SECONDS
+        self._deadline = perf_counter() + SLICE_SECONDS
         self._sending = False
         self._abandoned = threading.Event()
 
@@ -48,7 +48,7 @@ class Run:
             request = next(work, _finished)
             if request is _TO_THREAD:
                 request = await asyncio.to_thread(self._drive_in_thread, work)
-                self._deadline = perf_counter() + _SLICE_SECONDS
+                self._deadline = perf_counter() + SLICE_SECONDS
             if request is _finished:
                 return
             await request()
@@ -66,7 +66,7 @@ class Run:
         for _ in range(1 if self._sending else 4):
             await asyncio.sleep(0)
         self._sending = False
-        self._deadline = perf_counter() + _SLICE_SECONDS
+        self._deadline = perf_counter() + SLICE_SECONDS
 
     def _frame(self, frame: Frame, iteration: int | None) -> Iterator[Request]:
         if frame.is_async:
@@ -86,7 +86,7 @@ class Run:
                 else:
                     yield _TO_THREAD
                     step.run(regs, True)
-                    self._deadline = perf_counter() + _SLICE_SECONDS
+                    self._deadline = perf_counter() + SLICE_SECONDS
                     if gates and gates.stale():
                         yield self._take_turns
             if step.open:

@@ -156,6 +156,9 @@ class Gates:
         for step, probes in by_step.items():
             step.probes = list(probes.values())
         self.probes = [probe for step in self._steps for probe in step.probes]
+        ungated = {probe.urls for probe in self.probes if not probe.gated}
+        needed = {parse_url(url).url for urls in ungated for url in urls or ()}
+        self.needs_every_url = None in ungated or needed == set(publisher.urls)
 
     def stale(self) -> bool:
         return self._publisher.gate_epoch != self._epoch

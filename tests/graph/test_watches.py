@@ -1,11 +1,12 @@
 import asyncio
 import threading
+import time
 import tracemalloc
 
 import numpy as np
 import pytest
 
-from dbgstream import ConnectTimeout, InvalidArgument, Listener, NotFound, Publisher
+from dbgstream import ConnectTimeout, Counters, InvalidArgument, Listener, NotFound, Publisher, Rule
 from dbgstream.graph import Executor, Graph, Registry, Watch, ops
 from tests.graph.watching import session
 from tests.support import eventually, free_port, soon
@@ -22,6 +23,13 @@ def graph():
         halves = ops.split(ops.neg(x, name="neg"), 2, name="split")
     ops.sub(*halves, name="y")
     return graph
+
+
+class Impatient(Publisher):
+    """Fails where an executor would wait for a listener."""
+
+    async def ready(self):
+        raise AssertionError("the executor waited")
 
 
 def seen(events):
@@ -169,23 +177,84 @@ async def test_cancelling_a_paused_run_ends_the_pause(graph):
         assert run.cancelled()
 
 
-async def test_a_run_waits_for_a_listener_and_names_the_one_that_never_came(graph, tmp_path):
+@pytest.mark.parametrize(
+    "watches", [None, [], Watch("y"), Watch("y", ops="DebugNanCount(gated_grpc=true)", gated=False)]
+)
+async def test_gated_watches_wait_for_no_listener(graph, tmp_path, watches):
+    async with Impatient(f"unix://{tmp_path}/s") as publisher:
+        executor = Executor(graph, publisher)
+        for step in range(3):
+            assert await soon(executor.run("y", {"x": [1, 2]}, watches=watches)) == 1
+            assert publisher.current_step == step
+        assert publisher.counters() == Counters(sent=0, dropped=0, queued_bytes=0)
+
+
+async def test_a_url_with_no_listener_holds_up_no_other(graph, tmp_path):
+    async with session(f"unix://{tmp_path}/s", kind=Impatient) as live:
+        watches = [Watch("x"), Watch("y", urls=live.listener.url, gated=False)]
+        await soon(Executor(graph, live.publisher).run("y", {"x": [1, 2]}, watches=watches))
+        assert seen(await live.received()) == [("y", 0, [1])]
+
+
+async def test_a_late_listener_reaches_a_job_that_awaits_only_short_runs(graph):
+    async def job():
+        deadline = time.monotonic() + 30
+        while not publisher.counters().sent:
+            assert time.monotonic() < deadline
+            await executor.run("x", {"x": [1, 2]})
+
+    port = free_port()
+    async with Publisher(f"grpc://127.0.0.1:{port}") as publisher:
+        executor = Executor(graph, publisher)
+        await executor.run("x", {"x": [1, 2]})
+        running = asyncio.create_task(job())
+        async with Listener(port) as listener, listener.subscribe("x", mode="values") as events:
+            await running
+            assert (await soon(anext(events))).value.tolist() == [1, 2]
+
+
+async def test_an_ungated_watch_waits_for_a_listener_and_names_the_one_that_never_came(
+    graph, tmp_path
+):
     async with Publisher(f"unix://{tmp_path}/s", connect_timeout=0.1) as publisher:
-        with pytest.raises(ConnectTimeout, match=r"within a timeout of 0\.1 s"):
-            await Executor(graph, publisher).run("y", {"x": [1, 2]})
+        executor = Executor(graph, publisher)
+        await executor.run("y", {"x": [1, 2]})
+        for _ in range(2):
+            with pytest.raises(ConnectTimeout, match=r"within a timeout of 0\.1 s"):
+                await executor.run("y", {"x": [1, 2]}, watches=Watch("y", gated=False))
+
+
+async def test_an_ungated_watch_gives_a_late_listener_the_whole_first_run(graph):
+    class Announcing(Publisher):
+        async def ready(self):
+            waiting.set()
+            await super().ready()
+
+    port, waiting = free_port(), asyncio.Event()
+    async with Announcing(f"grpc://127.0.0.1:{port}") as publisher:
+        watches = [Watch("x"), Watch("y", gated=False)]
+        running = asyncio.create_task(
+            Executor(graph, publisher).run("y", {"x": [1, 2]}, watches=watches)
+        )
+        await soon(waiting.wait())
+        async with Listener(port, rules=[Rule("x", mode="values")], history=1 << 20) as listener:
+            await soon(running)
+            await publisher.flush()
+            assert [event.name async for event in listener.events()] == ["x", "y"]
 
 
 async def test_runs_go_on_when_their_listener_has_gone(graph):
     port = free_port()
-    async with Publisher(f"grpc://127.0.0.1:{port}", connect_timeout=60) as publisher:
+    async with Impatient(f"grpc://127.0.0.1:{port}", connect_timeout=60) as publisher:
         executor = Executor(graph, publisher)
         async with Listener(port):
+            await Publisher.ready(publisher)
             await executor.run("y", {"x": [1, 2]})
         await eventually(lambda: not publisher.connected)
         for _ in range(100):
             assert await soon(executor.run("y", {"x": [1, 2]})) == 1
         async with Listener(port) as listener, listener.subscribe("y", mode="values") as events:
-            await publisher.ready()
+            await Publisher.ready(publisher)
             await executor.run("y", {"x": [1, 5]})
             assert (await soon(anext(events))).value == 4
 
