@@ -57,5 +57,5 @@ def conclude(source: "Source", run: str, hint: str) -> None:
 
 
 def story(finding: "Finding") -> list[Part]:
-    headline, *rest = finding._lines()
+    headline, *rest = finding.lines()
     return [(headline, BAD), *rest]

@@ -1,10 +1,11 @@
-"""A fault and what is to blame for it, as a trap reports it and as `why` returns it."""
+"""What a trap reports: a fault and what is to blame for it, and the steps that it has checked."""
 
-import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, Self
+
+import msgspec
 
 from .arrays import Shape
 from .errors import ProtocolError
@@ -12,14 +13,31 @@ from .events import EVIDENCE, IDENTITY
 from .jsonable import jsonable
 from .stats import Stats
 
-PASSES = ("forward", "backward", "update")
+Pass = Literal["forward", "backward", "update"]
+Action = Literal["continued", "skipped", "stopped"]
+
 _SHOWN = 4
 _TRENDS_SHOWN = 6
 
 
+class Report:
+    """The data of a note. It is read as it was sent, less the fields of later versions."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {key.removesuffix("_"): value for key, value in jsonable(self).items()}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        fields = {"pass_" if key == "pass" else key: value for key, value in data.items()}
+        try:
+            return msgspec.convert(fields, cls, strict=False)
+        except msgspec.ValidationError as error:
+            raise ProtocolError(f"a trap's report cannot be read: {error}") from None
+
+
 @dataclass(frozen=True)
 class Exhibit:
-    """A tensor that a finding speaks of. If `saved`, the recording was sent its value."""
+    """A tensor that a finding speaks of. If `saved`, the recording has its value."""
 
     name: str
     dtype: str
@@ -41,11 +59,58 @@ class Exhibit:
 
 
 @dataclass(frozen=True)
-class Finding:
-    """`module` is what to blame, and `name` the first bad tensor. docs/pytorch.md has the rest."""
+class Operand:
+    """What an op was given. `value` is the element behind the first bad result, if just one is.
+
+    `min` and `max` cover the whole operand, infinities included. A plain number has no dtype.
+    """
+
+    dtype: str = ""
+    shape: Shape = ()
+    value: float | None = None
+    min: float | None = None
+    max: float | None = None
+
+    def __str__(self) -> str:
+        if self.value is not None:
+            return f"{self.value:.4g}"
+        text = f"{self.dtype}{list(self.shape)}"
+        if self.min is None or self.max is None:
+            return text
+        if self.min == self.max:
+            return f"{text} all {self.min:.4g}"
+        return f"{text} from {self.min:.4g} to {self.max:.4g}"
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """The op where a fault began. For a backward fault, its forward op. `line` 0 is unknown."""
+
+    op: str
+    file: str = ""
+    line: int = 0
+    code: str = ""
+    operands: tuple[Operand, ...] = ()
+    # The bad element, and whether it is one of the op's gradient and not of its result.
+    result: float | None = None
+    in_gradient: bool = False
+
+    @property
+    def call(self) -> str:
+        """Such as `exp(262.9) = inf`."""
+        text = f"{self.op}({', '.join(map(str, self.operands))})"
+        if self.result is None:
+            return text
+        result = "NaN" if math.isnan(self.result) else str(self.result)
+        return f"the gradient of {text} is {result}" if self.in_gradient else f"{text} = {result}"
+
+
+@dataclass(frozen=True)
+class Finding(Report):
+    """`module` is what to blame, and `name` the first bad tensor. docs/trap.md has the rest."""
 
     module: str
-    pass_: str
+    pass_: Pass
     name: str
     step: int
     cause: str
@@ -53,7 +118,7 @@ class Finding:
     run: str = ""
     rank: int = 0
     iteration: int | None = None
-    # How many tensors the step had computed before; it orders the findings of several ranks.
+    # How far the step had got. It orders the findings of several ranks.
     position: int = 0
     kind: str = ""
     source: str = ""
@@ -67,73 +132,98 @@ class Finding:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     run_up: Mapping[str, Sequence[tuple[int, float]]] = field(default_factory=dict)
     other_ranks: tuple[Mapping[str, Any], ...] = ()
-
-    def to_json(self) -> dict[str, Any]:
-        return {key.removesuffix("_"): value for key, value in jsonable(self).items()}
-
-    @classmethod
-    def _from_json(cls, data: Mapping[str, Any]) -> "Finding":
-        """Reads what a job sent. Fields that a later version adds are left out."""
-        try:
-            values = {}
-            for known in dataclasses.fields(cls):
-                if (key := known.name.removesuffix("_")) in data:
-                    values[known.name] = _READERS.get(key, str)(data[key])
-            return cls(**values)
-        except (TypeError, ValueError, LookupError, AttributeError, OverflowError) as error:
-            raise ProtocolError(f"a trap's report cannot be read: {error!r}") from None
+    culprit: Culprit | None = None
+    samples: tuple[int, ...] = ()
+    # Where the samples are in the dataset, if the loader can tell, and the words for them.
+    dataset_indices: tuple[int, ...] = ()
+    sample_text: str = ""
+    reproduced: bool | None = None
+    # None while the job is held, and for a finding that no trap made.
+    action: Action | None = None
+    action_text: str = ""
+    repeats: tuple[int, ...] = ()
+    # The failed step, as the framework's adapter needs it to run it again.
+    recipe: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     def __str__(self) -> str:
-        return "\n".join(self._lines())
+        return "\n".join(self.lines())
 
-    def _lines(self) -> list[str]:
+    def lines(self) -> list[str]:
+        """The report. Its first line stands alone."""
         where = "the update" if self.pass_ == "update" else f"the {self.pass_} pass"
         rank = f", rank {self.rank}" if self.rank or self.other_ranks else ""
         # A trap's iteration is a call of the module, which its details speak of.
         loop = f", iteration {self.iteration}" if self.iteration and self.op != EVIDENCE else ""
         lines = [f"Step {self.step}{loop}{rank}, in {where}: {self.summary}"]
-        rows = [("defined at", self.source), ("called from", self.called_from)]
+        lines += [f"  {label:<12}{text}" for label, text in self._rows() if text]
+        return [*lines, *(f"  {detail}" for detail in self.details)]
+
+    def _rows(self) -> list[tuple[str, str]]:
+        culprit = self.culprit
+        if culprit and culprit.line:
+            rows = [("line", f"{culprit.file}:{culprit.line}"), ("code", culprit.code)]
+        else:
+            rows = [("defined at", self.source), ("called from", self.called_from)]
+        if culprit and culprit.operands:
+            rows.append(("operands", culprit.call))
+        rows += [("sample", self.sample_text), ("run", self.action_text)]
         rows.append(("first bad", str(self.tensor or self.name)))
         groups = {"input": self.inputs, "parameter": self.parameters}
         if not self.inputs:  # the loss and the optimizer have the evidence in their place
             groups = {"given": self.evidence, **groups}
         for label, group in groups.items():
             exhibits = [exhibit for exhibit in group if exhibit.name != self.name]
-            worst_first = sorted(exhibits, key=lambda e: not (e.stats and e.stats.nonfinite))
-            rows += [(label, str(exhibit)) for exhibit in worst_first[:_SHOWN]]
+            exhibits.sort(key=lambda exhibit: not (exhibit.stats and exhibit.stats.nonfinite))
+            rows += [(label, str(exhibit)) for exhibit in exhibits[:_SHOWN]]
             if len(exhibits) > _SHOWN:
                 rows.append((label, f"and {len(exhibits) - _SHOWN} more"))
         for name, points in self.run_up.items():
             if shown := points[-_TRENDS_SHOWN:]:
                 sizes = " ".join("huge" if size == math.inf else f"{size:.3g}" for _, size in shown)
                 rows.append(("run-up", f"{name}, steps {shown[0][0]} to {shown[-1][0]}: {sizes}"))
-        lines += [f"  {label:<12}{text}" for label, text in rows if text]
-        return [*lines, *(f"  {detail}" for detail in self.details)]
+        return rows
 
 
-def _exhibit(data: Mapping[str, Any]) -> Exhibit:
-    stats = None
-    if data["stats"] is not None:
-        fields = dataclasses.fields(Stats)
-        stats = Stats(*(known.type(data["stats"][known.name]) for known in fields))  # type: ignore[operator]
-    shape = tuple(map(int, data["shape"]))
-    name, dtype = str(data["name"]), str(data["dtype"])
-    return Exhibit(name, dtype, shape, stats, bool(data["saved"]), int(data["slot"]))
+@dataclass(frozen=True)
+class Repeats:
+    """The later steps that had the fault which was reported at `step` and `position`."""
+
+    step: int
+    position: int
+    count: int
+    steps: tuple[int, ...]  # the first ones and the latest
+    # The one of them that spoiled the weights, if the reported one had not.
+    fatal_step: int | None = None
 
 
-_READERS: dict[str, Any] = {
-    **dict.fromkeys(("step", "rank", "position"), int),
-    **dict.fromkeys(("inputs", "parameters", "evidence"), lambda data: tuple(map(_exhibit, data))),
-    "pass": lambda data: PASSES[PASSES.index(data)],
-    "iteration": lambda data: None if data is None else int(data),
-    "details": lambda data: tuple(map(str, data)),
-    "tensor": lambda data: None if data is None else _exhibit(data),
-    "arguments": dict,
-    "run_up": lambda data: {
-        name: [(int(step), float(size)) for step, size in points] for name, points in data.items()
-    },
-    "other_ranks": lambda data: tuple(map(dict, data)),
-}
+@dataclass(frozen=True)
+class Coverage(Report):
+    """What one publisher's trap has checked so far. Each replaces the one before it."""
+
+    # None until a step has been checked.
+    first_step: int | None = None
+    last_step: int | None = None
+    # Whether any of them had a backward pass. Otherwise only outputs were checked.
+    trained: bool = False
+    # Whether the trap was lifted or its job ended, so that no later step is missing from this.
+    final: bool = False
+    # What went unchecked between those steps, each as a sentence.
+    gaps: tuple[str, ...] = ()
+    # How many ranks the job has, as far as this one knows.
+    world_size: int = 1
+    # Updates dropped by the policy, and by the job's own loss scaler.
+    skipped: int = 0
+    scaler_skipped: int = 0
+    repeats: tuple[Repeats, ...] = ()
+
+
+@dataclass(frozen=True)
+class Skipped(Report):
+    """An update that was left out, `by` the job's loss scaler or by the trap's policy."""
+
+    in_a_row: int
+    scale: float | None = None
+    by: Literal["scaler", "policy"] = "scaler"
 
 
 def nonfinite_word(stats: Stats | None) -> str:

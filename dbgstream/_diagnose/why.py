@@ -33,7 +33,7 @@ def why(source: Source, *, run: str | None = None) -> Finding | None:
         if run not in (None, info.run):
             continue
         findings = [
-            replace(Finding._from_json(note.data), run=note.run, rank=note.rank)
+            replace(Finding.from_json(note.data), run=note.run, rank=note.rank)
             for note in source.notes("trap", run=info.run)
         ]
         harmless = {

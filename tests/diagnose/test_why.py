@@ -228,7 +228,7 @@ def test_a_finding_survives_strict_json():
         "m", "update", "x", 1, "nan", "s", tensor=exhibit, run_up={"x": [(0, INF)]}, iteration=2
     )
     data = json.loads(json.dumps(finding.to_json(), allow_nan=False))
-    again = Finding._from_json({**data, "from a later version": 1})
+    again = Finding.from_json({**data, "from a later version": 1})
     assert (again.to_json(), str(again)) == (data, str(finding))
 
 

@@ -1,0 +1,142 @@
+"""A cause, in the words of a finding."""
+
+import re
+from dataclasses import replace
+
+from .._core.finding import Culprit, Finding
+from .blame import Cause, Kind
+from .record import INPUT, LOSS, Op, Scope, StepRecord
+
+_FLOAT16_MAX = 65504
+
+
+def describe(record: StepRecord, cause: Cause) -> Finding:
+    """The finding, as far as the record tells it. An adapter adds evidence and the line's text."""
+    op, value, scope = cause.op, cause.value, cause.scope
+    first = op or (cause.path[0] if cause.path else None)
+    finding = Finding(
+        module=scope.module,
+        pass_=record.pass_,
+        name=value.name or scope.module,
+        step=record.step,
+        cause=cause.kind.value,
+        summary=_summary(cause),
+        iteration=scope.iteration,
+        position=first.position if first else 0,
+        kind=scope.kind,
+        details=tuple(_details(record, cause)),
+        tensor=value.exhibit,
+        samples=cause.samples,
+    )
+    if op is None or not op.name:
+        return finding
+    file, line = op.line or ("", 0)
+    in_gradient = op.pass_ == "backward"
+    culprit = Culprit(op.name, file, line, "", op.operands, value.first, in_gradient)
+    return replace(finding, culprit=culprit)
+
+
+def who(scope: Scope) -> str:
+    if scope.is_model:
+        return f"the model ({scope.kind})"
+    if scope.kind:
+        return f"{scope.module} ({scope.kind})"
+    names = {LOSS: "the code that computes the loss", INPUT: "the code that prepares the input"}
+    return names.get(scope.module, scope.module)
+
+
+def _summary(cause: Cause) -> str:
+    op, value = cause.op, cause.value
+    name = value.name or "a tensor"
+    if cause.kind is Kind.DATA:
+        return f"the input data is to blame: {name} held {value.word} before it was used."
+    if cause.kind is Kind.RECEIVED:
+        return f"{name} held {value.word} when it came from another rank."
+    if cause.kind is Kind.PARAMETER:
+        return f"{name} already held {value.word} when {who(cause.scope)} ran."
+    if op is None:
+        return f"{name} already held {value.word} when it was first seen."
+    subject = f"{op.name} in {who(cause.scope)}" if op.name else who(cause.scope)
+    if op.pass_ == "backward":
+        subject = f"the gradient of {subject}" if op.name else subject
+        return f"{subject} made {value.word} from finite gradients."
+    if value.nan:
+        return f"{subject} made NaN from inputs that had none."
+    if cause.mask or op.name in ("log", "log2", "log10", "log1p", "div", "ctc_loss", "rsqrt"):
+        return f"{subject} gave an infinity."
+    return f"{subject} overflowed to infinity."
+
+
+def _details(record: StepRecord, cause: Cause) -> list[str]:
+    details = [_well_known(cause)]
+    if cause.nan_op is not None:
+        details.append(f"The infinity became NaN in {_place(cause.nan_op)}.")
+    elif cause.op is not None and cause.path and not record.harm.nan:
+        details.append(f"The infinity reached {record.harm.name or 'the result'}.")
+    elif cause.op is None and cause.path:
+        details.append(f"It first showed in {_place(cause.path[0])}.")
+    began_forward = cause.op is None or cause.op.pass_ == "forward"
+    if record.pass_ == "backward" and began_forward and cause.kind is not Kind.RECEIVED:
+        details.append(
+            "The forward pass then dropped or masked that value, so the loss is finite. But the "
+            f"backward pass still multiplies by it, and 0 * {'NaN' if cause.value.nan else 'inf'} "
+            "is NaN: mask the op's input, not its result."
+        )
+    if cause.kind is Kind.PARAMETER and record.step == 0:
+        details.append("It was bad from the start: look at how it is initialized or loaded.")
+    return [detail for detail in details if detail]
+
+
+def _place(op: Op) -> str:
+    text = f"{op.name} in {who(op.scope)}" if op.name else who(op.scope)
+    text = f"the backward pass of {text}" if op.pass_ == "backward" else text
+    return f"{text}, line {op.line.number}" if op.line else text
+
+
+def _well_known(cause: Cause) -> str:
+    """The plain reason, for the faults that everybody meets."""
+    op, value = cause.op, cause.value
+    if op is None or cause.kind is Kind.DATA:
+        return ""
+    tensors = [operand for operand in op.operands if operand.dtype]
+    dtype = value.exhibit.dtype if value.exhibit else ""
+    if op.pass_ == "backward":
+        if op.name in ("sqrt", "pow", "norm", "std") and any(each.value == 0 for each in tensors):
+            return f"The derivative of {op.name} is infinite at 0: add a small epsilon under it."
+        return ""
+    if cause.mask and value.nan and re.search(r"(?i)softmax|attention", op.name or op.scope.kind):
+        return "A row is masked whole: all its scores are -inf, so it has nothing to attend to."
+    if cause.mask and re.search("cross_entropy|nll_loss", op.name):
+        return "A label, or label smoothing, gives weight to a class whose logit is masked."
+    if cause.mask:
+        return "It was given infinities that look deliberate, such as a mask, and cannot take them."
+    if re.search("cross_entropy|nll_loss", op.name) and value.nan and "binary" not in op.name:
+        labels = [each for each in tensors if "int" in each.dtype]
+        if labels and labels[0].min == labels[0].max is not None and labels[0].min < 0:
+            return f"Every label is ignored ({labels[0].min:g}), so the mean is 0/0."
+        return "Every label is ignored or has a weight of 0, so the mean is 0/0."
+    if op.name == "ctc_loss" and not value.nan:
+        return "No CTC alignment exists: an input has fewer frames than its target needs."
+    if tensors and 0 in tensors[0].shape and value.nan:
+        return f"It is the {op.name} of an empty tensor."
+    if re.fullmatch(r"(std|var)(_mean)?", op.name) and value.nan:
+        return f"The {op.name} of a single element is NaN: it divides by n - 1."
+    if dtype == "float16" and not value.nan and op.name not in ("log", "div"):
+        return f"The result is past {_FLOAT16_MAX:,}, the largest value of float16."
+    return ""
+
+
+def rows_text(samples: tuple[int, ...], indices: tuple[int, ...], remark: str) -> str:
+    """`indices` are those of the samples in the dataset, and `remark` what sets them apart."""
+    if not samples:
+        return ""
+    plural = "s" if len(samples) > 1 else ""
+    text = f"row{plural} {_numbers(samples)} of the batch"
+    if indices:
+        text += f", item{plural} {_numbers(indices)} of the dataset"
+    return f"{text}: {remark}" if remark else text
+
+
+def _numbers(numbers: tuple[int, ...], most: int = 8) -> str:
+    more = f" and {len(numbers) - most} more" if len(numbers) > most else ""
+    return ", ".join(map(str, numbers[:most])) + more
