@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from .._core import limits
 from .._core.events import Name, Note, TensorEvent
+from .._core.notes import NoteKind
 from .._core.status import JobStatus
 from .._wire.tfdbg.events import whole_number
 
@@ -55,9 +56,9 @@ class Job:
         if events:
             self.step = events[-1].step
         for note in notes:
-            if note.kind == "gap":
+            if note.kind == NoteKind.GAP:
                 self.dropped += whole_number(note.data, "dropped", 0, 48)
-            elif note.kind == "notice":
+            elif note.kind == NoteKind.NOTICE:
                 self.notice(str(note.data.get("text"))[: limits.KIB])
 
     def _roll(self) -> float:

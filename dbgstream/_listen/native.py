@@ -18,7 +18,7 @@ from .._wire.addresses import is_loopback
 from .._wire.grpc.server import Handler
 from .._wire.grpc.stream import Stream
 from .._wire.messages import parse, v1
-from .._wire.native import calls as native
+from .._wire.native import calls
 from .._wire.native.batch import Decoder
 from .._wire.native.ring import map_ring
 from .._wire.tasks import race
@@ -57,11 +57,11 @@ class NativeService:
 
     def handlers(self) -> dict[str, Handler]:
         methods = {"Attach": self._attach, "Publish": self._publish, "Pause": self._pause}
-        return {native.INGEST + name: method for name, method in methods.items()}
+        return {calls.INGEST + name: method for name, method in methods.items()}
 
     async def _read_hello(self, stream: Stream) -> tuple[v1.Hello, int]:
         with anyio.move_on_after(_HELLO_SECONDS):
-            first = await native.receive(stream, v1.FromJob)
+            first = await calls.receive(stream, v1.FromJob)
             hello = first.hello
             if hello is None or not hello.publisher:
                 raise ProtocolError("the first message must be a hello with a publisher id")
@@ -87,7 +87,7 @@ class NativeService:
         job.connections, job.step, job.rules_version = job.connections + 1, step, -1
         log.info("%s connected from %s, pid %d", job.label, job.host, job.pid)
         try:
-            welcome = v1.Welcome(native.VERSION, ticket, ring is not None)
+            welcome = v1.Welcome(calls.VERSION, ticket, ring is not None)
             with visit:
                 await race(
                     partial(self._follow_progress, stream, job),
@@ -113,7 +113,7 @@ class NativeService:
             version, rules = rulebook.version, rulebook.for_job(job)
             for rule in rules:
                 if rule.id not in told:
-                    update.added.append(native.rule_message(rule))
+                    update.added.append(calls.rule_message(rule))
                 if len(update.added) == _RULES_PER_MESSAGE:
                     await stream.send(bytes(update))
                     update = v1.ToJob()
@@ -122,13 +122,13 @@ class NativeService:
             await stream.send(bytes(update))
             told, update = current, v1.ToJob()
             while rulebook.version == version:
-                await rulebook.changed.wait(native.HEARTBEAT_SECONDS)
+                await rulebook.changed.wait(calls.HEARTBEAT_SECONDS)
                 if rulebook.version == version:
                     await stream.send()
 
     def _admit(self, stream: Stream) -> _Visit:
         try:
-            return self._tickets[stream.headers.get(native.TICKET, "")]
+            return self._tickets[stream.headers.get(calls.TICKET, "")]
         except KeyError:
             raise Unavailable("the call has no ticket of a live Attach call") from None
 
@@ -179,9 +179,9 @@ class NativeService:
     async def _pause(self, stream: Stream) -> None:
         stream.limit = limits.CONTROL_MESSAGE_BYTES
         job = self._admit(stream).job
-        reader, event = native.TensorReader(job.origin), None
+        reader, event = calls.TensorReader(job.origin), None
         while event is None:
-            part = await native.receive(stream, v1.Hold)
+            part = await calls.receive(stream, v1.Hold)
             event = reader.add(part.batch)
         read_only = part.read_only[: limits.KIB]
         if event.op == EVIDENCE:  # a job of an earlier release pauses at these
@@ -190,7 +190,7 @@ class NativeService:
             await stream.changed.until(lambda: hold.ended or stream.lost, self._hub.break_timeout)
         is_sent = False
         try:
-            for message in native.wrap_tensor(hold.edit, 1) if hold.edit else ():
+            for message in calls.wrap_tensor(hold.edit, 1) if hold.edit else ():
                 await stream.send(*message)
             await stream.send(bytes(v1.Release(done=True, step=hold.step)))
             is_sent = True

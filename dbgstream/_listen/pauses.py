@@ -73,7 +73,8 @@ class Pause:
             raise Unsupported(f"{event.name!r} cannot be edited: {self.read_only}")
         given: Array = frameworks.to_array(value)[1] if hasattr(value, "dtype") else value
         data = arrays.to_bytes(edits.replacement(given, event.dtype, event.shape))
-        return Header(event.name, dtype=event.dtype, shape=event.shape), 0, 0, -1, 0.0, data
+        header = Header(event.name, dtype=event.dtype, shape=event.shape)
+        return Entry(header, seq=0, step=0, iteration=-1, wall_time=0.0, data=data)
 
     def __repr__(self) -> str:
         return f"<Pause {self.id} at {self.event.key!r}, step {self.event.step}>"

@@ -12,7 +12,7 @@ from .._core.events import EVIDENCE, IDENTITY
 from .._core.rules import Trigger
 from .emitter import Call, Emitter, complete
 from .link import Link
-from .switchboard import Switchboard
+from .links import LinkSet
 
 _SAVE_SECONDS = 10.0
 
@@ -26,23 +26,23 @@ class Adapter:
     An async publisher cannot wait in `save` and `deliver`, so there they return False.
     """
 
-    def __init__(self, board: Switchboard, emitter: Emitter, block: Block) -> None:
-        self._board, self._emitter, self._block = board, emitter, block
+    def __init__(self, links: LinkSet, emitter: Emitter, block: Block) -> None:
+        self._links, self._emitter, self._block = links, emitter, block
         # The links that kept `save` waiting in vain, with what they had acknowledged by then.
         self._stalled: dict[Link, int] = {}
 
     def triggers(self, name: str, slot: int) -> list[tuple[int, Trigger]]:
         """What each URL's rules ask of a name, with the URL's position. Declares no name."""
         return [
-            (position, trigger)
-            for position, link in enumerate(self._board.links)
+            (link.position, trigger)
+            for link in self._links.live
             for trigger in link.session.gate(name, slot, IDENTITY).triggers
         ]
 
     def forbid_edits(self, name: str, slot: int, op: str, reason: str) -> None:
         """Says that the job cannot use an edit of this tensor, so that no pause offers one."""
         with suppress(Error):  # a bad name is reported when it is tapped
-            self._board.key(name, slot, op).read_only = reason
+            self._links.gates.key(name, slot, op).read_only = reason
 
     def save(self, name: str, array: Array, step: int) -> bool:
         """Sends a tensor as evidence, whatever the gates are. True if a listener took it.
@@ -52,7 +52,7 @@ class Adapter:
         """
         listening = [
             link
-            for link in self._connected()
+            for link in self._links.connected()
             if self._stalled.get(link) != link.outbox.acknowledged
         ]
         ready = self._flush(listening, _SAVE_SECONDS)
@@ -70,11 +70,8 @@ class Adapter:
 
         False if one has not in `seconds`, and at once if none is connected.
         """
-        links = self._connected()
+        links = self._links.connected()
         return bool(links) and len(self._flush(links, seconds)) == len(links)
-
-    def _connected(self) -> list[Link]:
-        return [link for link in self._board.links if link.connected]
 
     def _flush(self, links: list[Link], seconds: float) -> list[Link]:
         """Those of `links` that acknowledge their queues in time."""

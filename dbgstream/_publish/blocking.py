@@ -17,6 +17,7 @@ from .._wire import tasks
 from .base import BasePublisher
 from .emitter import Call, complete
 from .errands import Errands
+from .links import State
 from .outbox import STRICT, UNGATED
 
 log = logging.getLogger("dbgstream")
@@ -40,7 +41,7 @@ class SyncPublisher(BasePublisher):
         self._thread = threading.Thread(target=self._serve, name="dbgstream", daemon=True)
         self._thread.start()
         try:
-            self._call(self._open(lingers=True))
+            self._call(self._links.open(lingers=True))
         except BaseException:
             self._stop_thread()
             raise
@@ -59,22 +60,26 @@ class SyncPublisher(BasePublisher):
                 self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
 
-    def _is_in_the_senders_way(self) -> bool:
+    def _would_block_senders(self) -> bool:
         """A signal handler or a finalizer may run in their thread, or under a lock they need."""
-        locks: list[Any] = [self._board.lock]
-        for link in self._board.links:
-            locks += [link.outbox.lock, ring.lock] if (ring := link.ring) else [link.outbox.lock]
-        return threading.current_thread() is self._thread or any(k._is_owned() for k in locks)
+        locks: list[Any] = [self._gates.lock]
+        for link in self._links.live:
+            locks.append(link.outbox.lock)
+            if link.ring:
+                locks.append(link.ring.lock)
+        is_locking = any(lock._is_owned() for lock in locks)
+        return is_locking or threading.current_thread() is self._thread
 
     def _call(self, coroutine: Coroutine[Any, Any, T], errands: Errands | None = None) -> T:
         future = None
-        if os.getpid() == self._options.pid and not self._is_in_the_senders_way():
+        if os.getpid() == self._options.pid and not self._would_block_senders():
             with self._submitting:
                 if not self._stopping:
                     future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         if future is None:
             coroutine.close()
-            raise Closed(self._emitter.closed or _INSIDE)
+            self._links.check_open()
+            raise Closed(_INSIDE)
         try:
             if errands:
                 future.add_done_callback(lambda _: errands.wake())
@@ -112,16 +117,16 @@ class SyncPublisher(BasePublisher):
         self._finish(raises=False)
 
     def _finish(self, raises: bool) -> None:
-        if self._emitter.closed:
+        if self._links.state is not State.OPEN:
             return
-        if self._is_in_the_senders_way():
-            self._board.warn(f"{_INSIDE}, so it closes at exit instead")
+        if self._would_block_senders():
+            self._links.warn(f"{_INSIDE}, so it closes at exit instead")
             return
         self._pass_barriers()
         atexit.unregister(self._close_quietly)
         self._cancel_finalizer()
         try:
-            self._call(self._close(raises))
+            self._call(self._links.close(raises))
         except Closed:  # another thread got there first
             pass
         finally:
@@ -132,19 +137,21 @@ class SyncPublisher(BasePublisher):
         self._barriers[wait] = None
 
     def _pass_barriers(self) -> None:
-        for wait in list(self._barriers) if not self._emitter.closed else ():
+        if self._links.state is not State.OPEN:
+            return
+        for wait in list(self._barriers):
             try:
                 wait()
             except Exception as error:
-                self._board.warn(f"waiting for delayed taps failed: {error}")
+                self._links.warn(f"waiting for delayed taps failed: {error}")
 
     def step(self, n: int | None = None) -> None:
         """Goes to the next step, or to step `n`."""
         self._pass_barriers()
-        self._board.set_step(n)
+        self._gates.set_step(n)
 
     def ready(self) -> None:
-        self._call(self._ready())
+        self._call(self._links.ready())
 
     def tap(
         self,
@@ -167,7 +174,7 @@ class SyncPublisher(BasePublisher):
             pass
         plain = wall_time is None and urls is None
         flags = 0 if gated else UNGATED
-        if plain and self._emitter.offer(name, value, slot, op, device, iteration, step, flags):
+        if plain and self._emitter.try_fast(name, value, slot, op, device, iteration, step, flags):
             return value
         call = Call(name, slot, op, device, iteration, wall_time, step, gated, urls)
         result: T = complete(self._emitter.tap(call, value))
@@ -191,7 +198,7 @@ class SyncPublisher(BasePublisher):
         call = Call(name, slot, op, device, iteration, wall_time, step, gated, urls)
         flags = STRICT if gated else STRICT | UNGATED
         plain = wall_time is None and urls is None
-        if plain and self._emitter.offer(name, value, slot, op, device, iteration, step, flags):
+        if plain and self._emitter.try_fast(name, value, slot, op, device, iteration, step, flags):
             return value
         result: T = complete(self._emitter.publish(call, value))
         return result
@@ -199,12 +206,12 @@ class SyncPublisher(BasePublisher):
     def begin_run(
         self, feeds: Iterable[str] = (), fetches: Iterable[str] = (), targets: Iterable[str] = ()
     ) -> None:
-        for link, seq in self._announce_run(feeds, fetches, targets):
+        for link, seq in self._announce_run(feeds, fetches, targets).items():
             self._call(link.session.wait_for_gates(seq))
 
     def flush(self, timeout: float | None = None) -> None:
         self._pass_barriers()
-        self._call(self._flush(timeout))
+        self._call(self._links.flush(timeout))
 
 
 def _at_child_exit(function: Callable[[], None]) -> Callable[[], None]:

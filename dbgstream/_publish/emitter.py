@@ -15,27 +15,28 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from .._core import dtypes
+from .._core.arrays import Bytes
 from .._core.dtypes import Array
 from .._core.errors import Closed, Error, InvalidArgument
 from .._core.events import EVIDENCE, IDENTITY, check_index, check_text
+from .._core.notes import NoteKind
 from .._core.restoring import restore
 from .._core.rules import BREAK, CLOSED, VALUES, Gate
-from .._wire.addresses import parse_url
-from .._wire.native.entries import NOTE, VALUE, Header, pack_note
-from .._wire.native.ring import SMALLEST
+from .._wire.native.entries import NOTE, VALUE, Entry, Header, pack_note
+from .._wire.native.ring import SMALLEST, Slot
 from .errands import Errands
+from .gates import Key
 from .link import Link
-from .options import Options
+from .links import LinkSet, State
 from .outbox import STRICT, UNGATED
 from .sample import Sample
 from .session import Breakpoint
-from .switchboard import Key, Switchboard
 
 T = TypeVar("T")
 # Takes a coroutine, and optionally the errands to run while waiting for it.
 OnLoop = Callable[..., Awaitable[Any]]
-_NOT_OPEN = "the publisher is not open: use it in `async with`, or use connect_sync()"
-_EDIT, _NOTICE = Header("edit", form=NOTE), Header("notice", form=NOTE)
+_EDIT, _NOTICE = Header(NoteKind.EDIT, form=NOTE), Header(NoteKind.NOTICE, form=NOTE)
+_OPEN = State.OPEN  # a member's lookup is slow
 
 
 class Call(NamedTuple):
@@ -61,14 +62,17 @@ class _Stamp(NamedTuple):
     flags: int
     waits: bool
 
+    def entry(self, header: Header, seq: int, data: Bytes | Slot) -> Entry:
+        return Entry(header, seq, self.step, self.iteration, self.wall_time, data)
+
 
 class Emitter:
-    def __init__(self, board: Switchboard, options: Options) -> None:
-        self._board, self._waits = board, options.on_full == "wait"
+    def __init__(self, links: LinkSet) -> None:
+        self._links, self._gates = links, links.gates
+        self._waits = links.options.on_full == "wait"
         self.on_loop: OnLoop = lambda coroutine, errands=None: coroutine
-        self.closed: str | None = _NOT_OPEN
 
-    def offer(
+    def try_fast(
         self,
         name: str,
         value: Any,
@@ -79,20 +83,23 @@ class Emitter:
         step: Any,
         flags: int,
     ) -> bool:
-        """Settles the commonest calls without a coroutine: a shut gate, a small array again."""
-        board = self._board
+        """Settles the commonest calls without a coroutine: a shut gate, a small array again.
+
+        False if the call has to take the full path.
+        """
+        gates = self._gates
         try:
-            key = board.keys[name, slot, op]
+            key = gates.keys[name, slot, op]
         except (KeyError, TypeError):
             return False
-        if key.version != board.version or self.closed:
+        if key.version != gates.version or self._links.state is not _OPEN:
             return False
         if key.shut and not flags:
-            return key.tapped and (slot != 0 or name in board.quiet or op != IDENTITY)
-        (header, storage), mode = key.last_array, key.direct
+            return key.tapped and (slot != 0 or name in gates.quiet or op != IDENTITY)
+        header, mode = key.last_header, key.fixed_mode
         if mode != VALUES and (mode is None or mode == BREAK or not flags & UNGATED):
             return False
-        if header is None or type(value) is not np.ndarray or value.dtype is not storage:
+        if header is None or type(value) is not np.ndarray or value.dtype is not key.last_dtype:
             return False
         if value.shape != header.shape or device != header.device:
             return False
@@ -101,45 +108,36 @@ class Emitter:
         elif type(iteration) is not int or not 0 <= iteration < 1 << 62:
             return False
         if step is None:
-            step = board.step
+            step = gates.step
         elif type(step) is not int or not 0 <= step < 1 << 62:
             return False
-        outbox = board.links[0].outbox
+        outbox = self._links.live[0].outbox
         return outbox.put(header, step, iteration, time.time(), value.tobytes(), flags) > 0
 
     async def tap(self, call: Call, value: Any) -> Any:
-        if self.closed:
-            if self.closed is _NOT_OPEN:
-                self._board.warn(f"taps do nothing, because {_NOT_OPEN}")
+        if self._links.state is not _OPEN:
+            if self._links.state is State.NEW:
+                self._links.warn(f"taps do nothing, because the publisher {State.NEW.value}")
             return value
         try:
             return await self._emit(call, value, strict=False)
         except Exception as error:
-            self._give_up(call, error, self._board.links)
+            self._give_up(call, error, self._links.live)
             return value
 
     async def publish(self, call: Call, value: Any) -> Any:
-        if self.closed:
-            raise Closed(self.closed)
+        self._links.check_open()
         return await self._emit(call, value, strict=True)
 
     def _give_up(self, call: Call, error: Exception, links: Sequence[Link]) -> None:
-        self._board.warn(f"dropped a tap of {call.name!r:.200}: {error}")
+        self._links.warn(f"dropped a tap of {call.name!r:.200}: {error}")
         for link in links:
-            link.outbox.drop(self._board.step)
-
-    def select(self, urls: Sequence[str] | str | None) -> list[tuple[int, Link]]:
-        """The links with these URLs, and their positions."""
-        numbered = list(enumerate(self._board.links))
-        if urls is None:
-            return numbered
-        wanted = set(map(parse_url, [urls] if isinstance(urls, str) else urls))
-        return [(index, link) for index, link in numbered if link.address in wanted]
+            link.outbox.drop(self._gates.step)
 
     def _stamp(self, call: Call, strict: bool) -> _Stamp:
         if call.device != "":
             check_text("device", call.device)
-        step = self._board.step if call.step is None else check_index("step", call.step, 0, 62)
+        step = self._gates.step if call.step is None else check_index("step", call.step, 0, 62)
         number = -1 if call.iteration is None else check_index("iteration", call.iteration, 0, 62)
         seconds = time.time() if call.wall_time is None else call.wall_time
         if type(seconds) is not float and isinstance(seconds, Real):
@@ -152,11 +150,11 @@ class Emitter:
         )
 
     async def _emit(self, call: Call, value: Any, strict: bool) -> Any:
-        key = self._board.tapped(call.name, call.slot, call.op, call.device, value)
+        key = self._gates.key_for_tap(call.name, call.slot, call.op, call.device, value)
         if key.shut and call.gated and not strict:
             return value
         stamp, sample = self._stamp(call, strict), Sample(value, strict)
-        links = self.select(call.urls)
+        links = self._links.select(call.urls)
         if strict:
             if call.urls and not links:
                 raise InvalidArgument(f"the publisher has none of the URLs {call.urls!r}")
@@ -167,17 +165,17 @@ class Emitter:
         # First the URLs that need no wait, so that a dead or paused one holds up no other.
         for may_wait in (False, True):
             later = []
-            for index, link in links:
+            for link in links:
                 try:
                     if strict and not link.connected:
                         if not may_wait:
-                            later.append((index, link))
+                            later.append(link)
                             continue
                         sample.prepare_to_wait()
                         await self.on_loop(link.ready())
-                    gate = self._board.key(call.name, call.slot, call.op).gates[index]
+                    gate = self._gates.key(call.name, call.slot, call.op).gates[link.position]
                     if may_be_edited and not may_wait and gate.may_break(stamp.step):
-                        later.append((index, link))  # its condition is about the edited value
+                        later.append(link)  # its condition is about the edited value
                         continue
                     result = await self._deliver(link, gate, key, sample, stamp, may_wait)
                 except Error as error:
@@ -187,11 +185,11 @@ class Emitter:
                         self._give_up(call, error, [link])
                 else:
                     if result is None:
-                        later.append((index, link))
+                        later.append(link)
                         may_be_edited |= gate.may_break(stamp.step)
                     else:
                         sample = result
-            links = sorted(later, key=lambda pair: not pair[1].connected)
+            links = sorted(later, key=lambda link: not link.connected)
         if failure:
             raise failure
         return sample.value
@@ -207,7 +205,7 @@ class Emitter:
             strength = VALUES
         if strength == CLOSED:
             if sample.problem and gate.may_fire(stamp.step):
-                self._tell_untestable(link, key, sample.problem)
+                self._notify_untestable(link, key, sample.problem)
             return sample
         if strength == BREAK and not may_wait:
             return None
@@ -247,13 +245,13 @@ class Emitter:
                     problem = str(error) or repr(error)
             if problem:
                 refusal = f"an edit of {header.name!r:.200} was not applied: {problem!s:.200}"
-                self._tell(link, refusal)
+                self._notify(link, refusal)
                 return refusal
             where = {"name": header.name, "slot": header.slot, "op": header.op}
             link.outbox.put_note(_EDIT, stamp.step, pack_note(where))
             return None
 
-        entry = header, seq, *stamp[1:4], sample.snapshot(header)
+        entry = stamp.entry(header, seq, sample.snapshot(header))
         rules = gate.breaking_rules(stamp.step, sample.stats)
         at = Breakpoint(
             entry, rules, key.read_only, lambda edit: errands.run(partial(apply_edit, edit))
@@ -263,13 +261,13 @@ class Emitter:
             await self.on_loop(link.session.pause(at), errands)
         return result
 
-    def _tell_untestable(self, link: Link, key: Key, problem: str) -> None:
+    def _notify_untestable(self, link: Link, key: Key, problem: str) -> None:
         where = f"slot {key.name.slot} of {key.name.name!r:.200}"
-        self._tell(link, f"no condition can fire on {where} ({problem})")
+        self._notify(link, f"no condition can fire on {where} ({problem})")
 
-    def _tell(self, link: Link, text: str) -> None:
-        if self._board.warn(f"{link.address.url}: {text}"):
-            link.outbox.put_note(_NOTICE, self._board.step, pack_note({"text": text}))
+    def _notify(self, link: Link, text: str) -> None:
+        if self._links.warn(f"{link.address.url}: {text}"):
+            link.outbox.put_note(_NOTICE, self._gates.step, pack_note({"text": text}))
 
     def _enqueue(
         self, link: Link, key: Key, sample: Sample, header: Header, size: int, stamp: _Stamp
@@ -278,14 +276,16 @@ class Emitter:
         session, outbox, value = link.session, link.outbox, sample.value
         small = header.form == VALUE and size < SMALLEST
         if small and type(value) is np.ndarray and value.dtype in dtypes.PLAIN:
-            key.last_array = header, value.dtype
+            key.last_header, key.last_dtype = header, value.dtype
         seq = 0
         try:
             if outbox.reserve(sample, size):
                 data = sample.snapshot(header, session.ring)
-                if session.is_choosy:
-                    session.check((header, 0, *stamp[1:4], data))
-                seq = outbox.put(header, *stamp[1:4], data, stamp.flags, sample)
+                if not session.accepts_any_entry:
+                    session.check(stamp.entry(header, 0, data))
+                seq = outbox.put(
+                    header, stamp.step, stamp.iteration, stamp.wall_time, data, stamp.flags, sample
+                )
         finally:
             if not seq:
                 outbox.unreserve(sample)

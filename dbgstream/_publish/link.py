@@ -1,4 +1,8 @@
-"""One URL: its queue, its current session, and waits that end when it stays unreachable."""
+"""One URL: its queue, its current session, and waits that end when it stays unreachable.
+
+The link outlives its connections, and so does its queue. Only `wake`, `on_loop` and `outbox` are
+for other threads than the senders'.
+"""
 
 import asyncio
 import logging
@@ -10,23 +14,38 @@ from ssl import SSLCertVerificationError
 
 from .._core.errors import Closed, ConnectTimeout, Error, Unauthorized, Unavailable, Unsupported
 from .._wire.addresses import Address
+from .._wire.native.entries import Header
 from .._wire.native.ring import Ring
 from .._wire.tasks import Signal
+from .gates import GateTable
 from .options import Options
 from .outbox import Outbox
 from .session import Session
-from .switchboard import Switchboard
+from .warner import Warner
 
 log = logging.getLogger("dbgstream")
 _OFFLINE = Session()
 _HURRY_SECONDS = 0.05
 
 
+# Notes that each new connection is sent: their data, by header and by what they are about.
+RetainedNotes = dict[tuple[Header, str], bytes]
+
+
 class Link:
-    def __init__(self, address: Address, options: Options, board: Switchboard, number: int) -> None:
-        self.address, self.options, self.board = address, options, board
+    def __init__(
+        self,
+        address: Address,
+        position: int,
+        options: Options,
+        gates: GateTable,
+        retained: RetainedNotes,
+        warn: Warner,
+    ) -> None:
+        self.address, self.position, self.options = address, position, options
+        self.gates, self._retained, self.warn = gates, retained, warn
         # Each URL numbers its own entries, and two may lead to one listener, which drops repeats.
-        self.publisher = f"{options.publisher}-{number}" if number else options.publisher
+        self.publisher = f"{options.publisher}-{position}" if position else options.publisher
         self.outbox = Outbox(options.max_bytes, self.wake)
         self.session = _OFFLINE
         self.ring: Ring | None = None
@@ -63,20 +82,20 @@ class Link:
         self.work.notify()
 
     def connect(self, session: Session) -> None:
-        with self.board.lock:
+        with self.gates.lock:
             self.session, self.tried = session, True
-            self.board.invalidate()
+            self.gates.set_source(self.position, session)
             if self.outbox.acknowledged == self.outbox.seq:
                 self._stuck_since = self.failure = None
-            for header, data in self.board.standing.values():
-                self.outbox.put_note(header, self.board.step, data)
+            for (header, _), data in self._retained.items():
+                self.outbox.put_note(header, self.gates.step, data)
         log.debug("dbgstream: connected to %s", self.address.url)
         self.changed.notify()
 
     def disconnect(self) -> None:
         if self.connected:
             self.session = _OFFLINE
-            self.board.invalidate()
+            self.gates.set_source(self.position, _OFFLINE)
             self.changed.notify()
 
     def fail(self, error: Error) -> None:
@@ -86,7 +105,7 @@ class Link:
         ):
             log.debug("dbgstream: %s: %s", self.address.url, error)
         else:
-            self.board.warn(f"{self.address.url}: {error}")
+            self.warn(f"{self.address.url}: {error}")
         self.failure, self.tried = error, True
         if self._stuck_since is None:
             self._stuck_since = time.monotonic()
@@ -127,6 +146,9 @@ class Link:
             f"Failed to connect to gRPC channel at {self.address.target} "
             f"within a timeout of {seconds}"
         )
+
+    async def first_attempt(self) -> None:
+        await self.changed.until(lambda: self.tried)
 
     async def ready(self) -> None:
         await self.wait(lambda: self.connected)

@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from .._core import limits
 from .._core.arrays import Bytes
 from .._core.errors import Closed
+from .._core.notes import NoteKind
 from .._wire.native.batch import ENTRIES, PAYLOAD_BYTES
-from .._wire.native.entries import NOTE, Entry, Header, pack_note
+from .._wire.native.entries import NOTE, Entry, Header, RawEntry, pack_note
 from .._wire.native.ring import Slot
 
 STRICT, UNGATED = 1, 2
@@ -24,7 +25,7 @@ OVERHEAD = 240
 _CLAIM_OVERHEAD = OVERHEAD + 300
 # Notes have room of their own: a report must not be lost behind the tensors it is about.
 _NOTE_ROOM = 8 * limits.MIB
-_GAP = Header("gap", form=NOTE)
+_GAP = Header(NoteKind.GAP, form=NOTE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,15 +41,15 @@ class Parcel:
     """Entries that travel as one batch."""
 
     def __init__(self) -> None:
-        self.entries: list[Entry] = []
+        self.entries: list[RawEntry] = []
         self.flags: dict[int, int] = {}  # by seq, where there are any
         self.lost: set[int] = set()
         self.slots: dict[int, Slot] = {}
         self.count = self.cost = self.weight = self.notes = self.note_cost = 0
 
     @property
-    def last_seq(self) -> int:
-        return self.entries[-1][1]
+    def last(self) -> Entry:
+        return Entry._make(self.entries[-1])
 
 
 class Outbox:
@@ -194,18 +195,18 @@ class Outbox:
         """Marks the tensors with these seqs to be counted as dropped, not as sent."""
         with self.lock:
             for parcel in self._in_flight:
-                start = parcel.entries[0][1]
+                start = Entry._make(parcel.entries[0]).seq
                 chosen = parcel.entries[max(first - start, 0) : max(last - start + 1, 0)]
-                parcel.lost.update(entry[1] for entry in chosen if entry[0].form != NOTE)
+                parcel.lost.update(seq for header, seq, *_ in chosen if header.form != NOTE)
 
     def write_off_oldest(self) -> None:
         with self.lock:
             if self._in_flight:
                 parcel = self._in_flight[0]
-                self.write_off(self.acknowledged + 1, parcel.last_seq)
+                self.write_off(self.acknowledged + 1, parcel.last.seq)
                 self._gap += len(parcel.lost)
-                self._gap_step = parcel.entries[-1][2]
-                self.acknowledge(parcel.last_seq)
+                self._gap_step = parcel.last.step
+                self.acknowledge(parcel.last.seq)
 
     def acknowledge(self, seq: int) -> None:
         with self.lock:
@@ -214,7 +215,7 @@ class Outbox:
             self.mark_gap()
 
     def _retire(self, seq: int) -> None:
-        while self._in_flight and self._in_flight[0].last_seq <= seq:
+        while self._in_flight and self._in_flight[0].last.seq <= seq:
             parcel = self._in_flight.popleft()
             self.sent += len(parcel.entries) - parcel.notes - len(parcel.lost)
             self.dropped += len(parcel.lost)

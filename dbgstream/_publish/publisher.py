@@ -24,7 +24,7 @@ class Publisher(BasePublisher):
     _next_turn = 0.0
 
     async def __aenter__(self) -> Self:
-        await self._open(lingers=False)
+        await self._links.open(lingers=False)
         return self
 
     async def __aexit__(
@@ -33,11 +33,11 @@ class Publisher(BasePublisher):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        await self._close(raises=error is None)
+        await self._links.close(raises=error is None)
 
     async def ready(self) -> None:
         """Waits until every URL is connected and its rules are here, or raises `ConnectTimeout`."""
-        await self._ready()
+        await self._links.ready()
 
     async def _give_turn(self) -> None:
         """Lets the senders run, even in a job whose only awaits are its taps."""
@@ -62,13 +62,13 @@ class Publisher(BasePublisher):
         Cancelling it at a breakpoint ends the pause.
         """
         if perf_counter() > self._next_turn:
-            step = self._board.step if step is None else step
+            step = self._gates.step if step is None else step
             await self._give_turn()
         if type(name) is str and name in self._quiet and gated and op is IDENTITY and slot == 0:
             return value
         plain = wall_time is None and urls is None
         flags = 0 if gated else UNGATED
-        if plain and self._emitter.offer(name, value, slot, op, device, iteration, step, flags):
+        if plain and self._emitter.try_fast(name, value, slot, op, device, iteration, step, flags):
             return value
         call = Call(name, slot, op, device, iteration, wall_time, step, gated, urls)
         result: T = await self._emitter.tap(call, value)
@@ -93,11 +93,11 @@ class Publisher(BasePublisher):
         Once it is queued, cancelling does not take it back.
         """
         if perf_counter() > self._next_turn:
-            step = self._board.step if step is None else step
+            step = self._gates.step if step is None else step
             await self._give_turn()
         plain = wall_time is None and urls is None
         flags = STRICT if gated else STRICT | UNGATED
-        if plain and self._emitter.offer(name, value, slot, op, device, iteration, step, flags):
+        if plain and self._emitter.try_fast(name, value, slot, op, device, iteration, step, flags):
             return value
         call = Call(name, slot, op, device, iteration, wall_time, step, gated, urls)
         result: T = await self._emitter.publish(call, value)
@@ -107,9 +107,9 @@ class Publisher(BasePublisher):
         self, feeds: Iterable[str] = (), fetches: Iterable[str] = (), targets: Iterable[str] = ()
     ) -> None:
         """Says what a graph is about to run. A tfdbg listener answers with this run's gates."""
-        for link, seq in self._announce_run(feeds, fetches, targets):
+        for link, seq in self._announce_run(feeds, fetches, targets).items():
             await link.session.wait_for_gates(seq)
 
     async def flush(self, timeout: float | None = None) -> None:
         """Waits until every listener has acknowledged all that was queued before the call."""
-        await self._flush(timeout)
+        await self._links.flush(timeout)

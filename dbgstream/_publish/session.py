@@ -1,15 +1,12 @@
-"""What a publisher needs from a connection, in whichever protocol. This base is no connection."""
+"""What a publisher needs from a connection, in whichever protocol."""
 
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from .._core.dtypes import Array
-from .._core.rules import SHUT, Gate
 from .._wire.native.entries import Entry
 from .._wire.native.ring import Ring
-
-if TYPE_CHECKING:
-    from .switchboard import Key
+from .gates import GateSource
 
 HANDSHAKE_SECONDS = 10.0
 
@@ -23,23 +20,12 @@ class Breakpoint(NamedTuple):
     apply_edit: Callable[[Array], Awaitable[str | None]]  # returns why it could not
 
 
-class Session:
-    # Whether a gate's answer depends on the step.
-    periodic = False
+class Session(GateSource):
+    """One connection's life. Each transport has a subclass, and this base is no connection."""
+
     # Whether each run's metadata is wanted, or only a change in it.
     wants_every_run = False
-    # Whether `check` can fail.
-    is_choosy = False
     ring: Ring | None = None
-
-    def gate(self, name: str, slot: int, op: str) -> Gate:
-        return SHUT
-
-    def announce(self, key: "Key") -> None:
-        """A name is new or has changed. Called from any thread, with the switchboard's lock."""
-
-    def on_step(self) -> None:
-        """Called from any thread."""
 
     def check(self, entry: Entry) -> None:
         """Raises if the protocol cannot carry the entry."""

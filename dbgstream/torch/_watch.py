@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._core.events import IDENTITY
 from .._core.frameworks import local_shard, to_array
 from .._core.restoring import restore
 from ._harmless import harmless, stack
@@ -161,8 +160,7 @@ class Watches:
 
     def _triggers(self, name: str, slot: int) -> list[Any]:
         """Unlike `is_open`, this tells rules apart and declares no name."""
-        gates = (link.session.gate(name, slot, IDENTITY) for link in self._publisher._board.links)
-        return [(url, trigger) for url, gate in enumerate(gates) for trigger in gate.triggers]
+        return self._publisher.adapter.triggers(name, slot)
 
     def _expect(self) -> None:
         """A container or a tuple is not silent while something under its name is open."""

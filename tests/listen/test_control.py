@@ -46,7 +46,7 @@ async def test_names_include_those_never_opened(control, listener):
 async def test_watch_names_the_jobs_that_have_not_confirmed(listener):
     dbg = await asyncio.to_thread(connect_sync, listener.url, run="frozen", rank=1)
     async with Publisher(listener.url, run="lively"):
-        with dbg._board.lock:  # its sender cannot apply a rule
+        with dbg._gates.lock:  # its sender cannot apply a rule
             rule = await listener.watch("x")
     await asyncio.to_thread(dbg.close)
     assert rule.unconfirmed == ("frozen rank 1",)

@@ -18,7 +18,7 @@ _LAST_FILE_SECONDS = 0.5
 
 
 class FileSession(Session):
-    wants_every_run = is_choosy = True
+    wants_every_run = True
 
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -57,11 +57,11 @@ class FileSession(Session):
                 self._work.wait()
                 self._work.clear()
                 continue
-            for entry in parcel.entries:
+            for entry in map(Entry._make, parcel.entries):
                 if self._stopping:
                     break
                 self._write(entry)
-                link.outbox.acknowledge(entry[1])
+                link.outbox.acknowledge(entry.seq)
             link.on_loop(link.changed.notify)
         self._stopped = True
         link.on_loop(link.changed.notify)
@@ -76,5 +76,5 @@ class FileSession(Session):
         except Exception as error:  # whatever it is, this thread must go on emptying the queue
             reason = error.strerror if isinstance(error, OSError) else str(error)
             link.failure = RecordingError(reason)  # for `Undelivered` to name
-            link.board.warn(f"dropping tensors for {link.address.url}: {reason}")
-            link.outbox.write_off(entry[1], entry[1])
+            link.warn(f"dropping tensors for {link.address.url}: {reason}")
+            link.outbox.write_off(entry.seq, entry.seq)

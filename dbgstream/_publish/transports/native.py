@@ -17,12 +17,12 @@ from ..._wire import proto
 from ..._wire.grpc.connection import Connection
 from ..._wire.grpc.stream import Stream
 from ..._wire.messages import parse, v1
-from ..._wire.native import calls as native
+from ..._wire.native import calls
 from ..._wire.native.batch import Encoder, encode_names
 from ..._wire.tasks import breathe, race
+from ..gates import Key
 from ..link import Link
 from ..session import HANDSHAKE_SECONDS, Breakpoint, Session
-from ..switchboard import Key
 
 # Ticks, not seconds: a job that blocks its own loop for an hour has not lost its listener.
 _SILENT_TICKS = 10
@@ -33,6 +33,8 @@ _STEP = Trigger(BREAK)
 
 
 class NativeSession(Session):
+    accepts_any_entry = True
+
     def __init__(self, link: Link, control: Connection, lingers: bool) -> None:
         self._link, self._control, self._lingers = link, control, lingers
         self.ring = link.ring
@@ -51,7 +53,7 @@ class NativeSession(Session):
         gate = self._rules.gate(name, slot, op)
         return Gate([_STEP, *gate.triggers]) if self._stepping else gate
 
-    def announce(self, key: Key) -> None:
+    def on_declare(self, key: Key) -> None:
         is_first = not self._new_keys
         self._new_keys[key] = None
         if is_first:
@@ -64,7 +66,7 @@ class NativeSession(Session):
         )
 
     async def run(self, dial: Callable[[], Awaitable[Connection]]) -> None:
-        with self._control.open(native.INGEST + "Attach") as attach:
+        with self._control.open(calls.INGEST + "Attach") as attach:
             attach.limit = limits.CONTROL_MESSAGE_BYTES
             with anyio.move_on_after(HANDSHAKE_SECONDS) as handshake:
                 await self._greet(attach)
@@ -81,35 +83,35 @@ class NativeSession(Session):
     async def _greet(self, attach: Stream) -> None:
         options = self._link.options
         who = self._link.publisher, options.run, options.rank, socket.gethostname(), options.pid
-        hello = v1.Hello(native.VERSION, *who)
+        hello = v1.Hello(calls.VERSION, *who)
         if self.ring:
             hello.ring_descriptor, hello.ring_secret = self.ring.descriptor, self.ring.secret
-        await attach.send(bytes(v1.FromJob(hello, step=self._link.board.step)))
-        update = await native.receive(attach, v1.ToJob)
+        await attach.send(bytes(v1.FromJob(hello, step=self._link.gates.step)))
+        update = await calls.receive(attach, v1.ToJob)
         if update.welcome is None:
             raise ProtocolError("the listener did not begin with a welcome")
-        self._ticket = {native.TICKET: update.welcome.ticket}
+        self._ticket = {calls.TICKET: update.welcome.ticket}
         self.ring = self.ring if update.welcome.ring else None
         while not self._apply(update):
-            update = await native.receive(attach, v1.ToJob)
+            update = await calls.receive(attach, v1.ToJob)
 
     def _apply(self, update: v1.ToJob) -> bool:
         """True if this completes a change of the rules."""
         for number in update.removed:
             self._by_id.pop(number, None)
-        self._by_id.update((rule.id, native.convert(rule, ActiveRule)) for rule in update.added)
+        self._by_id.update((rule.id, calls.convert(rule, ActiveRule)) for rule in update.added)
         if len(self._by_id) > limits.RULES:
             raise LimitExceeded(f"the listener is past the rule limit {limits.RULES}")
         if update.rules_version is None:
             return False
         self._rules, self._rules_version = RuleSet(self._by_id.values()), update.rules_version
         self.periodic = self._rules.periodic
-        self._link.board.invalidate()
+        self._link.gates.invalidate()
         self._link.hurry()
         return True
 
     async def _report(self, attach: Stream) -> None:
-        step, dropped = self._link.board.step, self._link.outbox.dropped
+        step, dropped = self._link.gates.step, self._link.outbox.dropped
         await attach.send(bytes(v1.FromJob(None, self._rules_version, step, dropped)))
 
     async def _follow_rules(self, attach: Stream) -> None:
@@ -121,9 +123,9 @@ class NativeSession(Session):
 
     async def _keep_watch(self, attach: Stream) -> None:
         while self._silent_ticks < _SILENT_TICKS:
-            with anyio.move_on_after(native.HEARTBEAT_SECONDS):
+            with anyio.move_on_after(calls.HEARTBEAT_SECONDS):
                 await self._report(attach)
-            await asyncio.sleep(native.HEARTBEAT_SECONDS)
+            await asyncio.sleep(calls.HEARTBEAT_SECONDS)
             self._silent_ticks += 1
         raise Unavailable("the listener has stopped answering")
 
@@ -132,17 +134,17 @@ class NativeSession(Session):
             self._link.outbox.rewind()
             self._parcel_ends.clear()
             self._written = self._acknowledged = self._last_with_names = 0
-            with self._link.board.lock:
-                self._new_keys = dict.fromkeys(self._link.board.keys.values())
+            with self._link.gates.lock:
+                self._new_keys = dict.fromkeys(self._link.gates.keys.values())
             try:
-                with data.open(native.INGEST + "Publish", self._ticket) as stream:
+                with data.open(calls.INGEST + "Publish", self._ticket) as stream:
                     await race(partial(self._read_acks, stream), partial(self._write, stream))
             except RecordingError as error:  # rules and pauses go on while its disk is full
                 self._link.fail(error)
             except (ProtocolError, LimitExceeded) as error:  # it would refuse that batch for ever
                 self._link.outbox.write_off_oldest()
                 self._link.fail(error)
-            await asyncio.sleep(native.HEARTBEAT_SECONDS)
+            await asyncio.sleep(calls.HEARTBEAT_SECONDS)
 
     async def _write(self, stream: Stream) -> None:
         link, encoder = self._link, Encoder(ring=self.ring is not None)
@@ -155,7 +157,7 @@ class NativeSession(Session):
                 for message in encoder.encode(parcel.entries):
                     await stream.send(*message)
                     self._written += 1
-                self._parcel_ends.append((self._written, parcel.last_seq))
+                self._parcel_ends.append((self._written, parcel.last.seq))
                 del parcel, message  # or they would outlive their acknowledgement
                 await breathe()
             elif not self._new_keys:
@@ -168,7 +170,7 @@ class NativeSession(Session):
         return time.monotonic() < self._link.hurry_until or self._link.outbox.holds(_LINGER_BYTES)
 
     async def _write_names(self, stream: Stream) -> None:
-        with self._link.board.lock:
+        with self._link.gates.lock:
             keys, self._new_keys = self._new_keys, {}
         self._is_writing_names = True
         for message in encode_names(key.name for key in keys):
@@ -192,40 +194,43 @@ class NativeSession(Session):
         if self._stepping:
             self._set_stepping(False)
         self._link.hurry()
-        where = f"a pause at {at.entry[0].name!r}"
+        where = f"a pause at {at.entry.header.name!r}"
         try:
-            with self._control.open(native.INGEST + "Pause", self._ticket) as stream:
+            with self._control.open(calls.INGEST + "Pause", self._ticket) as stream:
                 with anyio.move_on_after(self._link.options.break_timeout) as patience:
                     edit, steps = await self._hold(stream, at)
                 if patience.cancelled_caught:
-                    self._link.board.warn(f"{where} ran into break_timeout")
+                    self._link.warn(f"{where} ran into break_timeout")
                     return
                 if steps:
                     self._set_stepping(True)
                 self._link.hurry()
                 refusal = None if edit is None else await at.apply_edit(edit)
                 if refusal:
-                    with anyio.move_on_after(native.HEARTBEAT_SECONDS):
+                    with anyio.move_on_after(calls.HEARTBEAT_SECONDS):
                         await stream.send(bytes(v1.Hold(refusal=refusal)))
                 stream.end()  # with no refusal, this says that the edit was taken
         except Unavailable:
             pass
         except Error as error:
-            self._link.board.warn(f"{where} failed: {error}")
+            self._link.warn(f"{where} failed: {error}")
 
     async def _hold(self, stream: Stream, at: Breakpoint) -> tuple[Array | None, bool]:
         """Waits for the release. Returns the edit, and whether to pause at the next tensor."""
         stream.limit = limits.CONTROL_MESSAGE_BYTES
         fired = bytes(v1.Hold(rules=at.rules, read_only=at.read_only))
-        for message in native.wrap_tensor(at.entry, 1):
+        for message in calls.wrap_tensor(at.entry, 1):
             await stream.send(*message, fired)
-        reader, edit = native.TensorReader(), None
-        while not (release := await native.receive(stream, v1.Release)).done:
+        reader, edit = calls.TensorReader(), None
+        while not (release := await calls.receive(stream, v1.Release)).done:
             edit = reader.add(release.batch)
-        if edit and (edit.value is None or (edit.dtype, edit.shape) != at.entry[0][4:6]):
+        if edit is None:
+            return None, release.step
+        tapped = at.entry.header
+        if edit.value is None or (edit.dtype, edit.shape) != (tapped.dtype, tapped.shape):
             raise ProtocolError("the listener sent an edit of another dtype or shape")
-        return edit.value if edit else None, release.step
+        return edit.value, release.step
 
     def _set_stepping(self, stepping: bool) -> None:
         self._stepping = stepping
-        self._link.board.invalidate()
+        self._link.gates.invalidate()

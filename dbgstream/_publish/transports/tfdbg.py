@@ -7,7 +7,7 @@ stream that opens with core metadata, and its tensors count as sent when it ends
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ import anyio
 from ..._core import limits
 from ..._core.errors import Error, LimitExceeded, ProtocolError, Unavailable
 from ..._core.events import Note, TensorEvent
+from ..._core.notes import NoteKind
 from ..._core.rules import BREAK, SHUT, VALUES, Gate, Trigger
 from ..._wire.grpc.connection import Connection
 from ..._wire.grpc.stream import Stream
@@ -32,12 +33,13 @@ _OPEN, _BREAKING = Gate([Trigger(VALUES)]), Gate([Trigger(BREAK)])
 
 
 class TfdbgSession(Session):
-    wants_every_run = is_choosy = True
+    wants_every_run = True
 
     def __init__(self, link: Link, connection: Connection) -> None:
         self._link, self._connection = link, connection
         self._gates: dict[tfdbg.Key, Gate] = {}
-        self._backlog: deque[tuple[Entry, int]] = deque()
+        self._backlog: deque[Entry] = deque()
+        self._flags: dict[int, int] = {}  # of the backlog, by seq
         self._written = self._begun = link.outbox.acknowledged
         self._overdue = self._abandoned = 0  # seqs that the job has given up waiting for
         self._replies = self._flushes_asked = self._flushes_done = self._flush_seq = 0
@@ -75,12 +77,12 @@ class TfdbgSession(Session):
                 self._overdue = seq
 
     async def pause(self, at: Breakpoint) -> None:
-        entry = at.entry
+        seq = at.entry.seq
         try:
-            await self._wait_until_written(entry[1], self._link.options.break_timeout)
+            await self._wait_until_written(seq, self._link.options.break_timeout)
         finally:
-            if self._written < entry[1]:
-                self._abandoned = entry[1]
+            if self._written < seq:
+                self._abandoned = seq
                 self._link.work.notify()
 
     async def _wait_until_written(self, seq: int, timeout: float) -> None:
@@ -94,14 +96,14 @@ class TfdbgSession(Session):
 
     def _refill(self) -> None:
         while not self._backlog and (parcel := self._link.outbox.take()):
-            fresh = (entry for entry in parcel.entries if entry[1] > self._written)
-            self._backlog.extend((entry, parcel.flags.get(entry[1], 0)) for entry in fresh)
+            entries, self._flags = map(Entry._make, parcel.entries), parcel.flags
+            self._backlog.extend(entry for entry in entries if entry.seq > self._written)
 
     def _is_flush_due(self) -> bool:
         return self._flushes_asked > self._flushes_done and self._written >= self._flush_seq
 
     def _has_stepped(self) -> bool:
-        return self._follows_steps and self._step != self._link.board.step
+        return self._follows_steps and self._step != self._link.gates.step
 
     def _has_work(self) -> bool:
         self._refill()
@@ -141,7 +143,7 @@ class TfdbgSession(Session):
                 elif state and (len(self._gates) < limits.NAMES or key in self._gates):
                     self._gates[key] = _BREAKING if state == tfdbg.READ_WRITE else _OPEN
             if changes:
-                self._link.board.invalidate()
+                self._link.gates.invalidate()
             self._replies += 1
             self._link.work.notify()
         if not self._half_closed:
@@ -154,12 +156,12 @@ class TfdbgSession(Session):
             await link.work.until(self._has_work)
             if self._is_flush_due() or not self._backlog:
                 break
-            entry, flags = self._backlog[0]
-            if entry[0].name == "run" if entry[0].form == NOTE else entry[2] != self._step:
+            entry = self._backlog[0]
+            if self._needs_new_stream(entry):
                 break
             self._backlog.popleft()
-            size += len(entry[5]) + OVERHEAD
-            if not await self._send(stream, entry, flags):
+            size += len(entry.data) + OVERHEAD
+            if not await self._send(stream, entry, self._flags.get(entry.seq, 0)):
                 break
         # After a step, a flush also waits for the gates in the next stream's first reply.
         is_flush = self._is_flush_due() and not self._has_stepped()
@@ -170,15 +172,22 @@ class TfdbgSession(Session):
         stream.end()
         await anyio.sleep_forever()
 
+    def _needs_new_stream(self, entry: Entry) -> bool:
+        if entry.header.form == NOTE:
+            return entry.header.name == NoteKind.RUN
+        return entry.step != self._step
+
     async def _open(self, stream: Stream) -> None:
         link, options = self._link, self._link.options
-        given: Any = {}
+        given: Mapping[str, Any] = {}
         written = self._written
-        self._step = self._backlog[0][0][2] if self._backlog else link.board.step
-        if self._backlog and self._backlog[0][0][0].form == NOTE:
-            note = from_entry(self._backlog.popleft()[0])
+        self._step = self._backlog[0].step if self._backlog else link.gates.step
+        if self._backlog and self._backlog[0].header.form == NOTE:
+            note = from_entry(self._backlog.popleft())
             assert isinstance(note, Note)
-            given, written = note.data if note.kind == "run" else {}, note.seq
+            written = note.seq
+            if note.kind == NoteKind.RUN:
+                given = note.data
         origin = {"run": options.run, "rank": options.rank, "publisher": self._link.publisher}
         metadata = tfdbg.core_metadata(self._step, {**given, **origin})
         metadata["grpc_path"] = link.address.path if link.address.host else ""
@@ -193,11 +202,11 @@ class TfdbgSession(Session):
         link.changed.notify()
 
     async def _send_graphs(self, stream: Stream) -> None:
-        board = self._link.board
-        graphs = board.graphs
-        if len(board.keys) == self._names_sent and graphs is self._graphs:
+        gates = self._link.gates
+        graphs = gates.graphs
+        if len(gates.keys) == self._names_sent and graphs is self._graphs:
             return
-        offered = [key.name for key in board.all_keys()]  # which only grows, at its end
+        offered = [key.name for key in gates.all_keys()]  # which only grows, at its end
         devices = {name.device for name in offered[self._names_sent :]}
         devices.update(d for d, graph in graphs.items() if graph is not self._graphs.get(d))
         self._names_sent, self._graphs = len(offered), graphs
@@ -206,7 +215,9 @@ class TfdbgSession(Session):
             try:
                 graph = debug_nodes.with_gates(graphs.get(device, b""), names)
             except Error as error:
-                board.warn(f"the declared graph is no GraphDef, so tfdbg gets only names: {error}")
+                self._link.warn(
+                    f"the declared graph is no GraphDef, so tfdbg gets only names: {error}"
+                )
                 graph = debug_nodes.with_gates(b"", names)
             if graph:
                 now = tfdbg.micros(time.time())
@@ -234,13 +245,13 @@ class TfdbgSession(Session):
             self._begun = event.seq
             stamp = tfdbg.micros(event.wall_time)
             # TensorFlow's server mixes up chunked strings that share a key and a time.
-            if event.dtype == "string" and len(entry[5]) > tfdbg.CHUNK_BYTES // 2:
+            if event.dtype == "string" and len(entry.data) > tfdbg.CHUNK_BYTES // 2:
                 stamp = self._last_string_time = max(stamp, self._last_string_time + 1)
             extra = {"gated": False} if flags & UNGATED else {}
             try:
                 messages = list(tfdbg.encode_tensor(event, stamp, extra))
             except Error as error:  # it was queued before the protocol was known
-                self._link.board.warn(str(error))
+                self._link.warn(str(error))
                 self._link.outbox.write_off(event.seq, event.seq)
             else:
                 if self.gate(event.name, event.slot, event.op) is _BREAKING:
@@ -249,6 +260,6 @@ class TfdbgSession(Session):
                     for message in messages:
                         await stream.send(*message)
                     await asyncio.sleep(0)
-        self._written = entry[1]
+        self._written = entry.seq
         self._link.changed.notify()
         return answered

@@ -15,7 +15,7 @@ from ..._core.errors import LimitExceeded, ProtocolError
 from ..._core.events import Name, Note, TensorEvent
 from .. import proto
 from ..proto import BYTES, MANY, VARINT
-from .entries import NOTE, VALUE, Entry, Header, from_entry, to_entry
+from .entries import NOTE, VALUE, Entry, Header, RawEntry, from_entry, to_entry
 from .ring import Slot
 
 # Below grpcio's 4 MiB limit, and small enough that rules and acks get a turn.
@@ -78,10 +78,11 @@ class Encoder:
         self._table: dict[Header, int] = {}
 
     def encode_items(self, items: Iterable[TensorEvent | Note]) -> Iterator[Message]:
-        entries: list[Entry] = []
+        entries: list[RawEntry] = []
         size = 0
         for entry in map(to_entry, items):
-            cost = len(entry[5]) + len(entry[0].name)
+            header, *_, data = entry
+            cost = len(data) + len(header.name)
             if entries and (size + cost > PAYLOAD_BYTES or len(entries) == ENTRIES):
                 yield from self.encode(entries)
                 entries, size = [], 0
@@ -90,7 +91,7 @@ class Encoder:
         if entries:
             yield from self.encode(entries)
 
-    def encode(self, entries: Sequence[Entry]) -> Iterator[Message]:
+    def encode(self, entries: Sequence[RawEntry]) -> Iterator[Message]:
         """One message, or several for a lone entry that is past `PAYLOAD_BYTES`."""
         headers, seqs, steps, iterations, times, contents = zip(*entries, strict=True)
         message: Message = []
@@ -227,7 +228,10 @@ class Decoder:
             header, needs, _, _ = self._table[columns[0][0]]
             _check_length(header, needs, total)
             seq, step, iteration, wall_time = (column[0] for column in columns[1:5])
-            self._unfinished, self._lacking = (header, seq, step, iteration, wall_time, b""), total
+            self._unfinished, self._lacking = (
+                Entry(header, seq, step, iteration, wall_time, b""),
+                total,
+            )
             return self._continue(self._unfinished, payload)
         if total != len(payload):
             raise ProtocolError(f"length {len(payload)} of a payload disagrees with sizes {total}")
@@ -244,7 +248,7 @@ class Decoder:
                 data = self._copy_from_ring(offset, size)
             if size == needs:
                 number = None if iteration < 0 else iteration
-                value = ndarray(header[5], storage, data)
+                value = ndarray(header.shape, storage, data)
                 items.append(TensorEvent(*first, step, number, seq, wall_time, value))  # type: ignore[call-arg]
             else:
                 items.append(from_entry((header, seq, step, iteration, wall_time, data)))
@@ -262,7 +266,7 @@ class Decoder:
         # Pieces are kept as they come, so that a claimed size allocates nothing.
         self._lacking -= len(payload)
         if self._lacking < 0:
-            raise ProtocolError(f"length of {entry[0].name!r} disagrees with its size")
+            raise ProtocolError(f"length of {entry.header.name!r} disagrees with its size")
         if payload:
             self._pieces.append(payload)
         if self._lacking:
@@ -271,7 +275,7 @@ class Decoder:
         # NumPy asks for huge pages, which fill several times faster than those of `bytes`.
         data = np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces])
         data.flags.writeable = False
-        return [from_entry((*entry[:5], data.data))]
+        return [from_entry(entry._replace(data=data.data))]
 
 
 def _check_length(header: Header, needs: int, size: int) -> None:

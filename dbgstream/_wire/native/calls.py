@@ -12,7 +12,7 @@ from .. import proto
 from ..grpc.stream import Stream
 from ..messages import parse, v1
 from .batch import Decoder, Encoder, Message, Origin
-from .entries import Entry
+from .entries import RawEntry
 
 VERSION = 1
 TICKET = "dbgstream-ticket"
@@ -37,7 +37,7 @@ def rule_message(rule: Rule) -> v1.Rule:
     return convert(rule, v1.Rule) if isinstance(rule, ActiveRule) else v1.Rule(**rule_fields(rule))
 
 
-def wrap_tensor(entry: Entry, field: int) -> Iterator[Message]:
+def wrap_tensor(entry: RawEntry, field: int) -> Iterator[Message]:
     """One tensor as messages whose `field` holds an encoded batch."""
     for batch in Encoder().encode([entry]):
         yield [proto.head(field, sum(map(len, batch))), *batch]

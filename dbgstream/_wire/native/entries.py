@@ -34,8 +34,17 @@ class Header(NamedTuple):
     publisher: str = ""
 
 
-# Header, seq, step, iteration (-1 for none), wall time, bytes. A class would cost 0.4 us more.
-Entry = tuple[Header, int, int, int, float, Bytes | Slot]
+class Entry(NamedTuple):
+    header: Header
+    seq: int
+    step: int
+    iteration: int  # -1 for none
+    wall_time: float
+    data: Bytes | Slot
+
+
+# An `Entry` as a plain tuple, for queues and batches: the class costs 0.4 us more for each.
+RawEntry = tuple[Header, int, int, int, float, Bytes | Slot]
 
 
 def pack_stats(s: Stats) -> bytes:
@@ -88,7 +97,7 @@ def json_object(data: Bytes, what: str) -> dict[str, Any]:
     return parsed
 
 
-def to_entry(item: TensorEvent | Note) -> Entry:
+def to_entry(item: TensorEvent | Note) -> RawEntry:
     """May be a view of the event's value."""
     origin = item.run, item.rank, item.publisher
     if isinstance(item, Note):
@@ -97,27 +106,30 @@ def to_entry(item: TensorEvent | Note) -> Entry:
     data: Bytes
     if item.value is not None:
         form, data = VALUE, arrays.byte_view(item.value)
+    elif item.stats:
+        form, data = STATS, pack_stats(item.stats)
     else:
-        form, data = (STATS, pack_stats(item.stats)) if item.stats else (NOTHING, b"")
+        form, data = NOTHING, b""
     tensor = item.name, item.slot, item.op, item.device, item.dtype, item.shape
     header = Header(*tensor, form, item.missing or "", *origin)
     iteration = -1 if item.iteration is None else item.iteration
     return header, item.seq, item.step, iteration, item.wall_time, data
 
 
-def from_entry(entry: Entry) -> TensorEvent | Note:
+def from_entry(entry: RawEntry) -> TensorEvent | Note:
     """A view of the entry's bytes."""
     header, seq, step, iteration, wall_time, data = entry
     if isinstance(data, Slot):
         data = data.view()
     if not math.isfinite(wall_time):
         raise ProtocolError(f"{header.name!r} has the wall time {wall_time}")
+    origin = header.run, header.rank, header.publisher
     if header.form == NOTE:
         end = _LENGTH.size + int.from_bytes(data[: _LENGTH.size], "little")
         if end > len(data):
             raise ProtocolError(f"truncated note {header.name!r}")
         fields = json_object(data[_LENGTH.size : end], f"the note {header.name!r}")
-        return Note(header.name, fields, bytes(data[end:]), *header[8:], step, seq, wall_time)
+        return Note(header.name, fields, bytes(data[end:]), *origin, step, seq, wall_time)
     value = stats = None
     if header.form == VALUE:
         value = arrays.from_bytes(header.dtype, header.shape, data)
@@ -127,7 +139,14 @@ def from_entry(entry: Entry) -> TensorEvent | Note:
         stats = Stats(*_STATS.unpack(data))
         if not stats.nonfinite + stats.zeros <= stats.count < 1 << 63:
             raise ProtocolError(f"the counts in the statistics of {header.name!r} are impossible")
-    first = *header[:6], header.missing or None, *header[8:]
     return TensorEvent(
-        *first, step, None if iteration < 0 else iteration, seq, wall_time, value, stats
+        *(header.name, header.slot, header.op, header.device, header.dtype, header.shape),
+        header.missing or None,
+        *origin,
+        step=step,
+        iteration=None if iteration < 0 else iteration,
+        seq=seq,
+        wall_time=wall_time,
+        value=value,
+        stats=stats,
     )

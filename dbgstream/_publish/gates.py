@@ -1,10 +1,16 @@
-"""The names that a job offers, and the state of their gates on every URL."""
+"""The names that a job offers, and the state of their gates on every URL.
 
-import logging
+- Any thread may call anything. `lock` is reentrant, for signal handlers that tap.
+- A key's gates are a cache. Whoever changes what a `GateSource` answers calls `invalidate`.
+- A name is in `quiet` only while all its gates are shut. A closed tap looks at nothing else.
+"""
+
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import numpy as np
 
 from .._core import frameworks, limits
 from .._core.errors import InvalidArgument, LimitExceeded
@@ -12,46 +18,63 @@ from .._core.events import IDENTITY, Name, check_index, check_text
 from .._core.rules import SHUT, Gate
 from .._wire.native.entries import Header
 
-if TYPE_CHECKING:
-    from .link import Link
-
-log = logging.getLogger("dbgstream")
-_MOST_WARNINGS = 100
-_MOST_STANDING_NOTES = 256
-
 
 class Key:
-    """One name, slot and op. `gates`, `shut` and `direct` hold while `version` is current."""
+    """One name, slot and op. `gates`, `shut` and `fixed_mode` hold while `version` is current."""
 
-    __slots__ = ("direct", "gates", "last_array", "name", "read_only", "shut", "tapped", "version")
+    __slots__ = (
+        *("name", "tapped", "read_only", "version", "gates", "shut", "fixed_mode"),
+        *("last_header", "last_dtype"),
+    )
 
     def __init__(self, name: Name) -> None:
         self.name = name
         self.tapped = False
         self.read_only = ""  # why an edit could not take effect
         self.version = -1
-        self.gates: tuple[Gate, ...] = ()
+        self.gates: tuple[Gate, ...] = ()  # by the URL's position
         self.shut = False
-        # With one connected URL that takes anything: the mode, if it is always the same.
-        self.direct: int | None = None
-        # The header and dtype of the last small array that went out.
-        self.last_array: tuple[Header | None, Any] = None, None
+        # With one URL, whose source accepts any entry: the mode, if it is always the same.
+        self.fixed_mode: int | None = None
+        # Of the last small array that went out. The next one like it takes a short path.
+        self.last_header: Header | None = None
+        self.last_dtype: np.dtype[Any] | None = None
 
 
-class Switchboard:
-    """For any thread."""
+class GateSource:
+    """Decides the gates of one URL. This base has them all shut."""
 
-    def __init__(self) -> None:
-        self.links: list[Link] = []
+    # Whether a gate's answer depends on the step.
+    periodic = False
+    # Whether entries may be queued for it unchecked.
+    accepts_any_entry = False
+
+    def gate(self, name: str, slot: int, op: str) -> Gate:
+        return SHUT
+
+    def on_declare(self, key: Key) -> None:
+        """A name is new or has changed. Called from any thread, with the table's lock."""
+
+    def on_step(self) -> None:
+        """Called from any thread, with the table's lock."""
+
+
+class GateTable:
+    def __init__(self, url_count: int, warn: Callable[[str], object]) -> None:
         self.keys: dict[tuple[str, int, str], Key] = {}
-        # Names whose plain tap has nothing to do. A closed tap looks at nothing else.
         self.quiet: set[str] = set()
-        # Notes that each new connection is sent, by what they are about.
-        self.standing: dict[tuple[str, str], tuple[Header, bytes]] = {}
-        self.graphs: dict[str, bytes] = {}  # by device
-        self.step = self.version = self.epoch = 0
+        self.graphs: dict[str, bytes] = {}  # by device; replaced, never changed
+        self.sources = [GateSource()] * url_count
+        self.step = 0
+        self.version = 0  # changes with the gates
+        self.epoch = 0  # changes with the gates, and with the step where that matters to one
         self.lock = threading.RLock()
-        self._warned: set[str] = set()
+        self._warn = warn
+
+    def set_source(self, position: int, source: GateSource) -> None:
+        with self.lock:
+            self.sources[position] = source
+            self.invalidate()
 
     def invalidate(self) -> None:
         with self.lock:
@@ -59,39 +82,44 @@ class Switchboard:
             self.epoch += 1
             self.quiet.clear()
 
+    def shut_after_fork(self) -> None:
+        """In a forked child, where the lock may be held for ever."""
+        self.lock = threading.RLock()
+        self.sources = []
+        self.invalidate()
+
     def set_step(self, step: int | None) -> None:
         with self.lock:
             self.step = self.step + 1 if step is None else check_index("step", step, 0, 62)
-            for link in self.links:
-                self.epoch += link.session.periodic
-                link.session.on_step()
+            for source in self.sources:
+                self.epoch += source.periodic
+                source.on_step()
 
     def key(self, name: str, slot: int, op: str) -> Key:
-        """With its gates up to date. Asking about a name offers it."""
+        """The key, with its gates up to date. Asking about a name declares it."""
         try:
             key = self.keys[name, slot, op]
         except (KeyError, TypeError):
             key = self.declare(Name(name, slot, op), replaces=False)
         if key.version != self.version:
             with self.lock:
-                version, sessions = self.version, [link.session for link in self.links]
-                key.gates = gates = tuple(s.gate(name, slot, op) for s in sessions)
+                version, sources = self.version, self.sources
+                key.gates = gates = tuple(source.gate(name, slot, op) for source in sources)
                 key.shut = all(gate is SHUT for gate in gates)
-                alone = len(gates) == 1 and self.links[0].connected and not sessions[0].is_choosy
-                key.direct = gates[0].fixed if alone else None
+                is_simple = len(gates) == 1 and sources[0].accepts_any_entry
+                key.fixed_mode = gates[0].fixed if is_simple else None
                 key.version = version
         return key
 
-    def tapped(self, name: str, slot: int, op: str, device: str, value: Any) -> Key:
-        """As `key`, but learns what it can from the first value."""
+    def key_for_tap(self, name: str, slot: int, op: str, device: str, value: object) -> Key:
+        """As `key`, and takes the name's dtype, shape and device from its first value."""
         key = self.key(name, slot, op)
         if not key.tapped:
             dtype, shape = frameworks.describe(value)
-            old = key.name
-            if (dtype, shape, device or old.device) != (old.dtype, old.shape, old.device):
+            old, device = key.name, device or key.name.device
+            if (dtype, shape, device) != (old.dtype, old.shape, old.device):
                 shape = old.shape if shape is None else shape
-                known = {"dtype": dtype or old.dtype, "device": device or old.device}
-                self.declare(replace(old, shape=shape, **known))  # type: ignore[arg-type]
+                self.declare(replace(old, dtype=dtype or old.dtype, shape=shape, device=device))
             key.tapped = True
         if key.shut and slot == 0 and op == IDENTITY:
             with self.lock:
@@ -107,35 +135,18 @@ class Switchboard:
             if key is None:
                 key = Key(name)
                 if len(self.keys) >= limits.NAMES:
-                    self.warn(f"names past the limit of {limits.NAMES} work, but are not listed")
+                    self._warn(f"names past the limit of {limits.NAMES} work, but are not listed")
                     key.tapped = True
                     return key
                 self.keys[index] = key
             elif not replaces or key.name == name:
                 return key
             key.name = name
-            for link in self.links:
-                link.session.announce(key)
+            for source in self.sources:
+                source.on_declare(key)
         return key
 
-    def stand(self, about: tuple[str, str], header: Header, data: bytes) -> bool:
-        """Keeps a note for connections to come. False if it is nothing new."""
-        with self.lock:
-            if self.standing.get(about) == (header, data):
-                return False
-            if len(self.standing) < _MOST_STANDING_NOTES or about[0] != "notice":
-                self.standing[about] = header, data
-            return True
-
-    def warn(self, text: str) -> bool:
-        """Once, since a tap may be called millions of times. True if this was that time."""
-        if text in self._warned or len(self._warned) >= _MOST_WARNINGS:
-            return False
-        self._warned.add(text)
-        log.warning("dbgstream: %s", text)
-        return True
-
-    def all_keys(self) -> Iterable[Key]:
+    def all_keys(self) -> list[Key]:
         with self.lock:
             return list(self.keys.values())
 
