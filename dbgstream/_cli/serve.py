@@ -131,7 +131,8 @@ async def serve(
     """Start a listener and its web page."""
     from .._listen import Listener
     from .._store.eviction import check_cap
-    from .._wire.addresses import default_socket, stored_token
+    from .._wire.addresses import stored_token
+    from .._wire.places import default_socket
 
     check_cap(max_size)
     rules = [Rule(pattern.strip(), "values") for pattern in watch or ()]

@@ -4,11 +4,11 @@ import dataclasses
 import json
 import os
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Self
+
+from .._core.policies import Policy
 
 VARIABLE = "DBGSTREAM_ATTACH"
-
-Policy = Literal["continue", "skip", "pause", "stop"]
 
 
 @dataclass(frozen=True)

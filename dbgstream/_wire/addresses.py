@@ -5,12 +5,10 @@ import os
 import re
 import secrets
 from dataclasses import dataclass
-from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
-import platformdirs
-
 from .._core.errors import InvalidArgument
+from .places import default_socket, state_directory
 
 DEFAULT_PORT = 6064
 _FORMS = "use grpc://host:port, grpcs://host:port, unix:///path or file:///directory"
@@ -53,7 +51,7 @@ def parse_url(text: str) -> Address:
     if not isinstance(text, str):
         raise InvalidArgument(f"a URL must be text, not {type(text).__name__}: {_FORMS}")
     url = text.strip()
-    if url.startswith(("/", "~", ".")):
+    if url.startswith(("/", "~", ".")) or _is_socket_name(url):
         return Address("unix", path=_absolute(url, text))
     if local := re.fullmatch(r"(?is)(unix|file):(?://(?:localhost(?=/))?)?(.*)", url):
         path = unquote(local[2], errors="surrogateescape")
@@ -75,31 +73,29 @@ def parse_url(text: str) -> Address:
     return Address(parts.scheme, host, port or DEFAULT_PORT, parts.path.rstrip("/"))
 
 
+def _is_socket_name(url: str) -> bool:
+    """As in `listener.sock` and `run/listener`: a host with a path after it has a port too."""
+    return ":" not in url and (url.endswith((".sock", ".socket")) or "/" in url)
+
+
 def _absolute(path: str, url: str) -> str:
     if not path or "\0" in path:
         raise InvalidArgument(f"malformed URL {url!r}: it has no valid path; {_FORMS}")
     return os.path.abspath(os.path.expanduser(path))
 
 
-def _home() -> Path | None:
-    home = os.environ.get("DBGSTREAM_HOME", "").strip()
-    return Path(home).expanduser().absolute() if home else None
+def parse_urls(text: str) -> list[Address]:
+    """Several URLs with commas between them, as DBGSTREAM_URL holds them."""
+    urls = [url for url in text.split(",") if url.strip()] or [text]
+    return list(dict.fromkeys(map(parse_url, urls)))
 
 
-def default_socket() -> Path:
-    if home := _home():
-        return home / "listener.sock"
-    # Not from platformdirs: in containers and batch jobs, which have no runtime directory, it
-    # warns and falls back to TMPDIR, which differs from one shell to the next.
-    runtime = Path(os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{os.getuid()}")
-    if not os.access(runtime, os.W_OK):
-        return Path(f"/tmp/dbgstream-{os.getuid()}/listener.sock")
-    return runtime / "dbgstream/listener.sock"
+def chosen_url() -> str | None:
+    return os.environ.get("DBGSTREAM_URL", "").strip() or None
 
 
 def default_url() -> str:
-    chosen = os.environ.get("DBGSTREAM_URL", "").strip()
-    return chosen or Address("unix", path=str(default_socket())).url
+    return chosen_url() or Address("unix", path=str(default_socket())).url
 
 
 def check_token(token: str) -> str:
@@ -115,7 +111,7 @@ def new_token() -> str:
 
 def stored_token(create: bool = False) -> str | None:
     """The token that `dbgstream serve` keeps across restarts."""
-    path = (_home() or platformdirs.user_state_path("dbgstream")) / "token"
+    path = state_directory() / "token"
     if create and not path.exists():
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         path.touch(mode=0o600)

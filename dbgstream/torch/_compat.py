@@ -302,3 +302,8 @@ def group_timeout(device: torch.device) -> float:
     """The seconds that a collective of the default group waits for a late rank."""
     backend = _torch.distributed.group.WORLD._get_backend(device)
     return float(backend.options._timeout.total_seconds())
+
+
+def default_store() -> Any:
+    """The key-value store of the default process group."""
+    return _torch.distributed.distributed_c10d._get_default_store()

@@ -6,7 +6,7 @@ import pytest
 from anyio.from_thread import start_blocking_portal
 
 import dbgstream
-from dbgstream._wire.addresses import default_socket
+from dbgstream._wire.places import default_socket
 from tests.cli.support import COMMAND, Child
 from tests.store import builders
 

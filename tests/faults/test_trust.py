@@ -29,9 +29,10 @@ from dbgstream import (
     Unsupported,
 )
 from dbgstream._listen import listener as listener_module
-from dbgstream._wire.addresses import default_socket, parse_url, stored_token, token_for
+from dbgstream._wire.addresses import parse_url, stored_token, token_for
 from dbgstream._wire.messages import v1
 from dbgstream._wire.native import calls as native
+from dbgstream._wire.places import default_socket
 from tests.cli.support import cli
 from tests.faults.accounting import DEADLINE, LARGE, intact_numbers, no_leaks, numbered, take
 from tests.faults.network import NO_PROXY, proxy_to

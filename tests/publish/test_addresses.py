@@ -4,7 +4,7 @@ import stat
 import pytest
 
 from dbgstream import InvalidArgument, Publisher
-from dbgstream._wire import addresses
+from dbgstream._wire import addresses, places
 
 
 @pytest.mark.parametrize(
@@ -41,13 +41,31 @@ def test_a_malformed_url_is_named(url):
     assert repr(url) in str(raised.value)
 
 
+@pytest.mark.parametrize("typed", ["listener.sock", "run/listener", "./listener"])
+def test_a_relative_socket_is_not_taken_for_a_host(typed):
+    assert addresses.parse_url(typed) == addresses.Address("unix", path=os.path.abspath(typed))
+
+
 def test_the_default_socket_is_the_same_from_every_shell(monkeypatch, tmp_path):
     monkeypatch.delenv("DBGSTREAM_HOME")
-    monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))
-    assert addresses.default_socket() == tmp_path / "dbgstream/listener.sock"
-    monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path / "missing"))
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
-    assert str(addresses.default_socket()) == f"/tmp/dbgstream-{os.getuid()}/listener.sock"
+    monkeypatch.setattr(places, "SHARED_TEMPORARY", tmp_path)
+    expected = tmp_path / f"dbgstream-{os.getuid()}/listener.sock"
+    for directory in (tmp_path, tmp_path / "missing"):
+        monkeypatch.setenv("XDG_RUNTIME_DIR", str(directory))
+        monkeypatch.setenv("TMPDIR", str(directory))
+        assert places.default_socket() == expected
+
+
+@pytest.mark.parametrize("flaw", ["open to all", "a link"])
+def test_a_socket_directory_that_is_not_private_is_passed_over(flaw, monkeypatch, tmp_path):
+    monkeypatch.setattr(places, "SHARED_TEMPORARY", tmp_path)
+    directory = tmp_path / f"dbgstream-{os.getuid()}"
+    if flaw == "a link":
+        directory.symlink_to(tmp_path)
+    else:
+        directory.mkdir()
+        directory.chmod(0o777)
+    assert places.socket_directory().is_relative_to(os.environ["DBGSTREAM_HOME"])
 
 
 def test_the_stored_token_is_private_and_stays_on_this_machine():

@@ -7,6 +7,7 @@ import os
 import socket
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from ssl import SSLContext, create_default_context
 from typing import Any
 
@@ -20,7 +21,8 @@ from h2.settings import SettingCodes
 from ..._core import limits
 from ..._core.errors import Unavailable
 from .. import forks
-from ..addresses import Address, default_socket
+from ..addresses import Address
+from ..places import is_our_choice
 from ..tasks import Signal
 from .frames import Joiner
 from .stream import Stream
@@ -199,8 +201,8 @@ async def connect(address: Address, ssl: SSLContext | None, token: str | None) -
 async def _dial(address: Address, ssl: SSLContext | None) -> Connection:
     loop = asyncio.get_running_loop()
     if address.scheme == "unix":
-        # The default socket may be in /tmp, where anyone could have put one.
-        if address.path == str(default_socket()) and os.stat(address.path).st_uid != os.getuid():
+        # Our sockets are in /tmp, where anyone could have put one.
+        if is_our_choice(Path(address.path)) and os.stat(address.path).st_uid != os.getuid():
             raise PermissionError("the socket belongs to another user")
         return (await loop.create_unix_connection(Connection, address.path))[1]
     options: dict[str, Any] = {}

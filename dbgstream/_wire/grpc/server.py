@@ -20,7 +20,8 @@ import anyio
 from ..._core import limits
 from ..._core.errors import Error, LimitExceeded, Unavailable
 from .. import forks, tasks
-from ..addresses import Address, default_socket
+from ..addresses import Address
+from ..places import is_our_choice
 from .connection import Connection
 from .stream import Stream, Unimplemented
 
@@ -69,7 +70,7 @@ class Server:
 
     def _bind(self, path: Path) -> socket.socket:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if path == default_socket() and path.parent.stat().st_uid != os.getuid():
+        if is_our_choice(path) and path.parent.stat().st_uid != os.getuid():
             raise PermissionError("its directory belongs to another user")
         if path.exists() and not path.is_socket():
             raise FileExistsError("it exists and is not a socket")
