@@ -14,9 +14,11 @@ import numpy as np
 import dbgstream
 from dbgstream._core.events import TensorEvent
 from dbgstream._core.limits import MIB
+from dbgstream._core.selection import Selection
+from dbgstream._query.health import health_map
+from dbgstream._query.history import history
 from dbgstream._store import Recorder, Recording
 from dbgstream._store.files import sync_data
-from dbgstream._store.summaries import health_map, history
 
 from .harness import figure, interleave, ratio
 
@@ -99,8 +101,8 @@ def queries(directory, names, steps):
     milliseconds(
         f"{min(steps, most):,} events by name", lambda r: list(r.events(name=name, limit=most)), 100
     )
-    milliseconds("one name's history", lambda r: history(r, name))
-    milliseconds("the health map", health_map)
+    milliseconds("one name's history", lambda r: history(r, Selection(name=name)))
+    milliseconds("the health map", lambda r: health_map(r, Selection()))
 
 
 def serve(directory, connection):

@@ -1,96 +1,50 @@
 """A tensor's statistics over steps, folded into a few rows without hiding a NaN."""
 
-import math
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
 
-from .._core.events import TensorEvent
+import numpy as np
+
+from .._core.selection import Selection
+from .._core.source import Source
+from .._query.history import History, unpooled
+from .._query.occurrences import counted_events, numbered
+from .._query.questions import AskHistory, ask
 from .describe import BAD, bad_counts, number, span
-from .terminal import Line, print_table
+from .terminal import Line, print_table, say
 
 
-@dataclass(frozen=True, slots=True)
-class _Row:
-    first: int
-    last: int
-    iteration: int | None = None
-    events: int = 1
-    finite: int = 0
-    low: float = math.inf
-    high: float = -math.inf
-    mean: float = 0.0
-    std: float = 0.0
-    bad: tuple[int, int, int] = (0, 0, 0)
-
-    @classmethod
-    def of(cls, event: TensorEvent, iteration: int) -> "_Row":
-        row, stats = cls(event.step, event.step, iteration), event.stats
-        if stats is None:
-            return row
-        row = replace(row, bad=(stats.nan, stats.neg_inf, stats.pos_inf))
-        if math.isnan(stats.min):
-            return row
-        finite = stats.count - stats.nonfinite
-        return replace(
-            row, finite=finite, low=stats.min, high=stats.max, mean=stats.mean, std=stats.std
-        )
-
-    def __add__(self, other: "_Row") -> "_Row":
-        finite = self.finite + other.finite
-        new = other.finite / (finite or 1)
-        old = 1 - new
-        apart = math.sqrt(old * new) * 2 * (other.mean / 2 - self.mean / 2)
-        return _Row(
-            min(self.first, other.first),
-            max(self.last, other.last),
-            None,
-            self.events + other.events,
-            finite,
-            min(self.low, other.low),
-            max(self.high, other.high),
-            old * self.mean + new * other.mean,
-            math.hypot(math.sqrt(old) * self.std, math.sqrt(new) * other.std, apart),
-            (self.bad[0] + other.bad[0], self.bad[1] + other.bad[1], self.bad[2] + other.bad[2]),
-        )
+def print_history(
+    source: Source, selection: Selection, iteration: int | None, rows: int, shown_step: int
+) -> None:
+    """Prints nothing for a single event. `shown_step` is the one whose value follows."""
+    whole = ask(source, AskHistory(selection, iteration=iteration, buckets=1))
+    total = int(whole.events.sum())
+    if total < 2:
+        return
+    say()
+    if total <= rows and iteration is None:
+        iterations, events = zip(*numbered(counted_events(source, selection)), strict=True)
+        _print_rows(unpooled(events), iterations)
+    else:
+        # The tensor may have been watched for only a few of its run's steps.
+        watched = selection.at(range(int(whole.first_step[0]), int(whole.last_step[0]) + 1))
+        _print_rows(ask(source, AskHistory(watched, iteration=iteration, buckets=rows)), ())
+    first_bad = min(whole.first_nan[0], whole.first_inf[0])
+    if whole.nonfinite[0] and first_bad != shown_step:
+        say((f"First not finite at step {first_bad}", BAD), f": add --step {first_bad} to see it.")
 
 
-class History:
-    """Takes any number of events in constant memory. Rows double in size when they run out."""
-
-    def __init__(self, most_rows: int) -> None:
-        self._most_rows = most_rows
-        self._rows: list[_Row] = []
-        self._row_events = 1
-        self._loops = False
-        self.events = 0
-        self.first_bad: TensorEvent | None = None
-
-    def add(self, event: TensorEvent, iteration: int) -> None:
-        self.events += 1
-        self._loops |= bool(iteration)
-        row, rows = _Row.of(event, iteration), self._rows
-        if self.first_bad is None and any(row.bad):
-            self.first_bad = event
-        if len(rows) == self._most_rows and rows[-1].events == self._row_events:
-            rows[:] = [sum(rows[i + 1 : i + 2], rows[i]) for i in range(0, len(rows), 2)]
-            self._row_events *= 2
-        if rows and rows[-1].events < self._row_events:
-            rows[-1] += row
-        else:
-            rows.append(row)
-
-    def print(self) -> None:
-        single = all(row.finite + sum(row.bad) == 1 for row in self._rows)
-        numbers = [">VALUE"] if single else [">MIN", ">MAX", ">MEAN", ">STD"]
-        print_table(
-            ["STEP", ">ITERATION", *numbers, "NOT FINITE"],
-            [self._cells(row, len(numbers)) for row in self._rows],
-        )
-
-    def _cells(self, row: _Row, columns: int) -> Line:
-        numbers = (row.low, row.high, row.mean, row.std)[:columns]
-        return [
-            span(row.first, row.last),
-            str(row.iteration) if self._loops and self._row_events == 1 else "",
-            *(number(x) if row.finite else "-" for x in numbers),
-            (bad_counts(*row.bad), BAD),
+def _print_rows(history: History, iterations: Sequence[int]) -> None:
+    columns = {">MIN": history.min, ">MAX": history.max, ">MEAN": history.mean, ">STD": history.std}
+    if (history.count == 1).all():
+        columns = {">VALUE": history.min}
+    lines: list[Line] = [
+        [
+            span(history.first_step[row], history.last_step[row]),
+            str(iterations[row]) if any(iterations) else "",
+            *("-" if np.isnan(history.min[row]) else number(c[row]) for c in columns.values()),
+            (bad_counts(history.nan[row], history.neg_inf[row], history.pos_inf[row]), BAD),
         ]
+        for row in range(len(history.events))
+    ]
+    print_table(["STEP", ">ITERATION", *columns, "NOT FINITE"], lines)

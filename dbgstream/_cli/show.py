@@ -1,31 +1,30 @@
 """`show`: one tensor, over time and close up."""
 
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
-from operator import attrgetter
-from typing import TYPE_CHECKING, Annotated, Any
+from dataclasses import replace
+from typing import Annotated, Any
 
 from typer import Argument
 
 from .._core.errors import InvalidArgument, NotFound
-from .._core.events import IDENTITY, STATS_ONLY, Name, TensorEvent
+from .._core.events import STATS_ONLY, TensorEvent
 from .._core.jsonable import jsonable
-from .._core.refs import label
+from .._core.refs import TensorRef, label
+from .._core.selection import Selection
+from .._core.source import Source
 from .._core.stats import summarize
 from .._core.wording import counted
 from .._query import values
-from .._query.occurrences import badness, first_worst, with_value
+from .._query.naming import first_of, jobs_offering, one_job, pattern_for, tensor_meant
+from .._query.occurrences import counted_events, numbered
+from .._query.questions import AskEvent, ask
 from . import describe, detail
-from .describe import BAD, NAME, tensor_type
-from .history import History
+from .describe import NAME, tensor_type
+from .history import print_history
 from .matching import no_match
 from .options import Json, Rank, Records, Run, Steps, Token, Url, whole
 from .sources import open_source
 from .terminal import print_json, say
-
-if TYPE_CHECKING:
-    from .._core.source import Source
 
 
 def show(
@@ -46,121 +45,70 @@ def show(
     """Show a tensor's statistics over steps, then its last value."""
     where = None if index is None else values.parse_index(index)
     with open_source(record, url, token) as source:
-        candidates, attached = _resolve(source, name, run, rank)
+        tensor, attached = _resolve(source, name, run, rank)
         if attached and where is None:
             where = values.parse_index(attached)
-        key = _choose(source, candidates, step)
-        history, listed, last = History(rows), [], None
+        wanted = Selection(run=run, rank=rank).only(tensor).at(step)
+        selection = one_job(source, wanted)
+        if first_of(source, selection) is None:
+            raise _nothing_to_show(source, wanted, tensor.name)
+        found = ask(source, AskEvent(selection, iteration=iteration))
+        event = found.event
+        if where is not None and event.value is None:
+            raise _no_value(event)
+        if as_json:
+            listed = [
+                {"step": each.step, "iteration": each.iteration, "stats": each.stats}
+                for number, each in numbered(counted_events(source, selection))
+                if iteration in (None, number)
+            ]
+            print_json(jsonable(event) | {"history": listed} | _as_data(event, where))
+            return
+        elsewhere = _elsewhere(source, wanted.at(None), event)
+        say((label(event), f"bold {NAME}"), "  ", describe.job(event), (elsewhere, "dim"))
         # A slice is printed without the history, which can be long.
-        newest = where is not None and iteration is None and not as_json
-        limit = 1 if newest else None
-        events = source.events(**key, step=step, values=False, reverse=newest, limit=limit)
-        for event, number in _numbered(events):
-            if iteration in (None, number):
-                history.add(event, number)
-                last = event
-                if as_json:
-                    listed.append({f: getattr(event, f) for f in ("step", "iteration", "stats")})
-        if last is None:
-            raise NotFound(f"{name!r} has no iteration {iteration} there")
-        chosen = last
-        if iteration is None:
-            worst = first_worst(source, key | {"step": chosen.step})
-            chosen = worst if worst and badness(worst) > badness(chosen) else chosen
-        is_last = chosen is last
-        event = with_value(source, key, chosen, is_late=is_last)
-        elsewhere = "" if as_json else _elsewhere(source, candidates, event)
-    if where is not None and event.value is None:
-        raise _no_value(event)
-    if as_json:
-        print_json(jsonable(event) | {"history": listed} | _as_data(event, where))
-        return
-    say((label(event), f"bold {NAME}"), "  ", describe.job(event), (elsewhere, "dim"))
-    if where is None and history.events > 1:
-        say()
-        history.print()
-        if (bad := history.first_bad) and bad.step != event.step:
-            say(
-                (f"First not finite at step {bad.step}", BAD), f": add --step {bad.step} to see it."
-            )
+        if where is None:
+            print_history(source, selection, iteration, rows, event.step)
     say()
-    if not is_last:
+    if iteration is None and found.occurrence < found.occurrences - 1:
         say("This is the worst of several in its step; --iteration picks another.")
     _print_event(event, where)
 
 
-def _resolve(
-    source: "Source", text: str, run: str | None, rank: int | None
-) -> tuple[list[Name], str]:
-    """Every job's entry for the one tensor that `text` means, and a slice typed on its end."""
+def _resolve(source: Source, text: str, run: str | None, rank: int | None) -> tuple[TensorRef, str]:
+    """The one tensor that `text` means, and a slice that was typed on its end."""
     head, bracket, tail = text.rpartition("[")
     readings = [(text, ""), (text.strip(), "")]
     if head and tail.rstrip().endswith("]"):
         readings.append((head.strip(), bracket + tail))
     for wanted, index in readings:
-        # Names may hold colons and stars themselves, so ask widely and compare exactly.
-        offered = source.names(wanted.partition(":")[0] + "*", run=run, rank=rank)
-        found = (
-            [n for n in offered if label(n) == wanted]
-            or [
-                n
-                for n in offered
-                if wanted in (n.name, f"{n.name}:{n.slot}", f"{n.name}:{n.slot}:{n.op}")
-            ]
-            or (source.names(wanted, run=run, rank=rank) if "*" in wanted else [])
-        )
-        distinct = list(dict.fromkeys(n.name for n in found))
-        if len(distinct) > 1 and "*" in wanted:
-            raise InvalidArgument(
-                f"{wanted!r} matches {counted(len(distinct), 'name')}, such as "
-                f"{', '.join(map(repr, distinct[:3]))}: show takes one"
-            )
-        if found:
-            # Evidence that a trap saved goes by the same name, and may be all there is.
-            same = [n for n in offered if n.name == wanted and n not in found]
-            return found + same, index
-    raise no_match(readings[-1][0], source.names(), run, rank)
+        tensor = tensor_meant(wanted, source.names(pattern_for(wanted), run=run, rank=rank))
+        if tensor is None and "*" in wanted:
+            matching = source.names(wanted, run=run, rank=rank)
+            distinct = list(dict.fromkeys(name.name for name in matching))
+            if len(distinct) > 1:
+                raise InvalidArgument(
+                    f"{wanted!r} matches {counted(len(distinct), 'name')}, such as "
+                    f"{', '.join(map(repr, distinct[:3]))}: show takes one"
+                )
+            tensor = tensor_meant(distinct[0], matching) if distinct else None
+        if tensor:
+            return tensor, index
+    raise no_match(wanted, source.names(), run, rank)
 
 
-def _choose(source: "Source", candidates: Sequence[Name], step: range | None) -> dict[str, Any]:
-    """The filters for the newest run and lowest rank that has something to show."""
-    age = {info.run: position for position, info in enumerate(source.runs())}
-    keys = [
-        _filters(n)
-        for n in sorted(
-            candidates, key=lambda n: (-age.get(n.run, -1), n.op != IDENTITY, n.rank, n.slot)
-        )
-    ]
-    for key in keys:
-        if list(source.events(**key, step=step, values=False, limit=1)):
-            return key
-    name = candidates[0].name
-    for key in keys:
-        ends = [
-            e.step
-            for back in (False, True)
-            for e in source.events(**key, values=False, reverse=back, limit=1)
-        ]
-        if ends:
-            first, last = ends[0], ends[-1]
-            known = f"its steps are {describe.span(first, last)}"
-            if first > last:  # the job has gone back to a checkpoint
-                known = f"it came first at step {first} and last at step {last}"
-            raise NotFound(f"{name!r} has no such step; {known}")
-    error = NotFound(f"{name!r} is offered, but nothing of it is kept")
-    error.add_note(_how_to_open(name))
-    raise error
-
-
-def _filters(name: Name) -> dict[str, Any]:
-    return {field: getattr(name, field) for field in ("name", "slot", "op", "run", "rank")}
-
-
-def _numbered(events: Iterable[TensorEvent]) -> Iterator[tuple[TensorEvent, int]]:
-    """With its iteration, or if the job gave none, its place in its step."""
-    for _, of_step in groupby(events, attrgetter("step")):
-        for place, event in enumerate(of_step):
-            yield event, place if event.iteration is None else event.iteration
+def _nothing_to_show(source: Source, wanted: Selection, name: str) -> NotFound:
+    selection = one_job(source, wanted.at(None))
+    first = first_of(source, selection)
+    last = first_of(source, replace(selection, reverse=True))
+    if first is None or last is None:
+        error = NotFound(f"{name!r} is offered, but nothing of it is kept")
+        error.add_note(_how_to_open(name))
+        return error
+    known = f"its steps are {describe.span(first.step, last.step)}"
+    if first.step > last.step:  # the job has gone back to a checkpoint
+        known = f"it came first at step {first.step} and last at step {last.step}"
+    return NotFound(f"{name!r} has no such step; {known}")
 
 
 def _how_to_open(name: str) -> str:
@@ -174,33 +122,28 @@ def _no_value(event: TensorEvent) -> NotFound:
     return error
 
 
-def _elsewhere(source: "Source", candidates: Sequence[Name], event: TensorEvent) -> str:
+def _elsewhere(source: Source, wanted: Selection, event: TensorEvent) -> str:
     """The other ranks and runs that have something of this tensor to show."""
-
-    def is_kept(name: Name) -> bool:
-        return bool(list(source.events(**_filters(name), values=False, limit=1)))
-
     ranks: set[int] = set()
-    runs: set[str] = set()
-    for name in candidates:
-        if name.run != event.run:
-            if name.run not in runs and is_kept(name):
-                runs.add(name.run)
-        elif name.rank != event.rank and name.rank not in ranks and is_kept(name):
-            ranks.add(name.rank)
-    others = [f"--rank {describe.spans(ranks)}"] * bool(ranks) + [
-        f"{counted(len(runs), 'other')} with --run"
-    ] * bool(runs)
+    runs = set()
+    for job in jobs_offering(source, wanted):
+        if job.run != event.run:
+            if job.run not in runs and first_of(source, job):
+                runs.add(job.run)
+        elif job.rank is not None and job.rank != event.rank and first_of(source, job):
+            ranks.add(job.rank)
+    others = []
+    if ranks:
+        others.append(f"--rank {describe.spans(ranks)}")
+    if runs:
+        others.append(f"{counted(len(runs), 'other')} with --run")
     return f"  (also {' and '.join(others)})" if others else ""
 
 
 def _print_event(event: TensorEvent, where: values.Index | None) -> None:
     loop = f", iteration {event.iteration}" if event.iteration else ""
-    say(
-        (f"Step {event.step}{loop}", "bold"),
-        f": {tensor_type(event.dtype, event.shape)}",
-        f" on {event.device}" * bool(event.device),
-    )
+    device = f" on {event.device}" if event.device else ""
+    say((f"Step {event.step}{loop}", "bold"), f": {tensor_type(event.dtype, event.shape)}{device}")
     if event.value is not None and (where is not None or not event.shape):
         detail.print_slice(event.value, where or ())
         return

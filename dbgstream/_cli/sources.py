@@ -24,6 +24,7 @@ from .._core.events import Name, Note, RunInfo, TensorEvent
 from .._core.selection import Selection
 from .._core.source import Source
 from .._core.status import Status
+from .._query.questions import Question
 from .terminal import warn
 
 if TYPE_CHECKING:
@@ -116,6 +117,9 @@ class LiveSource(Source):
 
     def notes(self, kind: str | None = None, **filters: Any) -> list[Note]:
         return self._portal.call(functools.partial(self._client.notes, kind, **filters))
+
+    def ask(self, question: Question[T]) -> T:
+        return self._portal.call(self._client._ask, question)
 
     def select(self, selection: Selection) -> Iterator[TensorEvent]:
         # Crossing threads is slow, so small events cross many at a time.

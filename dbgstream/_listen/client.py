@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
 from ssl import SSLContext
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import anyio
 
@@ -15,6 +15,7 @@ from .._core.events import Name, Note, RunInfo, TensorEvent, check_seconds
 from .._core.rules import ActiveRule, Rule
 from .._core.selection import Selection
 from .._core.status import Status
+from .._query.questions import Question, T
 from .._wire import proto, tasks
 from .._wire.addresses import default_url, parse_url, stored_token, token_for
 from .._wire.grpc.connection import Connection, connect
@@ -23,6 +24,7 @@ from .._wire.messages import parse, v1
 from .._wire.native import calls as native
 from .._wire.native.batch import Decoder, Message
 from .._wire.native.entries import Entry
+from .answers import METHODS, question_message, read_answer
 from .control import Control
 from .control_messages import RULE_HEADER, query_message, read_status
 from .pauses import Breakpoints, Pause
@@ -141,7 +143,7 @@ class Client(Control):
         request = v1.RuleId(number, native.rule_message(expected) if expected else None)
         await self._call("Unwatch", [[bytes(request)]])
 
-    async def _items(self, method: str, query: v1.Query) -> AsyncIterator[Any]:
+    async def _items(self, method: str, query: v1.Query | v1.Question) -> AsyncIterator[Any]:
         # A connection of its own: an abandoned iterator must not use up the shared window.
         with await self._dial() as connection, connection.open(native.CONTROL + method) as stream:
             await stream.send(bytes(query))
@@ -160,6 +162,10 @@ class Client(Control):
 
     async def _notes(self, kind: str | None, selection: Selection) -> list[Note]:
         return [note async for note in self._items("Notes", query_message(selection, kind))]
+
+    async def _ask(self, question: Question[T]) -> T:
+        items = self._items(METHODS[type(question)], question_message(question))
+        return cast(T, read_answer(question, [item async for item in items]))
 
     @asynccontextmanager
     async def _lasting(self, method: str, request: bytes) -> AsyncIterator[tuple[Stream, Bytes]]:

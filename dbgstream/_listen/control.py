@@ -6,11 +6,17 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, NoReturn, TypeVar
 
 from .._core import limits
-from .._core.errors import Closed, InvalidArgument
+from .._core.errors import Closed, InvalidArgument, NotFound
 from .._core.events import Name, Note, RunInfo, TensorEvent, check_choice, check_index, check_text
 from .._core.rules import ActiveRule, Mode, Rule
 from .._core.selection import Selection, step_range
 from .._core.status import Status
+from .._query.health import HealthMap
+from .._query.history import History
+from .._query.naming import pattern_for, tensor_meant
+from .._query.neighbours import Neighbourhood
+from .._query.occurrences import Found
+from .._query.questions import AskEvent, AskHealthMap, AskHistory, AskNeighbours, Question
 from .pauses import Breakpoints
 from .subscriptions import OnFull, Subscription
 
@@ -141,6 +147,70 @@ class Control(ABC):
         if kind is not None:
             check_text("kind", kind)
         return await self._notes(kind, Selection(run=run, rank=rank, steps=step_range(step)))
+
+    async def find(
+        self,
+        name: str,
+        *,
+        run: str | None = None,
+        rank: int | None = None,
+        step: int | range | None = None,
+        iteration: int | None = None,
+    ) -> Found:
+        """The event that `dbgstream show` prints for `name[:slot[:op]]`, with its value."""
+        return await self._ask(AskEvent(await self._meant(name, run, rank, step), iteration))
+
+    async def history(
+        self,
+        name: str,
+        *,
+        run: str | None = None,
+        rank: int | None = None,
+        step: int | range | None = None,
+        iteration: int | None = None,
+        buckets: int = 1000,
+    ) -> History:
+        """That tensor's statistics, pooled over at most `buckets` stretches of steps."""
+        selection = await self._meant(name, run, rank, step)
+        return await self._ask(AskHistory(selection, iteration, buckets=buckets))
+
+    async def neighbours(
+        self,
+        name: str,
+        *,
+        run: str | None = None,
+        rank: int | None = None,
+        step: int | range | None = None,
+        occurrence: int | None = None,
+    ) -> Neighbourhood:
+        """That tensor, its inputs and theirs, and its consumers, in one step."""
+        selection = await self._meant(name, run, rank, step)
+        return await self._ask(AskNeighbours(selection, occurrence=occurrence))
+
+    async def health_map(
+        self,
+        pattern: str = "*",
+        *,
+        run: str | None = None,
+        rank: int | None = None,
+        step: int | range | None = None,
+        buckets: int = 200,
+    ) -> HealthMap:
+        """NaNs, infinities and magnitudes, by name and by stretch of steps."""
+        selection = Selection(pattern, run=run, rank=rank, steps=step_range(step))
+        return await self._ask(AskHealthMap(selection, buckets=buckets))
+
+    async def _meant(
+        self, text: str, run: str | None, rank: int | None, step: int | range | None
+    ) -> Selection:
+        check_text("name", text)
+        tensor = tensor_meant(text, await self.names(pattern_for(text), run=run, rank=rank))
+        if tensor is None:
+            raise NotFound(f"no job has offered the name {text!r}")
+        return Selection(run=run, rank=rank).only(tensor).at(step)
+
+    @abstractmethod
+    async def _ask(self, question: Question[T]) -> T: ...
 
     @abstractmethod
     async def runs(self) -> list[RunInfo]:

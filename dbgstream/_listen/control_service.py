@@ -1,16 +1,17 @@
 """The service that `Client` calls: each method hands on to the listener's own."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from .._core import limits
 from .._core.errors import PauseEnded, ProtocolError
 from .._core.events import TensorEvent
 from .._core.rules import ActiveRule, Rule, rule_fields
 from .._core.selection import Selection
+from .._query.questions import Question
 from .._wire import proto
 from .._wire.grpc.server import Handler
 from .._wire.grpc.stream import Stream
@@ -19,13 +20,12 @@ from .._wire.native import calls as native
 from .._wire.native.batch import Encoder, Message, encode_dropped, encode_names
 from .._wire.native.entries import to_entry
 from .._wire.tasks import race
+from .answers import METHODS, answer_items, read_question
+from .control import Control
 from .control_messages import RULE_HEADER, read_query, status_message
 from .hub import Hub
 from .pauses import Breakpoints
 from .subscriptions import Subscription
-
-if TYPE_CHECKING:
-    from .listener import Listener
 
 T = TypeVar("T")
 
@@ -46,11 +46,16 @@ async def _send_all(stream: Stream, messages: Iterable[Message]) -> None:
 
 
 class ControlService:
-    def __init__(self, listener: "Listener", hub: Hub) -> None:
-        self._listener, self._hub = listener, hub
+    def __init__(
+        self,
+        listener: Control,
+        event_pages: Callable[[Selection], AsyncGenerator[list[TensorEvent], None]],
+        hub: Hub,
+    ) -> None:
+        self._listener, self._event_pages, self._hub = listener, event_pages, hub
 
     def handlers(self) -> dict[str, Handler]:
-        methods = {
+        methods: dict[str, Handler] = {
             "Watch": self._watch,
             "Unwatch": self._unwatch,
             "GetStatus": self._status,
@@ -61,6 +66,7 @@ class ControlService:
             "Events": self._events,
             "Notes": self._notes,
             "Runs": self._runs,
+            **{name: partial(self._answer, kind) for kind, name in METHODS.items()},
         }
         return {native.CONTROL + name: method for name, method in methods.items()}
 
@@ -148,7 +154,7 @@ class ControlService:
 
     async def _events(self, stream: Stream) -> None:
         encoder = Encoder()
-        async with aclosing(self._listener._event_pages(await _query(stream))) as pages:
+        async with aclosing(self._event_pages(await _query(stream))) as pages:
             async for page in pages:
                 await _send_all(stream, encoder.encode_items(page))
 
@@ -156,6 +162,11 @@ class ControlService:
         query = await _request(stream, v1.Query)
         notes = await self._listener._notes(query.kind, read_query(query))
         await _send_all(stream, Encoder().encode_items(notes))
+
+    async def _answer(self, kind: type[Question[Any]], stream: Stream) -> None:
+        question = read_question(await _request(stream, v1.Question), kind)
+        items = answer_items(await self._listener._ask(question))
+        await _send_all(stream, Encoder().encode_items(items))
 
     async def _runs(self, stream: Stream) -> None:
         runs = [native.convert(run, v1.RunInfo) for run in await self._listener.runs()]

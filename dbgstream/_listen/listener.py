@@ -17,6 +17,7 @@ from .._core.patterns import matcher
 from .._core.rules import ActiveRule, Rule
 from .._core.selection import Selection
 from .._core.status import Status
+from .._query.questions import Question, T
 from .._wire import tasks
 from .._wire.addresses import DEFAULT_PORT, Address, check_token, is_loopback, new_token
 from .._wire.grpc.server import Handler, Server
@@ -154,7 +155,9 @@ class Listener(Control):
         if self._is_exposed:
             ours = require_token(ours, self._token)
             theirs = theirs if self._allow_tensorflow else require_token(theirs, self._token)
-        control = require_token(ControlService(self, hub).handlers(), self._token)
+        control = require_token(
+            ControlService(self, self._event_pages, hub).handlers(), self._token
+        )
         health = health_handlers(lambda: self._is_open, lambda: not hub.intake.record_error)
         return ours | theirs | control | health
 
@@ -272,6 +275,9 @@ class Listener(Control):
         return await self._readers.run(
             partial(self._past().notes, kind, run=run, rank=rank, step=steps)
         )
+
+    async def _ask(self, question: Question[T]) -> T:
+        return await self._readers.run(question.answer, self._past())
 
     async def runs(self) -> list[RunInfo]:
         return await self._readers.run(self._past().runs)

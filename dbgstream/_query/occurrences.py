@@ -1,10 +1,33 @@
-"""Choosing among the events that one tensor has in one step, as in a loop."""
+"""Which event a name means, of the several that a step may have: loops, calls, evidence.
 
-from collections.abc import Mapping
-from typing import Any
+A trap's evidence is usually a second copy of an event that was watched anyway. Every query
+counts the two once, and shows the copy where the event itself has no value. Evidence that
+copies no event is an occurrence of its own.
+"""
 
-from .._core.events import TensorEvent
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby, islice
+from operator import attrgetter
+
+from .._core.errors import NotFound, OutOfRange
+from .._core.events import EVIDENCE, NOT_LOADED, TensorEvent
+from .._core.refs import TensorRef
+from .._core.selection import Selection
 from .._core.source import Source
+from .naming import events_of, first_of, has_evidence, nothing_recorded, one_job, usual_first
+
+# Of a longer step, only the first worst event and the newest are listed beside these.
+_MOST_OCCURRENCES = 10_000
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    """An event, and its place among the `occurrences` of its tensor in its step."""
+
+    event: TensorEvent
+    occurrence: int = 0
+    occurrences: int = 1
 
 
 def badness(event: TensorEvent | None) -> tuple[bool, bool]:
@@ -18,23 +41,129 @@ def moment_of(event: TensorEvent) -> tuple[int, float, int]:
     return event.seq, event.wall_time, event.iteration or 0
 
 
-def first_worst(source: Source, filters: Mapping[str, Any]) -> TensorEvent | None:
-    """The first event with a NaN, else with an infinity, without its value."""
-    worst = None
-    for event in source.events(**filters, values=False, nonfinite=True):
-        if badness(event) > badness(worst):
-            worst = event
-        if all(badness(worst)):
-            break
-    return worst
+def _fingerprint(event: TensorEvent) -> object:
+    """What an event and its evidence share. Means depend on where they were computed."""
+    where = event.run, event.rank, event.step, event.name, event.slot, event.shape
+    stats = event.stats
+    if stats is None:
+        return where
+    # As text, because a NaN does not equal itself.
+    return where, stats.nan, stats.neg_inf, stats.pos_inf, stats.zeros, str(stats.absmax)
 
 
-def with_value(
-    source: Source, filters: Mapping[str, Any], event: TensorEvent, *, is_late: bool
-) -> TensorEvent:
-    """Reads the event again. The values passed on the way are read too, so take the near end."""
-    narrowed = {**filters, "step": event.step, "nonfinite": any(badness(event))}
-    events = source.events(**narrowed, reverse=is_late)
-    return next(
-        (e for e in events if moment_of(e) == moment_of(event) and e.key == event.key), event
+def lone_evidence(source: Source, selection: Selection) -> Iterator[TensorEvent]:
+    """The selection's evidence that copies none of its events."""
+    if not has_evidence(selection):
+        return
+    evidence = events_of(source, replace(selection, op=EVIDENCE))
+    for (run, rank, step), group in groupby(evidence, attrgetter("run", "rank", "step")):
+        lone = {_fingerprint(event): event for event in group}
+        for event in events_of(source, replace(selection, run=run, rank=rank).at(step)):
+            if event.op != EVIDENCE:
+                lone.pop(_fingerprint(event), None)
+        yield from lone.values()
+
+
+def counted_events(source: Source, selection: Selection) -> Iterator[TensorEvent]:
+    """The selected events without their values, and with no evidence that copies one."""
+    lone = {_fingerprint(event) for event in lone_evidence(source, selection)}
+    for event in events_of(source, selection):
+        if event.op != EVIDENCE or _fingerprint(event) in lone:
+            yield event
+
+
+def numbered(events: Iterable[TensorEvent]) -> Iterator[tuple[int, TensorEvent]]:
+    """Each event with its iteration, or if the job gave none, with its place in its step."""
+    for _, of_step in groupby(events, attrgetter("step")):
+        for place, event in enumerate(of_step):
+            yield place if event.iteration is None else event.iteration, event
+
+
+def newest_step(source: Source, selection: Selection) -> list[TensorEvent]:
+    """The events of the selected step that arrived last, in order."""
+    newest = first_of(source, replace(selection, reverse=True))
+    if newest is None:
+        return []
+    selection = selection.at(newest.step)
+    events = list(islice(counted_events(source, selection), _MOST_OCCURRENCES))
+    if len(events) == _MOST_OCCURRENCES:  # the rest must not hide a NaN, or the present
+        bad = events_of(source, replace(selection, nonfinite=True))
+        for event in (max(bad, key=badness, default=None), newest):
+            if event and moment_of(event) > moment_of(events[-1]):
+                events.append(event)
+    return events
+
+
+def most_telling(events: Sequence[TensorEvent]) -> int:
+    """The place of the first worst event, or if all are finite, of the newest."""
+    places = range(len(events))
+    worst = max(places, key=lambda place: badness(events[place]))
+    if any(badness(events[worst])):
+        return worst
+    order = [usual_first(TensorRef.of(event))[:2] for event in events]
+    return min(reversed(places), key=order.__getitem__)
+
+
+def locate(
+    source: Source,
+    selection: Selection,
+    *,
+    iteration: int | None = None,
+    occurrence: int | None = None,
+) -> Found:
+    """The event that a selection of one name means, without its value.
+
+    That is the `most_telling` of the `newest_step` of `one_job`, unless another is asked for.
+    """
+    selection = one_job(source, selection)
+    if iteration is not None:
+        return _locate_iteration(source, selection, iteration)
+    events = newest_step(source, selection)
+    if not events:
+        raise nothing_recorded(selection)
+    place = most_telling(events) if occurrence is None else occurrence
+    if place >= len(events):
+        step = events[0].step
+        raise OutOfRange(f"there is no occurrence {place}: step {step} has {len(events)}")
+    return Found(_with_best_value(source, selection, events[place]), place, len(events))
+
+
+def _locate_iteration(source: Source, selection: Selection, iteration: int) -> Found:
+    """In the newest step that has this iteration."""
+    newest_first = events_of(source, replace(selection, reverse=True))
+    for step, _ in groupby(newest_first, attrgetter("step")):
+        chosen, total = None, 0
+        for number, event in numbered(counted_events(source, selection.at(step))):
+            if number == iteration:
+                chosen = event, total
+            total += 1
+        if chosen:
+            event, place = chosen
+            return Found(_with_best_value(source, selection, event), place, total)
+    raise NotFound(f"{selection.name!r} has no iteration {iteration} there")
+
+
+def _with_best_value(source: Source, selection: Selection, event: TensorEvent) -> TensorEvent:
+    """The event, or its evidence if only that has a value."""
+    if event.missing != NOT_LOADED and has_evidence(selection):
+        for copy in events_of(source, replace(selection, op=EVIDENCE).at(event.step)):
+            if copy.missing == NOT_LOADED and _fingerprint(copy) == _fingerprint(event):
+                return copy
+    return event
+
+
+def load(source: Source, found: Found) -> Found:
+    """Reads the value. Those passed on the way are read too, so it starts at the nearer end."""
+    event = found.event
+    is_bad = any(badness(event))
+    selection = Selection(
+        run=event.run,
+        rank=event.rank,
+        nonfinite=is_bad,
+        reverse=not is_bad and 2 * found.occurrence >= found.occurrences,
     )
+    for candidate in source.select(selection.only(event).at(event.step)):
+        is_alike = _fingerprint(candidate) == _fingerprint(event)
+        if is_alike and moment_of(candidate) == moment_of(event):
+            return replace(found, event=candidate)
+    return found

@@ -17,10 +17,10 @@ from .._listen import Listener
 from .control import Control
 from .exchange import Workers, answer, refusal
 from .guard import Guard, has_token
-from .history import History
+from .history import HistoryRoutes
 from .metrics import exposition
 from .sessions import Sessions
-from .tensors import Tensors
+from .tensors import TensorRoutes
 
 _STATIC = Path(__file__).with_name("static")
 
@@ -28,8 +28,8 @@ _STATIC = Path(__file__).with_name("static")
 def make_app(listener: Listener, local: bool) -> Starlette:
     """`local` says that the page is bound to loopback, and so knows its own host names."""
     sessions, workers = Sessions(listener), Workers(2)
-    control, history = Control(listener, sessions, workers), History(listener)
-    tensors = Tensors(listener, sessions, workers)
+    control, history = Control(listener, sessions, workers), HistoryRoutes(listener)
+    tensors = TensorRoutes(listener, sessions, workers)
 
     async def page(request: Request) -> Response:
         # Without the token the page still loads, to use one that it has kept or to ask for it.

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import anyio
@@ -13,6 +14,7 @@ from .._core.errors import InvalidArgument, LimitExceeded
 from .._core.events import check_text
 from .._core.jsonable import jsonable
 from .._core.patterns import check_pattern, matcher
+from .._core.selection import Selection, step_range
 
 T = TypeVar("T")
 
@@ -45,8 +47,8 @@ def refusal(error: Exception, status: int | None = None) -> Response:
     )
 
 
-class Query:
-    """A request's parameters."""
+class Parameters:
+    """A request's query string, read with checks."""
 
     def __init__(self, request: Request) -> None:
         self._given = request.query_params
@@ -100,11 +102,15 @@ class Query:
         matches = matcher((self.text("search") or "*").lower())
         return lambda name: matches(name.lower())
 
-    def job(self) -> dict[str, Any]:
-        return {"run": self.text("run"), "rank": self.number("rank")}
+    def selection(self) -> Selection:
+        """The names that match `pattern`, in the chosen jobs and steps."""
+        run, rank = self.text("run"), self.number("rank")
+        return Selection(self.pattern(), run=run, rank=rank, steps=step_range(self.steps()))
 
-    def key(self) -> dict[str, Any]:
-        return {"name": self.required("name"), "slot": self.number("slot"), "op": self.text("op")}
+    def tensor(self) -> Selection:
+        """The same, for the one `name`. Without `slot` or `op`, any will do."""
+        name, slot, op = self.required("name"), self.number("slot"), self.text("op")
+        return replace(self.selection(), name=name, slot=slot, op=op)
 
 
 async def read_body(request: Request, most: int) -> bytearray:

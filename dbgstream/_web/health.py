@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._core.dtypes import Array
-from .._store.summaries import HealthMap
+from .._query.health import HealthMap
 from .grid import edges
 
 

@@ -1,6 +1,7 @@
 """Routes about many tensors: names, recorded statistics, and what `why` and `diff` make of them."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
+from itertools import islice
 from operator import attrgetter
 from typing import Any
 
@@ -12,12 +13,17 @@ from .._core.events import Name
 from .._diagnose.diff import diff
 from .._diagnose.why import why
 from .._listen import Listener
-from .._store import Recording, summaries
+from .._query.buckets import STATS_FIELDS
+from .._query.health import health_map
+from .._query.naming import events_of
+from .._query.neighbours import neighbourhood
+from .._query.questions import AskHistory
+from .._store import Recording
 from . import health
-from .exchange import Query, Workers, answer
-from .neighbours import neighbourhood
+from .exchange import Parameters, Workers, answer
 
 _NAME_FIELDS = [field.name for field in fields(Name)]
+_SERIES_FIELDS = ("first_step", "last_step", "events", *STATS_FIELDS)
 _read_name = attrgetter(*_NAME_FIELDS)
 
 
@@ -27,7 +33,7 @@ def recording_of(listener: Listener) -> Recording:
     return listener.recording
 
 
-class History:
+class HistoryRoutes:
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
         # A diff reads every value, and must not hold up the rest of the page.
@@ -37,9 +43,10 @@ class History:
         return answer(await self._listener.runs() if self._listener.recording else [])
 
     async def names(self, request: Request) -> Response:
-        query = Query(request)
+        query = Parameters(request)
         limit = query.amount("limit", 20_000, 100_000)
-        offered, wanted = await self._listener.names(query.pattern(), **query.job()), query.search()
+        chosen, wanted = query.selection(), query.search()
+        offered = await self._listener.names(chosen.pattern, run=chosen.run, rank=chosen.rank)
 
         def work() -> Response:
             names = [name for name in offered if wanted(name.name)]
@@ -50,55 +57,51 @@ class History:
         return await self._workers.run(request, work)
 
     async def events(self, request: Request) -> Response:
-        query = Query(request)
-        arguments: dict[str, Any] = {
-            **query.job(),
-            **{key: query.text(key) for key in ("name", "op")},
-            **{key: bool(query.number(key, 0, 1)) for key in ("nonfinite", "reverse")},
-            "slot": query.number("slot"),
-            "step": query.steps(),
-            "limit": query.amount("limit", 1000, 10_000),
-        }
-        found = self._listener.events(query.pattern(), values=False, **arguments)
-        events = [event async for event in found]
-        return await self._workers.answer(request, lambda: events)
+        query, recording = Parameters(request), recording_of(self._listener)
+        selection = replace(
+            query.selection(),
+            name=query.text("name"),
+            slot=query.number("slot"),
+            op=query.text("op"),
+            nonfinite=bool(query.number("nonfinite", 0, 1)),
+            reverse=bool(query.number("reverse", 0, 1)),
+        )
+        limit = query.amount("limit", 1000, 10_000)
+        return await self._workers.answer(
+            request, lambda: list(islice(events_of(recording, selection), limit))
+        )
 
     async def series(self, request: Request) -> Response:
-        query, recording = Query(request), recording_of(self._listener)
-        arguments = {**query.key(), **query.job(), "steps": query.steps()}
-        columns = query.amount("columns", 500, 2000)
+        query, recording = Parameters(request), recording_of(self._listener)
+        question = AskHistory(query.tensor(), buckets=query.amount("columns", 500, 2000))
 
         def work() -> dict[str, Any]:
-            series = summaries.history(recording, **arguments, buckets=columns)
-            bad = series["nan"] + series["neg_inf"] + series["pos_inf"]
-            return series | {"first_bad": health.only_where(bad, series["first_bad"])}
+            series = question.answer(recording)
+            columns = {key: vars(series)[key] for key in _SERIES_FIELDS}
+            return columns | {"first_bad": health.only_where(series.nonfinite, series.first_bad)}
 
         return await self._workers.answer(request, work)
 
     async def map(self, request: Request) -> Response:
-        query, recording = Query(request), recording_of(self._listener)
+        query, recording = Parameters(request), recording_of(self._listener)
         rows, columns = query.amount("rows", 60, 200), query.amount("columns", 200, 500)
         ends = query.text("first_name"), query.text("last_name")
-        arguments = {**query.job(), "steps": query.steps(), "keep": query.search()}
-
-        def work() -> dict[str, Any]:
-            whole = summaries.health_map(recording, query.pattern(), **arguments, buckets=columns)
-            return health.fit(whole, rows, *ends)
-
-        return await self._workers.answer(request, work)
-
-    async def graph(self, request: Request) -> Response:
-        query = Query(request)
-        centre = query.required("name"), query.number("slot")
-        job, step, occurrence = query.job(), query.step(), query.number("occurrence")
-        names = await self._listener.names(**job)
+        selection, keep = query.selection(), query.search()
         return await self._workers.answer(
             request,
-            lambda: neighbourhood(names, centre, self._listener.recording, job, step, occurrence),
+            lambda: health.fit(health_map(recording, selection, columns, keep), rows, *ends),
+        )
+
+    async def graph(self, request: Request) -> Response:
+        query, recording = Parameters(request), self._listener.recording
+        centre, occurrence = query.tensor(), query.number("occurrence")
+        names = await self._listener.names(run=centre.run, rank=centre.rank)
+        return await self._workers.answer(
+            request, lambda: neighbourhood(names, recording, centre, occurrence)
         )
 
     async def why(self, request: Request) -> Response:
-        run, recording = Query(request).text("run"), recording_of(self._listener)
+        run, recording = Parameters(request).text("run"), recording_of(self._listener)
 
         def work() -> dict[str, Any] | None:
             finding = why(recording, run=run)
@@ -107,7 +110,7 @@ class History:
         return await self._workers.answer(request, work)
 
     async def diff(self, request: Request) -> Response:
-        query, recording = Query(request), recording_of(self._listener)
+        query, recording = Parameters(request), recording_of(self._listener)
         arguments: dict[str, Any] = {
             **{key: query.text(key) for key in ("run_a", "run_b")},
             **{key: query.number(key) for key in ("rank_a", "rank_b")},

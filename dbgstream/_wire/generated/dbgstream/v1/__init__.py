@@ -17,6 +17,7 @@ __all__ = (
     "PauseStatus",
     "PauseUpdate",
     "Query",
+    "Question",
     "Release",
     "ResumeRequest",
     "Resumed",
@@ -398,6 +399,20 @@ class Query(betterproto2.Message):
 
 
 default_message_pool.register_message("dbgstream.v1", "Query", Query)
+
+
+@dataclass(eq=False, repr=False)
+class Question(betterproto2.Message):
+    query: "Query | None" = betterproto2.field(1, betterproto2.TYPE_MESSAGE, optional=True)
+
+    iteration: "int | None" = betterproto2.field(2, betterproto2.TYPE_UINT64, optional=True)
+
+    occurrence: "int | None" = betterproto2.field(3, betterproto2.TYPE_UINT64, optional=True)
+
+    buckets: "int" = betterproto2.field(4, betterproto2.TYPE_UINT32)
+
+
+default_message_pool.register_message("dbgstream.v1", "Question", Question)
 
 
 @dataclass(eq=False, repr=False)

@@ -5,12 +5,23 @@ import numpy as np
 import pytest
 
 from dbgstream._core.events import Name, TensorEvent
+from dbgstream._core.selection import Selection
 from dbgstream._core.stats import summarize
-from dbgstream._store import Recording, summaries
-from dbgstream._store.summaries import health_map, history
+from dbgstream._query import health
+from dbgstream._query import history as pooled
+from dbgstream._store import Recording
 from tests.store.builders import record, tensor
 
 BAD = {("b", 517): np.nan, ("b", 516): np.inf, ("c", 30): -np.inf, ("a", 999): np.nan}
+
+
+def history(recording, name, buckets=1000, **where):
+    got = pooled.history(recording, Selection(name=name, **where), buckets)
+    return vars(got) | {"first_bad": got.first_bad}
+
+
+def health_map(recording, pattern="*", buckets=200, keep=bool, **where):
+    return health.health_map(recording, Selection(pattern, **where), buckets, keep)
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +94,6 @@ def test_the_map_of_chosen_rows_and_steps(training):
 
 
 def test_many_rows_get_fewer_columns(training, monkeypatch):
-    monkeypatch.setattr(summaries, "_MOST_CELLS", 40)
+    monkeypatch.setattr(health, "_MOST_CELLS", 40)
     got = health_map(training[0], run="run")
     assert got.nan.shape == (3, 10) and got.nan.sum() == 4
