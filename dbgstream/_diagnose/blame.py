@@ -62,8 +62,11 @@ def blame(record: StepRecord) -> Cause:
         mask, trail = trail[turned + 1], trail[: turned + 1]
     value = trail[-1]
     path = tuple(each.op for each in reversed(trail[:-1]) if each.op)
-    kind = _kind_of(value)
     samples = _samples(trail, record.batch_rows)
+    if value.unseen_before and value.op and not value.op.inputs_seen:
+        # Weights that went bad long ago would look the same.
+        return Cause(Kind.UNSEEN, value.op.scope, value, None, path, nan_op, samples=samples)
+    kind = _kind_of(value)
     return Cause(kind, _scope_of(value, kind, path), value, value.op, path, nan_op, mask, samples)
 
 
@@ -115,6 +118,8 @@ def _kind_of(value: Value) -> Kind:
 
 
 def _scope_of(value: Value, kind: Kind, path: tuple[Op, ...]) -> Scope:
+    if value.scope is not None:
+        return value.scope
     users = [op.scope for op in path if not op.prepares_data]
     if kind is Kind.DATA:
         return Scope(INPUT)

@@ -37,6 +37,8 @@ class Scope(NamedTuple):
     kind: str = ""
     iteration: int | None = None
     is_model: bool = False
+    # The unwatched code that took the module's output, and not the module itself.
+    is_after: bool = False
 
 
 @dataclass(eq=False)
@@ -57,6 +59,10 @@ class Value:
     first: float | None = None
     # Its infinities are there on purpose: the rest is zero, or healthy steps had them too.
     is_mask: bool = False
+    # The node that holds it, where data and parameters are nodes of a graph.
+    scope: Scope | None = None
+    # Nothing looked at it in the step before, so it may have been bad for long.
+    unseen_before: bool = False
 
     @property
     def infinite(self) -> bool:
@@ -86,6 +92,8 @@ class Op:
     prepares_data: bool = False
     # Orders the ops of a step.
     position: int = 0
+    # False if it may have read a bad value that nothing looked at.
+    inputs_seen: bool = True
 
 
 @dataclass(frozen=True)
@@ -97,3 +105,5 @@ class StepRecord:
     harm: Value
     # 0 where no batch is known.
     batch_rows: int = 0
+    # No graph is known: an op's inputs are guessed from the order in which tensors arrived.
+    guessed_inputs: bool = False

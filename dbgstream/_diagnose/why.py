@@ -8,7 +8,7 @@ from .._core.errors import InvalidArgument, NotFound
 from .._core.events import check_text
 from .._core.finding import Finding
 from .._core.source import Source
-from .why_events import trace_events
+from .why_traced import trace_events
 
 __all__ = ["Finding", "why"]
 
@@ -45,7 +45,7 @@ def why(source: Source, *, run: str | None = None) -> Finding | None:
         # A rank that only received the NaN says nothing of its origin, but events may.
         if all(finding.cause == "received" for finding in findings):
             for rank in set(info.ranks) - {finding.rank for finding in findings}:
-                findings += filter(None, [trace_events(source, info, rank)])
+                findings += (trace_events(source, info, rank) or ())[:1]
         if findings:
             first = _first(findings)
             asides = [*_edits(source, first), *_harmless(first, contained)]

@@ -1,19 +1,22 @@
 """A cause, in the words of a finding."""
 
 import re
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from .._core.finding import Culprit, Finding
 from .blame import Cause, Kind
-from .record import INPUT, LOSS, Op, Scope, StepRecord
+from .record import INPUT, LOSS, Op, Scope, StepRecord, Value
 
 _FLOAT16_MAX = 65504
+# These give an infinity from ordinary numbers, without any overflow.
+_HAS_POLE = re.compile(r"(?i)log(2|10|1p)?|(real)?div|ctc_loss|rsqrt")
 
 
 def describe(record: StepRecord, cause: Cause) -> Finding:
     """The finding, as far as the record tells it. An adapter adds evidence and the line's text."""
     op, value, scope = cause.op, cause.value, cause.scope
-    first = op or (cause.path[0] if cause.path else None)
+    first = value.op or (cause.path[0] if cause.path else None)
     finding = Finding(
         module=scope.module,
         pass_=record.pass_,
@@ -39,6 +42,8 @@ def describe(record: StepRecord, cause: Cause) -> Finding:
 def who(scope: Scope) -> str:
     if scope.is_model:
         return f"the model ({scope.kind})"
+    if scope.is_after:
+        return f"the code after {scope.module}"
     if scope.kind:
         return f"{scope.module} ({scope.kind})"
     names = {LOSS: "the code that computes the loss", INPUT: "the code that prepares the input"}
@@ -52,28 +57,33 @@ def _summary(cause: Cause) -> str:
         return f"the input data is to blame: {name} held {value.word} before it was used."
     if cause.kind is Kind.RECEIVED:
         return f"{name} held {value.word} when it came from another rank."
-    if cause.kind is Kind.PARAMETER:
+    if cause.kind is Kind.PARAMETER and value.scope is None:
         return f"{name} already held {value.word} when {who(cause.scope)} ran."
+    if cause.kind is Kind.PARAMETER and not value.unseen_before:
+        return f"{who(cause.scope)} already held {value.word}."
     if op is None:
         return f"{name} already held {value.word} when it was first seen."
     subject = f"{op.name} in {who(cause.scope)}" if op.name else who(cause.scope)
-    if op.pass_ == "backward":
+    if value.nan and not op.inputs_seen:
+        return f"{subject} made the first NaN that was seen."
+    if op.pass_ == "backward" and op.inputs_seen:
         subject = f"the gradient of {subject}" if op.name else subject
         return f"{subject} made {value.word} from finite gradients."
     if value.nan:
         return f"{subject} made NaN from inputs that had none."
-    if cause.mask or op.name in ("log", "log2", "log10", "log1p", "div", "ctc_loss", "rsqrt"):
+    if cause.mask or _HAS_POLE.fullmatch(op.name or op.scope.kind):
         return f"{subject} gave an infinity."
     return f"{subject} overflowed to infinity."
 
 
 def _details(record: StepRecord, cause: Cause) -> list[str]:
     details = [_well_known(cause)]
+    infinity = "The infinity probably" if record.guessed_inputs else "The infinity"
     if cause.nan_op is not None:
-        details.append(f"The infinity became NaN in {_place(cause.nan_op)}.")
+        details.append(f"{infinity} became NaN in {_place(cause.nan_op)}.")
     elif cause.op is not None and cause.path and not record.harm.nan:
-        details.append(f"The infinity reached {record.harm.name or 'the result'}.")
-    elif cause.op is None and cause.path:
+        details.append(f"{infinity} reached {record.harm.name or 'the result'}.")
+    elif cause.value.op is None and cause.path and not record.guessed_inputs:
         details.append(f"It first showed in {_place(cause.path[0])}.")
     began_forward = cause.op is None or cause.op.pass_ == "forward"
     if record.pass_ == "backward" and began_forward and cause.kind is not Kind.RECEIVED:
@@ -121,7 +131,7 @@ def _well_known(cause: Cause) -> str:
         return f"It is the {op.name} of an empty tensor."
     if re.fullmatch(r"(std|var)(_mean)?", op.name) and value.nan:
         return f"The {op.name} of a single element is NaN: it divides by n - 1."
-    if dtype == "float16" and not value.nan and op.name not in ("log", "div"):
+    if dtype == "float16" and not value.nan and not _HAS_POLE.fullmatch(op.name or op.scope.kind):
         return f"The result is past {_FLOAT16_MAX:,}, the largest value of float16."
     return ""
 
@@ -131,12 +141,38 @@ def rows_text(samples: tuple[int, ...], indices: tuple[int, ...], remark: str) -
     if not samples:
         return ""
     plural = "s" if len(samples) > 1 else ""
-    text = f"row{plural} {_numbers(samples)} of the batch"
+    text = f"row{plural} {listed(samples)} of the batch"
     if indices:
-        text += f", item{plural} {_numbers(indices)} of the dataset"
+        text += f", item{plural} {listed(indices)} of the dataset"
     return f"{text}: {remark}" if remark else text
 
 
-def _numbers(numbers: tuple[int, ...], most: int = 8) -> str:
-    more = f" and {len(numbers) - most} more" if len(numbers) > most else ""
-    return ", ".join(map(str, numbers[:most])) + more
+def listed(items: Sequence[object], most: int = 8) -> str:
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + more
+
+
+def steps_text(first: int, last: int) -> str:
+    return f"step {first}" if first == last else f"steps {first} to {last}"
+
+
+def ranks_text(ranks: Iterable[int]) -> str:
+    """Such as `rank 2`, `ranks 0 to 7` or `ranks 1, 3`."""
+    ordered = sorted(set(ranks))
+    if len(ordered) == 1:
+        return f"rank {ordered[0]}"
+    if ordered[-1] - ordered[0] + 1 == len(ordered) > 2:
+        return f"ranks {ordered[0]} to {ordered[-1]}"
+    return f"ranks {listed(ordered)}"
+
+
+def unseen_steps_text(value: Value, step: int, first: int | None, last: int | None) -> str:
+    """What is not known of `value` before `step`. It was seen in the steps `first` and `last`."""
+    doubt = "the fault may have begun there, and in another place"
+    if not value.unseen_before:
+        if first is None or first <= 0:
+            return ""
+        return f"{value.name} was first seen at step {first}: an earlier fault would not show."
+    if last is None:
+        return f"{value.name} was not seen in any step before {step}: {doubt}."
+    return f"{value.name} was not seen in {steps_text(last + 1, step - 1)}: {doubt}."

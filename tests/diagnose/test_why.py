@@ -190,7 +190,7 @@ def test_a_bad_gradient_is_blamed_on_the_module_that_computed_it(recorded):
 
 
 def test_a_lone_bad_gradient_points_past_its_tensor(recorded):
-    assert "the code after h made NaN" in str(why(recorded(event("h", 0), event("h/grad", NAN))))
+    assert "the code after h made" in str(why(recorded(event("h", 0), event("h/grad", NAN))))
 
 
 def test_an_infinity_counts_only_if_it_reaches_a_result(recorded):
