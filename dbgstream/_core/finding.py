@@ -203,6 +203,9 @@ class Coverage(Report):
     # None until a step has been checked.
     first_step: int | None = None
     last_step: int | None = None
+    # The step at which this process began its work, as after a resume. A later `first_step`
+    # means that the trap was set late.
+    start_step: int = 0
     # Whether any of them had a backward pass. Otherwise only outputs were checked.
     trained: bool = False
     # Whether the trap was lifted or its job ended, so that no later step is missing from this.
