@@ -77,7 +77,7 @@ def limits_of(rule: Rule) -> str:
 def element(value: object) -> str:
     if isinstance(value, bytes):
         text = value[:_TEXT_CHARACTERS].decode(errors="backslashreplace")
-        return f'"{text}"' + "..." * (len(value) > _TEXT_CHARACTERS)
+        return f'"{text}"...' if len(value) > _TEXT_CHARACTERS else f'"{text}"'
     return f"{value:.6g}" if isinstance(value, float | complex) else str(value)
 
 
@@ -100,7 +100,9 @@ def _content(event: TensorEvent) -> str:
     # The statistics of one real number are that number.
     if stats.count == 1 and not stats.nonfinite and "complex" not in event.dtype:
         return element(stats.min)
-    return moments(stats) + (f" ({event.missing})" * (event.missing not in (None, STATS_ONLY)))
+    if event.missing in (None, STATS_ONLY):
+        return moments(stats)
+    return f"{moments(stats)} ({event.missing})"
 
 
 class EventLines:
@@ -123,12 +125,13 @@ class EventLines:
         self._name_width = max(self._name_width, min(len(name), self._WIDEST))
         self._type_width = max(self._type_width, min(len(kind), self._WIDEST))
         step = str(event.step) + (f".{event.iteration}" if event.iteration is not None else "")
+        rank = f"rank {event.rank} " if event.rank else ""
         line: list[Part] = [
-            (f"step {step:<5} " + f"rank {event.rank} " * bool(event.rank), "dim"),
+            (f"step {step:<5} {rank}", "dim"),
             (name, NAME),
             " " * (self._name_width - len(name)) + f"  {kind:<{self._type_width}}  ",
         ]
         bad = nonfinite(event.stats)
         if bad and event.value is not None and not event.shape:
             return [*lines, [*line, (_content(event), BAD)]]
-        return [*lines, [*line, (bad, BAD), "  " * bool(bad), _content(event)]]
+        return [*lines, [*line, (bad, BAD), "  " if bad else "", _content(event)]]

@@ -9,6 +9,7 @@ from .._core.dtypes import Array
 from .._core.stats import Stats
 from .._core.wording import counted
 from .._query import values
+from .._store.npy import storable
 from .describe import BAD, element, moments, nonfinite, number
 from .terminal import console, print_table, safe, say
 
@@ -26,8 +27,9 @@ def print_stats(stats: Stats) -> None:
         f"{counted(stats.count, 'element')}, {counted(stats.zeros, 'zero')}, ",
         (bad, BAD) if bad else "no NaN or infinity",
     )
-    if text := moments(stats):
-        say("finite: " * bool(bad), f"{text}  absmax {number(stats.absmax)}")
+    text = moments(stats)
+    if text:
+        say("finite: " if bad else "", f"{text}  absmax {number(stats.absmax)}")
 
 
 def print_histogram(array: Array, stats: Stats) -> None:
@@ -70,10 +72,12 @@ def print_nonfinite(array: Array, stats: Stats) -> None:
 
 
 def _box_text(box: list[tuple[int, int]], shape: tuple[int, ...]) -> str:
-    axes = (
-        str(start) if stop == start + 1 else ":" if stop - start == size else f"{start}:{stop}"
-        for (start, stop), size in zip(box, shape, strict=True)
-    )
+    axes = []
+    for (start, stop), size in zip(box, shape, strict=True):
+        if stop == start + 1:
+            axes.append(str(start))
+        else:
+            axes.append(":" if stop - start == size else f"{start}:{stop}")
     return f"[{', '.join(axes)}]"
 
 
@@ -92,8 +96,6 @@ def print_values(array: Array, *, sliced: bool = False) -> None:
             + ":8, :8]."
         )
         return
-    from .._store.npy import storable
-
     text = np.array2string(
         # NumPy formats only its own dtypes well.
         array if array.dtype == object else storable(array),

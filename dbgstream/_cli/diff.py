@@ -37,6 +37,7 @@ class _Sides:
         self, stack: ExitStack, records: list[Path] | None, url: str | None, token: str | None
     ) -> None:
         self._stack, self._where = stack, (records, url, token)
+        self._has_named_source = bool(records or url)
         self._opened: dict[tuple[Path, ...], Source] = {}
 
     @cached_property
@@ -45,12 +46,14 @@ class _Sides:
 
     def find(self, text: str, run: str | None) -> _Side:
         readings: list[tuple[str, int | None]] = [(text, None), (text.strip(), None)]
-        if found := re.fullmatch(r"(?:(.*?)\s*[@:]\s*)?([0-9]{1,10})", text.strip(), re.DOTALL):
+        found = re.fullmatch(r"(?:(.*?)\s*[@:]\s*)?([0-9]{1,10})", text.strip(), re.DOTALL)
+        if found:
             readings.append((found[1] or "", int(found[2])))
         # A run often has the name of the directory that holds its checkpoints.
-        runs_first = any(self._where[:2]) and any(self._is_run(name) for name, _ in readings)
+        runs_first = self._has_named_source and any(self._is_run(name) for name, _ in readings)
         for name, rank in () if runs_first else readings:
-            if paths := _directories(name):
+            paths = _directories(name)
+            if paths:
                 if paths not in self._opened:
                     self._opened[paths] = self._stack.enter_context(open_source(paths, None, None))
                 return _Side(self._opened[paths], run, rank)

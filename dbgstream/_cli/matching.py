@@ -9,6 +9,7 @@ import anyio
 from .._core.errors import NotFound, Unavailable
 from .._core.events import Name
 from .._core.patterns import close_names
+from .._core.refs import split_slot
 from .._core.rules import Rule, selects_job
 from .describe import job as job_label
 from .describe import spans
@@ -33,12 +34,14 @@ def no_match(
     if rank is not None and rank not in ranks:
         return NotFound(f"there is no rank {rank}; there is {spans(ranks)}")
     error = NotFound(f"no tensor matches {pattern!r}")
-    if slotted := next((n for n in known if f"{n.name}:{n.slot}" == pattern), None):
+    slotted = split_slot(pattern)
+    close = close_names(pattern, (name.name for name in known if rank in (None, name.rank)))
+    if slotted and any((name.name, name.slot) == (slotted.name, slotted.slot) for name in known):
         error.add_note(
             f"Patterns leave out the slot: use {slotted.name!r}. "
             f"`watch`, `tail` and `break` then take --slot {slotted.slot}."
         )
-    elif close := close_names(pattern, (name.name for name in known if rank in (None, name.rank))):
+    elif close:
         error.add_note(f"Did you mean {' or '.join(map(repr, close))}?")
     else:
         error.add_note("`dbgstream ls` lists every name.")

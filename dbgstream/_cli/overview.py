@@ -191,6 +191,8 @@ def _print_names(names: Sequence[Name], rules: Sequence[ActiveRule]) -> None:
     lines: list[Line] = []
     for (text, *rest), runs in rows.items():
         run, ranks = next(iter(runs.items()))
-        run += f" and {len(runs) - 1:,} more" * (len(runs) > 1)
-        lines.append([(text, NAME), *rest, run * many_runs, spans(ranks) * many_ranks])
+        if len(runs) > 1:
+            run += f" and {len(runs) - 1:,} more"
+        jobs = run if many_runs else "", spans(ranks) if many_ranks else ""
+        lines.append([(text, NAME), *rest, *jobs])
     print_table(["NAME", "TYPE", "KIND", "WATCHED", "RUN", "RANKS"], lines)

@@ -14,7 +14,7 @@ from starlette.staticfiles import StaticFiles
 
 from .._core.errors import Error
 from .._listen import Listener
-from .control import Control
+from .control import ControlRoutes
 from .exchange import Workers, answer, refusal
 from .guard import Guard, has_token
 from .history import HistoryRoutes
@@ -28,7 +28,7 @@ _STATIC = Path(__file__).with_name("static")
 def make_app(listener: Listener, local: bool) -> Starlette:
     """`local` says that the page is bound to loopback, and so knows its own host names."""
     sessions, workers = Sessions(listener), Workers(2)
-    control, history = Control(listener, sessions, workers), HistoryRoutes(listener)
+    control, history = ControlRoutes(listener, sessions, workers), HistoryRoutes(listener)
     tensors = TensorRoutes(listener, sessions, workers)
 
     async def page(request: Request) -> Response:

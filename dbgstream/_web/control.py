@@ -22,7 +22,7 @@ from .sessions import Held, Session, Sessions
 _RULE_FIELDS = [field.name for field in fields(Rule)]
 
 
-class Control:
+class ControlRoutes:
     def __init__(self, listener: Listener, sessions: Sessions, workers: Workers) -> None:
         self._listener, self._sessions, self._workers = listener, sessions, workers
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -69,11 +70,9 @@ class Parameters:
         text = self.text(key)
         if text is None:
             return None
-        try:
-            if lowest <= (value := int(text)) <= highest:
-                return value
-        except ValueError:
-            pass
+        with suppress(ValueError):
+            if lowest <= int(text) <= highest:
+                return int(text)
         raise InvalidArgument(f"{key} must be a whole number from {lowest} to {highest}: {text!r}")
 
     def amount(self, key: str, default: int, highest: int) -> int:

@@ -40,7 +40,7 @@ def picture(
 def exact(element: Any) -> str:
     """The shortest text that reads back as this element. A long string is cut."""
     if isinstance(element, bytes):
-        more = "\N{HORIZONTAL ELLIPSIS}" * (len(element) > _STRING_BYTES)
+        more = "\N{HORIZONTAL ELLIPSIS}" if len(element) > _STRING_BYTES else ""
         return element[:_STRING_BYTES].decode(errors="backslashreplace") + more
     # ml_dtypes prints six digits, which is not the value held.
     return str(element if isinstance(element, np.number | np.bool_) else element.item())

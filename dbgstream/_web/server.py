@@ -13,11 +13,11 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from .._core.errors import InvalidArgument, Unavailable
 from .._core.events import check_index
+from .._core.paths import StrPath
 from .._listen import Listener
 from .._wire.addresses import Address, is_loopback
 from .app import make_app
 
-_Path = str | os.PathLike[str]
 _CONNECTIONS = 512
 
 
@@ -40,8 +40,8 @@ async def serve_page(
     host: str = "127.0.0.1",
     port: int = 6065,
     *,
-    certfile: _Path | None = None,
-    keyfile: _Path | None = None,
+    certfile: StrPath | None = None,
+    keyfile: StrPath | None = None,
 ) -> AsyncIterator[str]:
     """Serves the page of an open listener, and yields its link with the token.
 

@@ -13,7 +13,7 @@ import tempfile
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -66,7 +66,7 @@ class Snapshots:
             if tolerance is not None and not 0 <= tolerance < math.inf:
                 raise InvalidArgument(f"{name} must be 0 or more, not {tolerance!r}")
         self._checked += 1
-        number = f"+{self._checked}" * (self._checked > 1)
+        number = f"+{self._checked}" if self._checked > 1 else ""
         path = self._directory / f"{self._stem}{number}.npz"
         problem = _problem(path, events(), rtol, atol)
         if problem and not self._update:
@@ -135,14 +135,15 @@ def _problem(
     if not found:
         return ""
     lines = [f"  {line}" for line in found[:_LISTED]]
-    lines += [f"  and {len(found) - _LISTED} more"] * (len(found) > _LISTED)
+    if len(found) > _LISTED:
+        lines.append(f"  and {len(found) - _LISTED} more")
     title = f"tensors differ from the snapshot {path}, in order of arrival:"
     return "\n".join([title, *lines, f"If that is intended, {_UPDATE}."])
 
 
 def _differences(
     index: list[dict[str, Any]],
-    stored: Any,
+    stored: Mapping[str, Array],
     events: Iterable[TensorEvent],
     rtol: float | None,
     atol: float | None,
@@ -157,16 +158,18 @@ def _differences(
             yield f"{identity} is new"
             continue
         was = f"{index[number]['dtype']}{index[number]['shape']}"
-        if (now := f"{dtype}{list(value.shape)}") != was:
+        now = f"{dtype}{list(value.shape)}"
+        if now != was:
             yield f"{identity} is {now}, and was {was}"
             continue
         expected = arrays.from_bytes(dtype, value.shape, stored[str(number)].tobytes())
         wrong, allowed = _outside(value, expected, dtype, rtol, atol)
         if wrong.any():
             at = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
+            where = f"at {list(at)} " if at else ""
             yield (
                 f"{identity}: {np.count_nonzero(wrong)} of {wrong.size} elements differ{allowed}; "
-                f"{f'at {list(at)} ' * bool(at)}it is {value.item(at)!r}, "
+                f"{where}it is {value.item(at)!r}, "
                 f"and was {expected.item(at)!r}"
             )
     yield from (f"{identity} did not arrive" for identity in waiting)

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -179,23 +180,27 @@ class Tensors:
             raise AssertionError(f"cannot check {label(event)!r}: {event.missing}")
 
     def _absent(self, problem: str, pattern: str) -> AssertionError:
-        arrived: dict[str, tuple[TensorEvent, int]] = {}
+        arrived: dict[str, TensorEvent] = {}
+        counts: Counter[str] = Counter()
         for event in self._source.events(values=False):
-            arrived[label(event)] = event, arrived.get(label(event), (event, 0))[1] + 1
-        names = {event.name for event, _ in arrived.values()}
+            arrived[label(event)] = event
+            counts[label(event)] += 1
+        names = {event.name for event in arrived.values()}
         offered = [name.name for name in self._source.names()]
         lines = [problem]
         matches = matcher(pattern)
-        if silent := [name for name in offered if matches(name) and name not in names]:
+        silent = [name for name in offered if matches(name) and name not in names]
+        similar = close_names(pattern, offered)
+        if silent:
             lines.append(f"{silent[0]!r} is offered, but its gate was closed or it never ran")
         elif pattern in arrived and pattern not in names:
-            event = arrived[pattern][0]
+            event = arrived[pattern]
             lines.append(f"patterns leave out the slot: use {event.name!r}, slot={event.slot}")
-        elif not any(map(matches, names)) and (similar := close_names(pattern, offered)):
+        elif similar and not any(map(matches, names)):
             lines.append(f"did you mean {', '.join(map(repr, similar))}?")
         lines.append("these did arrive:" if arrived else "nothing has arrived")
-        for name in sorted(arrived, key=lambda name: not matches(arrived[name][0].name))[:_LISTED]:
-            last, number = arrived[name]
+        for name in sorted(arrived, key=lambda name: not matches(arrived[name].name))[:_LISTED]:
+            last, number = arrived[name], counts[name]
             what = f"{last.dtype}{list(last.shape)}" if last.stats else last.missing
             lines.append(f"  {name!r}: {what}, {number} in all, the last at step {last.step}")
         if len(arrived) > _LISTED:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -38,6 +38,13 @@ class Distance:
     max_abs: float | None = None
 
 
+class _MaskLevels(NamedTuple):
+    """See `_mask_level`."""
+
+    a: float = -math.inf
+    b: float = -math.inf
+
+
 def is_float(dtype: str) -> bool:
     return "float" in dtype or "complex" in dtype
 
@@ -60,7 +67,7 @@ def distance(a: TensorEvent, b: TensorEvent) -> Distance | None:
     mismatch = _mismatch(a, b, a.stats, b.stats)
     if mismatch:
         return Distance(1.0, basis, mismatch, mismatch=True)
-    masks = _mask_level(a.dtype), _mask_level(b.dtype)
+    masks = _MaskLevels(_mask_level(a.dtype), _mask_level(b.dtype))
     if a.value is None or b.value is None:
         return _from_stats(a.stats, b.stats, masks, is_float(a.dtype) or is_float(b.dtype))
     if not (is_float(a.dtype) or is_float(b.dtype)):
@@ -69,7 +76,7 @@ def distance(a: TensorEvent, b: TensorEvent) -> Distance | None:
         return _continuous(a.value, b.value, masks, _stats_agree(a.stats, b.stats))
 
 
-def unlikeness(a: TensorEvent, b: TensorEvent) -> float:
+def error_between(a: TensorEvent, b: TensorEvent) -> float:
     apart = distance(a, b)
     return math.inf if apart is None else apart.error
 
@@ -93,8 +100,8 @@ def _mask_level(dtype: str) -> float:
     return float(float_info(dtype).min) * 0.9
 
 
-def _from_stats(a: Stats, b: Stats, masks: tuple[float, float], floats: bool) -> Distance:
-    lowest_a, lowest_b = a.min <= masks[0], b.min <= masks[1]
+def _from_stats(a: Stats, b: Stats, masks: _MaskLevels, floats: bool) -> Distance:
+    lowest_a, lowest_b = a.min <= masks.a, b.min <= masks.b
     if (lowest_a and (lowest_b or b.neg_inf)) or (lowest_b and a.neg_inf):
         # A mask of the lowest number swamps every statistic but this one.
         size = max(abs(a.max), abs(b.max))
@@ -133,7 +140,8 @@ def _element(a: Array, b: Array, position: int) -> str:
         f"{item:.7g}" if isinstance(item, float | complex) else repr(item)[:40]
         for item in (a.item(index), b.item(index))
     )
-    return f"{f'at {list(index)} ' * bool(index)}A has {left} and B has {right}"
+    where = f"at {list(index)} " if index else ""
+    return f"{where}A has {left} and B has {right}"
 
 
 def _discrete(a: Array, b: Array) -> Distance:
@@ -162,7 +170,8 @@ class _Sums:
 
     def add(self, a: Array, b: Array, start: int) -> None:
         largest = float(max(a.max(), -a.min(), b.max(), -b.min()))
-        if largest and (exponent := math.frexp(largest)[1]) > self.exponent:
+        exponent = math.frexp(largest)[1]
+        if largest and exponent > self.exponent:
             shrink = math.ldexp(1.0, self.exponent - exponent)
             for name, power in _POWERS.items():
                 setattr(self, name, getattr(self, name) * shrink**power)
@@ -194,14 +203,14 @@ def _dot(a: Array, b: Array) -> float:
     return float(np.einsum("i,i", a, b))
 
 
-def _continuous(a: Array, b: Array, masks: tuple[float, float], stats_agree: bool) -> Distance:
+def _continuous(a: Array, b: Array, masks: _MaskLevels, stats_agree: bool) -> Distance:
     if a.dtype == b.dtype and all(x.tobytes() == y.tobytes() for _, x, y in _blocks(a, b)):
         return Distance(0.0, max_abs=0.0)
     parts, wide = (2, np.complex128) if "c" in (a.dtype.kind, b.dtype.kind) else (1, np.float64)
     sums = _Sums()
     for start, left, right in _blocks(a, b):
         x, y = left.astype(wide).view(np.float64), right.astype(wide).view(np.float64)
-        masked = (x <= masks[0]) & (y <= masks[1])
+        masked = (x <= masks.a) & (y <= masks.b)
         special = ~(np.isfinite(x) & np.isfinite(y) | masked)
         if special.any():
             wrong = special & (x != y) & ~(np.isnan(x) & np.isnan(y))
@@ -237,7 +246,7 @@ def _stats_agree(a: Stats, b: Stats) -> bool:
 
 def _rearranged(a: Array, b: Array, error: float) -> str:
     if error > 0.5 and a.ndim > 1 and a.shape[-1] == a.shape[-2]:
-        turned = _continuous(np.swapaxes(a, -1, -2), b, (-math.inf, -math.inf), False)
+        turned = _continuous(np.swapaxes(a, -1, -2), b, _MaskLevels(), False)
         if turned.error < 0.01:
             return "B is A transposed"
     return "the statistics agree, as if the elements were in another order" if error > 0.5 else ""

@@ -6,12 +6,11 @@ the precision in use and every error before it. docs/diff.md gives the rules and
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
 from ..._core.events import Name, TensorEvent
-from ..._core.refs import label
+from ..._core.refs import TensorRef, gradient_of, is_gradient, label, parse_input
 from .distance import Distance, float_info, is_float
-from .keys import Key
 from .result import Layer, LayerVerdict
 
 # In MiniLM and distilgpt2 a healthy layer has under 3 times the largest error before it.
@@ -25,7 +24,6 @@ _FLIPS = 0.05
 _DRIFT = 0.25
 # The gradients of T5, which has ReLUs, reach 0.18 in bfloat16.
 _GRADIENT_DRIFT = 0.5
-_GRADIENT = "/grad"
 _CANCELLING = re.compile("sub|add|sum|mean", re.IGNORECASE)
 
 
@@ -47,14 +45,17 @@ def rounding_limit(dtype: str) -> float:
 class Judge:
     """Must see the pairs in A's order of execution."""
 
-    def __init__(self, names: Iterable[Name], tolerance: float | None) -> None:
+    def __init__(self, names: Sequence[Name], tolerance: float | None) -> None:
         self._tolerance = tolerance
         # The inputs of each op in which large numbers can cancel.
-        self._terms = {
-            name.name: [text.removesuffix(":0") for text in name.inputs if not text.startswith("^")]
-            for name in names
-            if _CANCELLING.search(name.kind)
-        }
+        self._terms: dict[str, list[str]] = {}
+        known = {name.name for name in names}
+        for name in names:
+            if _CANCELLING.search(name.kind):
+                inputs = (parse_input(text, known) for text in name.inputs)
+                self._terms[name.name] = [
+                    label(ref) for ref, is_control in inputs if not is_control
+                ]
         self._unit = 0.0  # the roundoff of the narrowest dtype that has differed
         self._inherited = 0.0  # the largest error that was put down to rounding
         self._parted = False
@@ -64,16 +65,16 @@ class Judge:
         self._gradient_size = self._last_size = 0.0
 
     @property
-    def excuses_nothing(self) -> bool:
+    def parted_without_rounding(self) -> bool:
         """Whether the sides have parted with no rounding before that."""
         return self._parted and not self._unit
 
-    def begin_step(self, sizes: Mapping[Key, float]) -> None:
+    def begin_step(self, sizes: Mapping[TensorRef, float]) -> None:
         """`sizes` is the root mean square of each of A's tensors at this step."""
         self._trained = self._inherited > 0
         self._earlier_sizes = self._sizes
         self._sizes = {label(key): size for key, size in sizes.items()}
-        endings = f"bias{_GRADIENT}", f"weight{_GRADIENT}"
+        endings = gradient_of("bias"), gradient_of("weight")
         self._gradient_size = max(
             (size for name, size in self._sizes.items() if name.endswith(endings)), default=0.0
         )
@@ -86,7 +87,7 @@ class Judge:
             self._unit = max(self._unit, _roundoff(a.dtype), _roundoff(b.dtype))
         jump = limit = self._tolerance or 0.0
         if self._tolerance is None:
-            ceiling = _GRADIENT_DRIFT if name.endswith(_GRADIENT) else _DRIFT
+            ceiling = _GRADIENT_DRIFT if is_gradient(name) else _DRIFT
             jump = min(self._jump(name, distance), self._inherited + 2 * _DRIFT)
             limit = min(jump, ceiling)
         detail = distance.detail
@@ -103,7 +104,7 @@ class Judge:
             verdict = "drift"
         else:
             verdict = "diverged"
-            detail = self._accusation(distance, limit)
+            detail = self._explanation(distance, limit)
         self._last_size = distance.size or self._last_size
         self._parted |= verdict in ("drift", "diverged")
         if self._parted:  # nothing from here on excuses what follows
@@ -129,7 +130,7 @@ class Judge:
 
     def _jump(self, name: str, distance: Distance) -> float:
         """The error that the rounding so far could grow to in one layer."""
-        gradient = name.endswith(_GRADIENT)
+        gradient = is_gradient(name)
         base = max(self._unit, self._inherited)
         if distance.rescaled:
             # All gradients share the error of the loss, which does rescale them.
@@ -154,15 +155,15 @@ class Judge:
             return apart <= _FLIPS * self._sizes.get(f"{name.removesuffix('bias')}weight", 0.0)
         terms = [self._sizes.get(term, 0.0) for term in self._terms.get(name, ())]
         related = max(min(terms, default=0.0), self._earlier_sizes.get(name, 0.0))
-        if name.endswith(f"bias{_GRADIENT}"):
+        if name.endswith(gradient_of("bias")):
             related = max(related, self._gradient_size)
         allowed = max(_JUMP * self._unit, self._inherited)
         return related > 4 * distance.size and apart <= allowed * related
 
-    def _accusation(self, distance: Distance, limit: float) -> str:
+    def _explanation(self, distance: Distance, limit: float) -> str:
         if distance.discrete:
             return distance.detail
-        bound = "at least " * (distance.basis == "stats")
+        bound = "at least " if distance.basis == "stats" else ""
         allowed = "rounding explains" if self._tolerance is None else "the tolerance is"
         return (
             f"the error is {bound}{distance.error:.2g} where {allowed} {limit:.2g}; "

@@ -5,19 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..._core.events import Name, TensorEvent
+from ..._core.refs import TensorRef, is_gradient
 
 # What PyTorch's adapter calls the model's own output.
 ROOT = "output"
-
-
-class Key(NamedTuple):
-    name: str
-    slot: int
-    op: str
-
-
-def key_of(item: TensorEvent | Name) -> Key:
-    return Key(item.name, item.slot, item.op)
 
 
 class Catalog(NamedTuple):
@@ -26,21 +17,27 @@ class Catalog(NamedTuple):
     `calls` counts each key's events in its first step. `modules` is the note of an ONNX export.
     """
 
-    seen: Mapping[Key, TensorEvent]
+    seen: Mapping[TensorRef, TensorEvent]
     declared: Sequence[Name]
-    calls: Counter[Key]
+    calls: Counter[TensorRef]
     modules: Mapping[str, list[list[str]]]
 
 
-def module_outputs(torch: Catalog) -> dict[str, list[Key]]:
+def module_outputs(torch: Catalog) -> dict[str, list[TensorRef]]:
     """By module, the leaves of its output."""
-    outputs: dict[str, list[Key]] = {}
+    outputs: dict[str, list[TensorRef]] = {}
     for key in torch.seen:
-        if not key.name.startswith("/") and not key.name.endswith("/grad"):
+        if not key.name.startswith("/") and not is_gradient(key.name):
             outputs.setdefault(key.name.partition("/")[0], []).append(key)
     return outputs
 
 
 # The keys of B whose events, one key after the other, go with those of a key of A. There are
 # several, or several keys of A share them, when a module is called more than once.
-Partners = dict[Key, tuple[Key, ...]]
+Partners = dict[TensorRef, tuple[TensorRef, ...]]
+
+
+class Pairing(NamedTuple):
+    partners: Partners
+    # The ONNX tensors of A, which take the events of their module in turn.
+    in_turn: set[TensorRef]

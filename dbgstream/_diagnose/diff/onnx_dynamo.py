@@ -3,9 +3,10 @@
 import re
 from itertools import product
 
-from ..._core.events import IDENTITY, TensorEvent
-from .distance import unlikeness
-from .keys import ROOT, Catalog, Key, Partners, module_outputs
+from ..._core.events import TensorEvent
+from ..._core.refs import TensorRef
+from .distance import error_between
+from .keys import ROOT, Catalog, Partners, module_outputs
 
 # Modules that return their input, and so leave no node without having been folded.
 _IDLE = re.compile("Drop|Identity")
@@ -19,7 +20,7 @@ def by_results(torch: Catalog, onnx: Catalog) -> Partners:
     partners: Partners = {}
     for module, leaves in outputs.items():
         calls = [
-            [Key(name, 0, IDENTITY) for name in call if name in declared]
+            [TensorRef(name) for name in call if name in declared]
             for call in onnx.modules.get(_path(module), ())
         ]
         calls = list(filter(None, calls))
@@ -44,7 +45,7 @@ def _path(module: str) -> str:
     return "" if module == ROOT else module
 
 
-def _folded(torch: Catalog, onnx: Catalog, outputs: dict[str, list[Key]]) -> set[Key]:
+def _folded(torch: Catalog, onnx: Catalog, outputs: dict[str, list[TensorRef]]) -> set[TensorRef]:
     """The outputs that a module without nodes computed, also as its parents hand them on."""
     idle = {name.name for name in torch.declared if _IDLE.search(name.kind)}
     module_of = {leaf: m for m, leaves in outputs.items() if m not in idle for leaf in leaves}
@@ -61,10 +62,12 @@ def _fingerprint(event: TensorEvent) -> object:
     return event.shape, event.stats
 
 
-def _assign(leaves: list[Key], calls: list[list[Key]], torch: Catalog, onnx: Catalog) -> Partners:
+def _assign(
+    leaves: list[TensorRef], calls: list[list[TensorRef]], torch: Catalog, onnx: Catalog
+) -> Partners:
     """Statistics choose among the first call's results, and later calls follow suit."""
     fitting = sorted(
-        (unlikeness(torch.seen[leaf], onnx.seen[result]), -place, leaf)
+        (error_between(torch.seen[leaf], onnx.seen[result]), -place, leaf)
         for leaf, (place, result) in product(leaves, enumerate(calls[0]))
         if torch.seen[leaf].shape == onnx.seen[result].shape
     )

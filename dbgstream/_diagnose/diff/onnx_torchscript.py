@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, pairwise
 
 from ..._core.events import IDENTITY, Name, TensorEvent
-from .distance import unlikeness
-from .keys import ROOT, Catalog, Key, Partners, key_of, module_outputs
+from ..._core.refs import TensorRef, is_gradient
+from .distance import error_between
+from .keys import ROOT, Catalog, Partners, module_outputs
 
 _REPEATED_CALL = re.compile(r"_\d+(?=\.|$)")
 
@@ -15,7 +16,7 @@ def by_node_names(torch: Catalog, onnx: Catalog) -> Partners:
     """Pairs each module's output with the last ONNX node in each of its calls."""
     outputs = module_outputs(torch)
     known = {*outputs, *(name.name.partition("/")[0] for name in torch.declared)}
-    calls: dict[str, list[Key]] = {}
+    calls: dict[str, list[TensorRef]] = {}
     for scope, node in _last_nodes(onnx.declared).items():
         # The second call of `relu` is `relu_1`, unless a module has that name itself.
         spellings = (scope, re.sub(r"_\d+$", "", scope), _REPEATED_CALL.sub("", scope))
@@ -26,7 +27,8 @@ def by_node_names(torch: Catalog, onnx: Catalog) -> Partners:
     for module, leaves in outputs.items():
         nodes = calls.get(module, [])
         for leaf in leaves:
-            if found := ends.choose(torch.seen[leaf], nodes):
+            found = ends.choose(torch.seen[leaf], nodes)
+            if found:
                 partners[leaf] = found
                 # Only one leaf can be the last node, but each may be an output of the graph.
                 nodes = []
@@ -39,14 +41,14 @@ class _Ends:
     def __init__(self, onnx: Catalog, results: Sequence[TensorEvent]) -> None:
         self._seen = onnx.seen
         self._results = [(event.shape, event.stats) for event in results]
-        self._after: dict[str, list[Key]] = {}
+        self._after: dict[str, list[TensorRef]] = {}
         for name in onnx.declared:
-            for source in name.inputs if not name.name.startswith("/") else ():
-                if source.startswith("/"):
-                    self._after.setdefault(source, []).append(key_of(name))
+            for source in name.inputs:
+                if source.startswith("/") and not name.name.startswith("/"):
+                    self._after.setdefault(source, []).append(TensorRef.of(name))
         self._all = list(dict.fromkeys(chain.from_iterable(self._after.values())))
 
-    def choose(self, output: TensorEvent, calls: Sequence[Key]) -> tuple[Key, ...]:
+    def choose(self, output: TensorEvent, calls: Sequence[TensorRef]) -> tuple[TensorRef, ...]:
         """The nodes for a module's output, given the last node that bears each call's path."""
         following = self._after.get(calls[-1].name, []) if calls else []
         # With a node unwatched, the module would be compared with a wrong one.
@@ -61,18 +63,18 @@ class _Ends:
             for key in (*calls, *(self._all if returned else following))
             if key in self._seen and self._seen[key].shape == output.shape
         ]
-        fitting.sort(key=lambda key: unlikeness(output, self._seen[key]))
+        fitting.sort(key=lambda key: error_between(output, self._seen[key]))
         return tuple(fitting[:1])
 
 
-def _last_nodes(declared: Iterable[Name]) -> dict[str, Key]:
+def _last_nodes(declared: Iterable[Name]) -> dict[str, TensorRef]:
     """By module path. A declared node counts even if unwatched: an earlier one is no stand-in."""
-    last: dict[str, Key] = {}
+    last: dict[str, TensorRef] = {}
     for name in declared:
         if name.name.startswith("/") and not name.slot and name.op == IDENTITY:
             *scopes, node = name.name[1:].split("/")
             if not node.startswith("Constant"):
-                last.update(dict.fromkeys(_module_paths(scopes), key_of(name)))
+                last.update(dict.fromkeys(_module_paths(scopes), TensorRef.of(name)))
     return last
 
 
@@ -80,9 +82,10 @@ def _module_paths(scopes: Sequence[str]) -> list[str]:
     """The exporter spells the child `block.0` of a Sequential as `/block/block.0`."""
     paths: list[str] = []
     for outer, scope in pairwise(["", *scopes]):
+        called = _REPEATED_CALL.sub("", outer)
         if not paths:
             paths.append(scope)
-        elif scope.startswith(f"{(called := _REPEATED_CALL.sub('', outer))}."):
+        elif scope.startswith(f"{called}."):
             paths.append(paths[-1] + scope.removeprefix(called))
         else:
             paths.append(f"{paths[-1]}.{scope}")
@@ -90,8 +93,8 @@ def _module_paths(scopes: Sequence[str]) -> list[str]:
 
 
 def _move_folded(
-    calls: dict[str, list[Key]],
-    outputs: Mapping[str, list[Key]],
+    calls: dict[str, list[TensorRef]],
+    outputs: Mapping[str, list[TensorRef]],
     modules: Sequence[Name],
     nodes: Sequence[Name],
 ) -> None:
@@ -99,9 +102,9 @@ def _move_folded(
     kinds = {
         name.name: name.kind
         for name in modules
-        if not name.name.endswith(("weight", "bias", "/grad"))
+        if not name.name.endswith(("weight", "bias")) and not is_gradient(name.name)
     }
-    convolutions = {key_of(name) for name in nodes if name.kind == "Conv"}
+    convolutions = {TensorRef.of(name) for name in nodes if name.kind == "Conv"}
     layers = [name for name, kind in kinds.items() if "Conv" in kind or "BatchNorm" in kind]
     # By order of execution where both were watched, and else by order of declaration.
     watched = [name for name in outputs if name in kinds]

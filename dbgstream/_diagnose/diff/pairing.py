@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ..._core.errors import InvalidArgument
-from ..._core.events import IDENTITY
 from ..._core.patterns import check_pattern, matcher
-from .keys import ROOT, Catalog, Key, Partners, module_outputs
+from ..._core.refs import TensorRef, is_gradient
+from .keys import ROOT, Catalog, Pairing, Partners, module_outputs
 from .onnx_dynamo import by_results, keeps_its_name
 from .onnx_torchscript import by_node_names
 
@@ -22,14 +22,11 @@ def check_renames(renames: Mapping[str, str]) -> None:
             )
 
 
-def pair(a: Catalog, b: Catalog, renames: Mapping[str, str]) -> tuple[Partners, set[Key]]:
-    """By the user's renames, then by equal names, then between PyTorch and ONNX.
-
-    Also gives the ONNX tensors of A, which take the events of their module in turn.
-    """
+def pair(a: Catalog, b: Catalog, renames: Mapping[str, str]) -> Pairing:
+    """By the user's renames, then by equal names, then between PyTorch and ONNX."""
     renamed = {key: key._replace(name=_rename(key.name, renames)) for key in a.seen}
     claimed = {new for key, new in renamed.items() if new != key}
-    claimed |= _namesakes(a, b) | _namesakes(b, a)
+    claimed |= _false_matches(a, b) | _false_matches(b, a)
     partners: Partners = {
         key: (new,)
         for key, new in renamed.items()
@@ -51,7 +48,7 @@ def pair(a: Catalog, b: Catalog, renames: Mapping[str, str]) -> tuple[Partners, 
     for module, nodes in _exported(rest_b, rest_a).items():
         for node in nodes:
             in_turn.setdefault(original[node], (module,))
-    return in_turn | partners, in_turn.keys() - partners.keys()
+    return Pairing(in_turn | partners, in_turn.keys() - partners.keys())
 
 
 def _exported(torch: Catalog, onnx: Catalog) -> Partners:
@@ -73,16 +70,16 @@ def _last_result(torch: Catalog, onnx: Catalog, partners: Partners) -> Partners:
     taken = {key for leaf in leaves for key in partners.get(leaf, ())}
     # A scalar is a loss, which exports usually leave out.
     ours = [leaf for leaf in leaves if leaf not in partners and torch.seen[leaf].shape]
-    theirs = {Key(name, 0, IDENTITY) for name in outputs} - taken
+    theirs = {TensorRef(name) for name in outputs} - taken
     if len(ours) == len(theirs) == 1 and theirs <= onnx.seen.keys():
         return {ours[0]: tuple(theirs)}
     return {}
 
 
-def _namesakes(torch: Catalog, onnx: Catalog) -> set[Key]:
+def _false_matches(torch: Catalog, onnx: Catalog) -> set[TensorRef]:
     """The keys that mean one tensor in PyTorch and another in its export."""
     # Any other side, such as an optimized copy of the export, declares no gradients.
-    if onnx.modules and any(name.name.endswith("/grad") for name in torch.declared):
+    if onnx.modules and any(is_gradient(name.name) for name in torch.declared):
         return {key for key in onnx.seen if not keeps_its_name(key.name, onnx)}
     return set()
 

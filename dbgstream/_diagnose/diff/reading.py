@@ -1,14 +1,22 @@
-"""Reads the two sides in pairs, holding no more than a fixed budget of values."""
+"""Reads the two sides in pairs, holding no more than a fixed budget of values.
+
+A is read once, in order. Each event of B goes with at most one event of each tensor of A, and
+those of one key are used in their order, so a gap on one side never shifts a numbered iteration.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
+from typing import NamedTuple
 
 from ..._core.arrays import stored_size
 from ..._core.events import EVIDENCE, Note, TensorEvent
 from ..._core.limits import KIB, MIB
+from ..._core.notes import NoteKind
+from ..._core.refs import TensorRef
+from ..._core.selection import Selection
 from ..._core.source import Source
-from .keys import Catalog, Key, Partners, key_of
+from .keys import Catalog, Pairing
 from .result import Side
 
 LOOKAHEAD_BYTES = 128 * MIB
@@ -19,15 +27,16 @@ class Reader:
 
     def __init__(self, source: Source, side: Side, pattern: str, step: int | range | None) -> None:
         self._source, self.side, self.pattern = source, side, pattern
+        self._job = Selection(run=side.run, rank=side.rank)
         self.is_whole = pattern == "*" and step is None
-        seen: dict[Key, TensorEvent] = {}
-        calls: Counter[Key] = Counter()
+        seen: dict[TensorRef, TensorEvent] = {}
+        calls: Counter[TensorRef] = Counter()
         self.steps: set[int] = set()
         for event in self.events(step, values=False):
-            key = key_of(event)
+            key = TensorRef.of(event)
             calls[key] += seen.setdefault(key, event).step == event.step
             self.steps.add(event.step)
-        notes = source.notes("modules", run=side.run, rank=side.rank)
+        notes = source.notes(NoteKind.MODULES, run=side.run, rank=side.rank)
         modules = {path: results for note in notes for path, results in _modules(note)}
         self.catalog = Catalog(seen, source.names(run=side.run, rank=side.rank), calls, modules)
 
@@ -42,11 +51,8 @@ class Reader:
         # A trap's evidence repeats tensors out of order.
         return (event for event in events if event.op != EVIDENCE)
 
-    def events_of(self, key: Key, step: int) -> Iterator[TensorEvent]:
-        side = self.side
-        return self._source.events(
-            name=key.name, slot=key.slot, op=key.op, run=side.run, rank=side.rank, step=step
-        )
+    def events_of(self, key: TensorRef, step: int) -> Iterator[TensorEvent]:
+        return self._source.select(self._job.only(key).at(step))
 
 
 def _modules(note: Note) -> Iterator[tuple[str, list[list[str]]]]:
@@ -63,15 +69,15 @@ class _Lookahead:
     while the budget lasts, and read again otherwise.
     """
 
-    def __init__(self, reader: Reader, step: int, uses: Counter[Key]) -> None:
+    def __init__(self, reader: Reader, step: int, uses: Counter[TensorRef]) -> None:
         self._reader, self._step, self._uses = reader, step, uses
         self._stream = reader.events(step, values=True)
-        self._passed: Counter[Key] = Counter()
-        self._kept: dict[tuple[Key, int], tuple[TensorEvent, int]] = {}
+        self._passed: Counter[TensorRef] = Counter()
+        self._kept: dict[tuple[TensorRef, int], tuple[TensorEvent, int]] = {}
         self._bytes = 0
-        self._again: dict[tuple[Key, int], Iterator[TensorEvent]] = {}
+        self._again: dict[tuple[TensorRef, int], Iterator[TensorEvent]] = {}
 
-    def take(self, key: Key, number: int) -> TensorEvent | None:
+    def take(self, key: TensorRef, number: int) -> TensorEvent | None:
         """None if it has been evicted meanwhile."""
         if (key, number) in self._kept:
             event, uses = self._kept.pop((key, number))
@@ -81,7 +87,7 @@ class _Lookahead:
         if number < self._passed[key]:
             return self._read_again(key, number)
         for event in self._stream:
-            found = key_of(event)
+            found = TensorRef.of(event)
             place = self._passed[found]
             self._passed[found] += 1
             wanted = (found, place) == (key, number)
@@ -92,10 +98,10 @@ class _Lookahead:
 
     def _keep(self, event: TensorEvent, number: int, uses: int) -> None:
         if uses > 0 and self._bytes + _cost(event) <= LOOKAHEAD_BYTES:
-            self._kept[key_of(event), number] = event, uses
+            self._kept[TensorRef.of(event), number] = event, uses
             self._bytes += _cost(event)
 
-    def _read_again(self, key: Key, number: int) -> TensorEvent | None:
+    def _read_again(self, key: TensorRef, number: int) -> TensorEvent | None:
         events = self._again.get((key, number)) or islice(
             self._reader.events_of(key, self._step), number, None
         )
@@ -108,53 +114,74 @@ def _cost(event: TensorEvent) -> int:
     return KIB + (0 if event.value is None else stored_size(event.value))
 
 
+class _Ahead(NamedTuple):
+    """An event of B that belongs to a later iteration than the one that was asked for."""
+
+    key: TensorRef
+    number: int
+    iteration: int
+
+
 class _Cursor:
     """The events of B that go, one after the other, with those of one tensor of A."""
 
-    def __init__(self, lookahead: _Lookahead, keys: tuple[Key, ...], counts: Counter[Key]) -> None:
+    def __init__(
+        self, lookahead: _Lookahead, keys: tuple[TensorRef, ...], counts: Counter[TensorRef]
+    ) -> None:
         self._lookahead = lookahead
         self._places = ((key, number) for key in keys for number in range(counts[key]))
-        self._waiting: tuple[tuple[Key, int], int] | None = None
+        self._ahead: _Ahead | None = None
         self.unused = sum(counts[key] for key in keys)
 
     def take(self, iteration: int | None) -> TensorEvent | None:
         """The next event, or that of `iteration` where both sides number theirs."""
-        if self._waiting and iteration is not None and self._waiting[1] > iteration:
+        ahead = self._ahead
+        if ahead and iteration is not None and ahead.iteration > iteration:
             return None
-        while place := self._waiting[0] if self._waiting else next(self._places, None):
-            self._waiting = None
-            event = self._lookahead.take(*place)
+        self._ahead = None
+        for key, number in chain([(ahead.key, ahead.number)] if ahead else [], self._places):
+            event = self._lookahead.take(key, number)
             if event is None:
                 return None
             if iteration is None or event.iteration is None or event.iteration == iteration:
                 self.unused -= 1
                 return event
             if event.iteration > iteration:
-                self._waiting = place, event.iteration
+                self._ahead = _Ahead(key, number, event.iteration)
                 break
         return None
 
 
 class Pairs:
-    """A's events of one step, in order, each with its partner. Counts those that have none."""
+    """A's events of one step, in order, each with its partner."""
 
-    def __init__(self, a: Reader, b: Reader, partners: Partners, in_turn: set[Key]) -> None:
-        self._a, self._b, self._partners = a, b, partners
-        self._owners = {k: keys if k in in_turn else k for k, keys in partners.items()}
-        owned = {self._owners[key]: keys for key, keys in partners.items()}
-        self._uses = Counter(key for keys in owned.values() for key in keys)
-        self.unmatched = 0
+    def __init__(self, a: Reader, b: Reader, pairing: Pairing) -> None:
+        self._a, self._b, self._partners = a, b, pairing.partners
+        # Tensors that take the events of one module in turn share the cursor of the first.
+        first: dict[tuple[TensorRef, ...], TensorRef] = {}
+        self._owners = {
+            key: first.setdefault(keys, key) if key in pairing.in_turn else key
+            for key, keys in pairing.partners.items()
+        }
+        owners = set(self._owners.values())
+        self._uses = Counter(key for owner in owners for key in self._partners[owner])
+        # By A's key, the events of either side that had no partner in the last step.
+        self.unmatched: Counter[TensorRef] = Counter()
 
     def at(self, ours: int, theirs: int) -> Iterator[tuple[TensorEvent, TensorEvent]]:
-        counts = Counter(key_of(event) for event in self._b.events(theirs, values=False))
+        counts = Counter(TensorRef.of(event) for event in self._b.events(theirs, values=False))
         lookahead = _Lookahead(self._b, theirs, self._uses)
-        cursors: dict[Key | tuple[Key, ...], _Cursor] = {}
-        for key, owner in self._owners.items():
-            cursors[owner] = _Cursor(lookahead, self._partners[key], counts)
+        cursors = {
+            owner: _Cursor(lookahead, self._partners[owner], counts)
+            for owner in self._owners.values()
+        }
+        self.unmatched = Counter()
         for event in self._a.events(ours, values=True):
-            if cursor := cursors.get(self._owners.get(key_of(event), ())):
-                if partner := cursor.take(event.iteration):
+            key = TensorRef.of(event)
+            if key in self._owners:
+                partner = cursors[self._owners[key]].take(event.iteration)
+                if partner:
                     yield event, partner
                 else:
-                    self.unmatched += 1
-        self.unmatched += sum(cursor.unused for cursor in cursors.values())
+                    self.unmatched[key] += 1
+        self.unmatched += Counter({owner: cursor.unused for owner, cursor in cursors.items()})

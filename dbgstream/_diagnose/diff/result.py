@@ -155,7 +155,8 @@ class Diff:
 def _table(layers: tuple[Layer, ...], first: Layer | None) -> list[str]:
     lines = [f"  {'step':>6} {'error':>10} {'limit':>8}  {'verdict':<9}  name"]
     for layer in layers:
-        error = f"{'>=' * (layer.basis == 'stats')}{layer.error:.1e}" if layer.error else "0"
+        bound = ">=" if layer.basis == "stats" else ""
+        error = f"{bound}{layer.error:.1e}" if layer.error else "0"
         # Names come from the job: repr keeps their control characters out of the terminal.
         name = layer.name if layer.name.isprintable() else repr(layer.name)
         lines.append(
@@ -167,4 +168,5 @@ def _table(layers: tuple[Layer, ...], first: Layer | None) -> list[str]:
 
 def _listing(names: tuple[str, ...], full: bool) -> str:
     shown = names if full else names[:_LISTED]
-    return ", ".join(map(repr, shown)) + ", ..." * (len(shown) < len(names))
+    more = ", ..." if len(shown) < len(names) else ""
+    return ", ".join(map(repr, shown)) + more

@@ -44,7 +44,7 @@ def diff(
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise InvalidArgument(f"the tolerance must be 0 or more, such as 1e-3, not {tolerance!r}")
     for source in (a, a if b is None else b):
-        if not hasattr(source, "runs"):
+        if not isinstance(source, Source):
             raise InvalidArgument(f"diff compares Recordings, not a {type(source).__name__}")
     if b is None:
         b = a

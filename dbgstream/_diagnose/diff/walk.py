@@ -5,11 +5,10 @@ from itertools import chain
 
 from ..._core.errors import NotFound
 from ..._core.patterns import close_names, matcher
-from ..._core.refs import label
+from ..._core.refs import TensorRef, label
 from ..._core.wording import counted
 from .distance import distance, root_mean_square
 from .judge import Judge
-from .keys import Key, key_of
 from .pairing import pair
 from .reading import Pairs, Reader
 from .result import Diff, Layer, Verdict
@@ -26,33 +25,35 @@ class _Walk:
         renames: Mapping[str, str],
     ) -> None:
         (self._a, self._b), self._selection = sides, selection
-        self.partners, in_turn = pair(self._a.catalog, self._b.catalog, renames)
-        self.pairs = Pairs(*sides, self.partners, in_turn)
+        self.pairing = pair(self._a.catalog, self._b.catalog, renames)
+        self._pairs = Pairs(*sides, self.pairing)
         self._judge = Judge(self._a.catalog.declared, tolerance)
-        self.layers: dict[Key, Layer] = {}
+        self.layers: dict[TensorRef, Layer] = {}
         self.first: Layer | None = None
         self.first_difference: Layer | None = None
         self.first_outside: Layer | None = None
-        self.steps = self.compared = self.by_stats = self.unreadable = 0
+        self.steps = self.compared = self.by_stats = self.unreadable = self.unmatched = 0
 
     def run(self, offset: int) -> bool:
         """False if it gave up, since nothing outside the selection can change the verdict."""
-        for step in _shared_steps(self._a, self._b, offset) if self.partners else ():
+        for step in _shared_steps(self._a, self._b, offset) if self.pairing.partners else ():
             self._step(step, step + offset)
             if self.first:
                 break
-            if self._judge.excuses_nothing:
+            if self._judge.parted_without_rounding:
                 return False
         return True
 
     def _step(self, ours: int, theirs: int) -> None:
         compared = self.compared
-        layers: dict[Key, Layer] = {}
-        sizes = {key_of(e): root_mean_square(e.stats) for e in self._a.events(ours, values=False)}
+        layers: dict[TensorRef, Layer] = {}
+        sizes = {
+            TensorRef.of(e): root_mean_square(e.stats) for e in self._a.events(ours, values=False)
+        }
         self._judge.begin_step(sizes)
         selection = self._selection.catalog.seen if ours in self._selection.steps else {}
-        for left, right in self.pairs.at(ours, theirs):
-            apart, selected = distance(left, right), key_of(left) in selection
+        for left, right in self._pairs.at(ours, theirs):
+            apart, selected = distance(left, right), TensorRef.of(left) in selection
             if apart is None:
                 self.unreadable += selected
                 continue
@@ -67,7 +68,8 @@ class _Walk:
                 self.first_difference = self.first_difference or layer
             if layer.parted:
                 self.first = self.first or layer
-            _keep_worst(layers, key_of(left), layer)
+            _keep_worst(layers, TensorRef.of(left), layer)
+        self.unmatched += self._pairs.unmatched.total()
         self.steps += self.compared > compared
         if self.first:
             self.layers = layers
@@ -80,7 +82,7 @@ def _shared_steps(a: Reader, b: Reader, offset: int) -> list[int]:
     return sorted(step for step in a.steps if step + offset in b.steps)
 
 
-def _keep_worst(layers: dict[Key, Layer], key: Key, layer: Layer) -> None:
+def _keep_worst(layers: dict[TensorRef, Layer], key: TensorRef, layer: Layer) -> None:
     kept = layers.setdefault(key, layer)
     if not kept.parted and (layer.parted or layer.error > kept.error):
         layers[key] = layer
@@ -93,9 +95,10 @@ def compare(
     declared = [name.name for name in a.catalog.declared]
     if declared and not any(map(matches, declared)):
         similar = ", ".join(map(repr, close_names(a.pattern, declared)))
-        raise NotFound(f"no name of A matches {a.pattern!r}{f'; try {similar}' * bool(similar)}")
+        hint = f"; try {similar}" if similar else ""
+        raise NotFound(f"no name of A matches {a.pattern!r}{hint}")
     walk = _Walk((a, b), a, tolerance, renames)
-    partners = walk.partners
+    partners = walk.pairing.partners
     taken = set(chain.from_iterable(partners.values()))
     if all(matches(key.name) for key in taken):
         b.pattern = a.pattern  # spares reading values that nothing is compared with
@@ -138,7 +141,7 @@ def _step_caveats(a: Reader, b: Reader, shared: int, parted: bool) -> Iterator[s
         for side, steps in (("A", a.steps), ("B", b.steps))
     ]
     if not shared:
-        advice = " A step offset lines them up." * bool(a.steps and b.steps)
+        advice = " A step offset lines them up." if a.steps and b.steps else ""
         yield f"No step is on both sides: {spans[0]}, and {spans[1]}.{advice}"
     elif not parted and (alone := len(a.steps) + len(b.steps) - 2 * shared):
         yield f"Left out {counted(alone, 'step')} on one side only: {spans[0]}, and {spans[1]}."
@@ -155,8 +158,8 @@ def _tensor_caveats(walk: _Walk) -> Iterator[str]:
         )
     if walk.unreadable:
         yield f"Left out {counted(walk.unreadable, 'tensor')} with neither values nor statistics."
-    if walk.pairs.unmatched:
-        yield f"Left out {counted(walk.pairs.unmatched, 'tensor')} that one side sent more often."
+    if walk.unmatched:
+        yield f"Left out {counted(walk.unmatched, 'tensor')} that one side sent more often."
 
 
 def _rename_caveats(a: Reader, renames: Mapping[str, str]) -> Iterator[str]:
