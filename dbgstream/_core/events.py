@@ -132,7 +132,10 @@ class Note:
 
 @dataclass(frozen=True, slots=True)
 class RunInfo:
-    """What a recording holds of one run. Steps are None while it has no events."""
+    """What a recording holds of one launch of a run. Steps are None while it has no events.
+
+    `run` is the bare name for the newest launch of that name, and else the `full_name`.
+    """
 
     run: str
     ranks: tuple[int, ...]
@@ -143,6 +146,16 @@ class RunInfo:
     evicted_values: int
     evicted_events: int
     started: float
+    launch: str = ""
+
+    @property
+    def full_name(self) -> str:
+        """Means this launch in `run=`, whatever is launched later."""
+        return full_name(self.run.removesuffix(full_name("", self.launch)), self.launch)
+
+
+def full_name(run: str, launch: str) -> str:
+    return f"{run}@{launch or 'none'}"
 
 
 Item = TensorEvent | Note | Name

@@ -12,6 +12,7 @@ from .._core.errors import Error, RecordingError
 from .._core.events import Item, Name, Note, TensorEvent
 from .._wire.tasks import Signal
 from .jobs import Job, Jobs
+from .losses import Losses
 from .subscriptions import OVERHEAD, Subscription, weigh
 from .workers import Workers
 
@@ -22,6 +23,7 @@ log = logging.getLogger("dbgstream")
 _UNWRITTEN_BYTES = 64 * limits.MIB
 # Half of a job's queue, so that it can fill the other half during the commit.
 _GROUP_BYTES = 32 * limits.MIB
+_RETRY_SECONDS = 1.0
 
 
 class Lane:
@@ -59,10 +61,12 @@ class Intake:
         self.record_error: str | None = None
         self._jobs = jobs
         self._recorder: Recorder | None = None
-        self._is_promised = self._closing = self._writer_stopped = False
+        self._is_promised = self._closing = self._is_writing = self._writer_stopped = False
         self._unwritten: list[_Submission] = []
         self._unwritten_bytes = 0
         self._arrived = Signal()
+        self._losses = Losses()
+        self._has_news = False  # of losses, since the last attempt to write them
 
     def record_with(self, recorder: "Recorder", is_promised: bool) -> None:
         """Unless the recording `is_promised`, events are accepted even when it cannot take them."""
@@ -83,6 +87,22 @@ class Intake:
                 size += weigh([item])[0] if item.dtype == "string" else item.value.nbytes
         self._unwritten.append(_Submission(lane, names, items, size))
         self._unwritten_bytes += size
+        self._arrived.notify()
+
+    def mark_lost(self, job: Job) -> None:
+        """Records that the job has ended without a goodbye."""
+        if self._recorder:
+            self._losses.mark_lost(job)
+            self._write_losses_soon()
+
+    def retract_lost(self, job: Job) -> None:
+        """Undoes `mark_lost`, also that of an earlier listener."""
+        if self._recorder:
+            self._losses.retract_lost(job)
+            self._write_losses_soon()
+
+    def _write_losses_soon(self) -> None:
+        self._has_news = True
         self._arrived.notify()
 
     async def take_turn(self, lane: Lane) -> None:
@@ -116,8 +136,14 @@ class Intake:
         """Each commit takes what arrived during the one before."""
         try:
             while True:
-                await self._arrived.until(lambda: self._unwritten)
-                await self._commit(writer)
+                patience = _RETRY_SECONDS if self._losses else None
+                await self._arrived.until(lambda: self._unwritten or self._has_news, patience)
+                self._is_writing = True
+                if self._unwritten:
+                    await self._commit(writer)
+                await self._write_losses(writer)
+                self._is_writing = False
+                self.room.notify()
         finally:  # the end of `asyncio.run` cancels this before the listener has closed
             self._writer_stopped = True
             self.room.notify()
@@ -136,11 +162,8 @@ class Intake:
                 log.error("dbgstream: %s", error, exc_info=not isinstance(failure, Error))
             self.record_error = str(error)
         for submission in group:
-            if error and self._is_promised:
-                submission.lane.error = error
-                submission.lane.changed.notify()
-                if not submission.lane.resends:
-                    submission.lane.job.dropped += len(submission.items)
+            if error:
+                self._refuse(submission, error)
             if not submission.lane.is_broken:
                 self._accept(submission)
                 if self.subscriptions:
@@ -148,30 +171,64 @@ class Intake:
         self._unwritten_bytes -= sum(submission.size for submission in taken)
         self.room.notify()
 
+    def _refuse(self, submission: _Submission, error: Error) -> None:
+        lane, job = submission.lane, submission.lane.job
+        items = _unseen(submission.items, job.seq or 0)
+        if self._is_promised:
+            lane.error = error
+            lane.changed.notify()
+        if lane.is_broken:
+            self._losses.refuse(job, items)
+            return
+        self._losses.give_up(job, items)
+        if self._is_promised:
+            job.dropped += sum(isinstance(item, TensorEvent) for item in items)
+
     def _write(self, group: list[_Submission]) -> bool:
         """False if there was nothing new."""
+        from .._store.recorder import Batch
+
         assert self._recorder
-        items: list[Item] = []
+        batches = []
         seen: dict[Job, int] = {}
         for lane, names, entries, _ in group:
             job = lane.job
             if job.seq is None:
                 job.seq = self._recorder.last_seq(job.publisher)
             fresh = _unseen(entries, seen.get(job, job.seq))
-            items += [name for name in names if job.names.get(_key(name)) != name]
+            items: list[Item] = [name for name in names if job.names.get(_key(name)) != name]
             items += fresh
             if fresh:
                 seen[job] = fresh[-1].seq
-        if items:
-            self._recorder.write(items)
-        return bool(items)
+            if items:
+                batches.append(Batch(job.launch, items))
+        if batches:
+            self._recorder.write_batches(batches)
+        return bool(batches)
+
+    async def _write_losses(self, writer: Workers) -> None:
+        assert self._recorder
+        self._has_news = False
+        try:
+            await self._losses.write(self._recorder, writer)
+        except Exception as failure:  # it is tried again
+            if self.record_error is None:
+                log.error("dbgstream: %s", failure, exc_info=not isinstance(failure, Error))
+                self.record_error = str(failure)
 
     def stop_waiting_for_subscribers(self) -> None:
         self._closing = True
         self.room.notify()
 
     async def settle(self) -> None:
-        await self.room.until(lambda: self._writer_stopped or not self._unwritten_bytes)
+        """Waits until what has arrived is written, and with it the last count of losses."""
+        if self._recorder:
+            self._write_losses_soon()
+
+        def is_idle() -> bool:
+            return not (self._unwritten_bytes or self._has_news or self._is_writing)
+
+        await self.room.until(lambda: self._writer_stopped or is_idle())
 
 
 def _key(name: Name) -> tuple[str, int, str]:

@@ -22,6 +22,7 @@ class Job:
     host: str
     pid: int
     protocol: str
+    launch: str = ""
     connections: int = 0
     expected_until: float = 0.0  # it counts as connected until then, even with no connection
     step: int = 0
@@ -31,6 +32,9 @@ class Job:
     # Drops as the gap notes add up, and as the job last said, which is sooner.
     dropped: int = 0
     dropped_reported: int = 0
+    # Tensors that wait in the job's queue, as it last said, and those that the recording refused.
+    queued: int = 0
+    refused: int = 0
     rules_version: int = -1
     # The rule of the breakpoint that asked for the next tensor.
     stepping_rule: int = 0
@@ -45,6 +49,12 @@ class Job:
     @property
     def origin(self) -> tuple[str, int, str]:
         return self.run, self.rank, self.publisher
+
+    @property
+    def missing(self) -> int:
+        """How many tensors are lost if the job sends nothing more."""
+        waiting = max(self.queued, self.refused) if self.refused else 0
+        return max(self.dropped, self.dropped_reported) + waiting
 
     def notice(self, text: str) -> None:
         if len(self.notices) < _MOST_NOTICES:
@@ -73,7 +83,7 @@ class Job:
         return JobStatus(
             *(self.publisher, self.run, self.rank, self.host, self.pid, self.protocol),
             *(self.connections > 0 or now < self.expected_until, self.step, self.received),
-            max(self.dropped, self.dropped_reported),
+            max(self.dropped, self.dropped_reported) if self.connections else self.missing,
             (self.received - count) / max(now - since, 1e-3),
             tuple(self.notices),
         )

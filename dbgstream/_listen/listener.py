@@ -3,6 +3,7 @@
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
+from dataclasses import replace
 from functools import partial
 from ssl import SSLContext
 from typing import TYPE_CHECKING, Self
@@ -15,6 +16,7 @@ from .._core.events import Name, Note, RunInfo, TensorEvent, check_index, check_
 from .._core.paths import user_path
 from .._core.patterns import matcher
 from .._core.rules import ActiveRule, Rule
+from .._core.runs import Launch, label_launches, narrow_labels
 from .._core.selection import Selection
 from .._core.status import Status
 from .._query.questions import Question, T
@@ -243,21 +245,28 @@ class Listener(Control):
         return self._recording
 
     async def _names(self, selection: Selection) -> list[Name]:
-        jobs = [
-            list(job.names.values())
-            for job in self._live().jobs
-            if selection.run in (None, job.run) and selection.rank in (None, job.rank)
+        offered = [
+            (Launch(job.run, job.launch), list(job.names.values())) for job in self._live().jobs
         ]
-        return await self._readers.run(self._merge_names, selection, jobs)
+        return await self._readers.run(self._merge_names, selection, offered)
 
-    def _merge_names(self, selection: Selection, jobs: list[list[Name]]) -> list[Name]:
-        matches = matcher(selection.pattern)
-        found = [name for names in jobs for name in names if matches(name.name)]
+    def _merge_names(
+        self, selection: Selection, offered: list[tuple[Launch, list[Name]]]
+    ) -> list[Name]:
+        """The recorded names, and those of live jobs, which the recording may have lost."""
+        found, launches = [], [launch for launch, _ in offered]
         if self._recording:
-            found = (
-                self._recording.names(selection.pattern, run=selection.run, rank=selection.rank)
-                + found
-            )
+            from .._store.recording import launches_of
+
+            found = self._recording.names(selection.pattern, run=selection.run, rank=selection.rank)
+            launches = launches_of(self._recording) + launches
+        labels = narrow_labels(label_launches(launches), selection.run)
+        matches = matcher(selection.pattern)
+        for launch, names in offered:
+            if launch in labels:
+                chosen = [n for n in names if selection.rank in (None, n.rank) and matches(n.name)]
+                label = labels[launch]
+                found += chosen if label == launch.run else [replace(n, run=label) for n in chosen]
         return list({(n.run, n.rank, n.name, n.slot, n.op): n for n in found}.values())
 
     async def _event_pages(self, selection: Selection) -> AsyncGenerator[list[TensorEvent], None]:

@@ -2,5 +2,6 @@
 
 from .recorder import Recorder
 from .recording import Recording
+from .sweeps import begin_launch, launch_folders
 
-__all__ = ["Recorder", "Recording"]
+__all__ = ["Recorder", "Recording", "begin_launch", "launch_folders"]

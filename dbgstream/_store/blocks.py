@@ -81,7 +81,7 @@ def insert(db: Connection, block: Block, thinned: int = 0) -> None:
     ids, steps = records["id"], records["step"]
     summary = (ids.min(), ids.max(), len(ids), steps.min(), steps.max())
     db.execute(
-        "INSERT INTO blocks VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        "INSERT INTO blocks VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL)",
         (
             *map(int, (*summary, is_nonfinite(records).sum(), records["priority"].max(), thinned)),
             np.packbits(varying).tobytes(),

@@ -4,12 +4,14 @@ import json
 import time
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from .._core import limits
 from .._core.dtypes import Array
 from .._core.events import Name, Note, TensorEvent
+from .._core.notes import NoteKind
 from .blocks import EVIDENCE, Layout, groups
 from .index import Connection, scalar
 
@@ -39,12 +41,28 @@ WHERE id = :run
 NameKey = tuple[str, int, int, str]  # name, run id, slot, op
 
 
+class JobIds(NamedTuple):
+    run: int
+    publisher: int
+
+
+class Account(NamedTuple):
+    """What a listener knows of a publisher, beside what that has sent."""
+
+    run: str
+    launch: str
+    rank: int
+    publisher: str
+    lost: int  # tensors known to be missing, those of its gap notes included; 0 for no news
+    is_back: bool  # it has connected, so it did not end without a goodbye
+
+
 class Catalog:
     """Caches rows, so it must `forget` them after a rollback or an eviction of names."""
 
     def __init__(self, db: Connection) -> None:
         self._db = db
-        self._jobs: dict[tuple[str, int, str], tuple[int, int]] = {}
+        self._jobs: dict[tuple[str, str, int, str], JobIds] = {}
         self.seen: dict[NameKey, tuple[int, Layout]] = {}
         self._evidence_bytes: Counter[int] = Counter()  # by run id
 
@@ -52,26 +70,27 @@ class Catalog:
         self._jobs.clear()
         self.seen.clear()
 
-    def job(self, run: str, rank: int, publisher: str) -> tuple[int, int]:
-        """The ids of a run's rank and of a publisher."""
-        ids = self._jobs.get((run, rank, publisher))
+    def job(self, run: str, launch: str, rank: int, publisher: str) -> JobIds:
+        """The rows of a launch's rank and of a publisher, which are added if need be."""
+        ids = self._jobs.get((run, launch, rank, publisher))
         if ids is None:
             if len(self._jobs) >= limits.STREAMS:
                 self._jobs.clear()
             db = self._db
             db.execute(
-                "INSERT OR IGNORE INTO runs (run, rank, started) VALUES (?, ?, ?)",
-                (run, rank, time.time()),
+                "INSERT OR IGNORE INTO runs (run, launch, rank, started) VALUES (?, ?, ?, ?)",
+                (run, launch, rank, time.time()),
             )
             db.execute("INSERT OR IGNORE INTO publishers (publisher) VALUES (?)", (publisher,))
-            ids = self._jobs[run, rank, publisher] = (
-                scalar(db, "SELECT id FROM runs WHERE run = ? AND rank = ?", run, rank),
+            find_run = "SELECT id FROM runs WHERE run = ? AND launch = ? AND rank = ?"
+            ids = self._jobs[run, launch, rank, publisher] = JobIds(
+                scalar(db, find_run, run, launch, rank),
                 scalar(db, "SELECT id FROM publishers WHERE publisher = ?", publisher),
             )
         return ids
 
-    def declare(self, names: Sequence[Name]) -> None:
-        keys = [(n.name, self.job(n.run, n.rank, "")[0], n.slot, n.op) for n in names]
+    def declare(self, names: Sequence[Name], launch: str) -> None:
+        keys = [(n.name, self.job(n.run, launch, n.rank, "").run, n.slot, n.op) for n in names]
         rows = [
             (n.device, n.dtype, _shape_text(n), n.kind, json.dumps(n.inputs), *key)
             for n, key in zip(names, keys, strict=True)
@@ -122,14 +141,31 @@ class Catalog:
             self._db.execute(_COUNT, spans | {"run": run, "events": steps.size, "evicted": evicted})
         for publisher, rows in groups(records["publisher"], everything):
             self._db.execute(
-                "UPDATE publishers SET last_seq = max(last_seq, ?) WHERE id = ?",
-                (int(records["seq"][rows].max()), publisher),
+                # The job has sent again what was counted as lost.
+                "UPDATE publishers SET last_seq = :n, lost = 0 WHERE id = :id AND last_seq < :n",
+                {"n": int(records["seq"][rows].max()), "id": publisher},
             )
 
-    def count_gap(self, run: int, note: Note) -> None:
+    def count_gap(self, job: JobIds, note: Note) -> None:
         dropped = note.data.get("dropped")
         if isinstance(dropped, int) and 0 < dropped < 1 << 53:
-            self._db.execute("UPDATE runs SET dropped = dropped + ? WHERE id = ?", (dropped, run))
+            for table, row_id in (("runs", job.run), ("publishers", job.publisher)):
+                update = f"UPDATE {table} SET dropped = dropped + ? WHERE id = ?"
+                self._db.execute(update, (dropped, row_id))
+
+    def settle(self, account: Account) -> None:
+        if account.is_back:
+            self._db.execute(
+                "DELETE FROM notes WHERE kind = ?"
+                " AND publisher = (SELECT id FROM publishers WHERE publisher = ?)",
+                (NoteKind.LOST, account.publisher),
+            )
+        if account.lost:
+            job = self.job(account.run, account.launch, account.rank, account.publisher)
+            self._db.execute(
+                "UPDATE publishers SET run = ?, lost = ? WHERE id = ?",
+                (job.run, min(account.lost, 1 << 48), job.publisher),
+            )
 
 
 def _shape_text(item: Name | TensorEvent) -> str | None:

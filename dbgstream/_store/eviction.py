@@ -13,6 +13,7 @@ import numpy as np
 from .._core.dtypes import Array
 from .._core.errors import InvalidArgument
 from .._core.limits import GIB, KIB, MIB
+from .._core.notes import NoteKind
 from . import blocks
 from .blocks import EVIDENCE, NONFINITE, ORDINARY, Block, Row, groups
 from .index import PAGE_BYTES, Connection, scalar
@@ -20,6 +21,8 @@ from .segments import NO_ROOM, NO_SEGMENT
 
 DEFAULT_BYTES = 10 * GIB
 FEWEST_BYTES = 256 * KIB
+# The notes that say how a run went. They outlive its tensors and statistics.
+VERDICT_KINDS = (NoteKind.TRAP, NoteKind.CONTAINED, NoteKind.COVERAGE, NoteKind.LOST)
 _SHARED_MEMORY_BYTES = 33 * KIB
 _ROW_BYTES = 48  # roughly what SQLite adds to a row and its index entry
 
@@ -55,7 +58,9 @@ class Budget:
 
     def __init__(self, cap: int) -> None:
         self.log_bytes = min(cap // 8, 8 * MIB)
-        self.room = cap - self.log_bytes - _SHARED_MEMORY_BYTES
+        # Held in a file of its own, and given up to count the losses when the disk is full.
+        self.reserve_bytes = min(cap // 256, 256 * KIB)
+        self.room = cap - self.log_bytes - self.reserve_bytes - _SHARED_MEMORY_BYTES
         self.index_bytes = self.room * 3 // 4
         self.ordinary_bytes = self.room // 8
         self.evidence_bytes = self.room // 8

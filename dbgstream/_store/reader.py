@@ -1,75 +1,44 @@
-"""Queries of one directory. Each has a connection of its own, so any thread may ask."""
+"""Queries of one folder. An iterator that is waiting holds no file open."""
 
 import json
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
-from functools import lru_cache
-from pathlib import Path
-from typing import Any
+from contextlib import closing
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._core.arrays import from_bytes
 from .._core.dtypes import Array
-from .._core.errors import RecordingError
-from .._core.events import EVICTED, NOT_LOADED, Name, Note, RunInfo, TensorEvent
+from .._core.events import EVICTED, NOT_LOADED, Name, Note, TensorEvent
 from .._core.selection import Selection
 from .._core.stats import Stats
 from . import blocks, index
-from .index import Connection, transaction
-from .scan import Page, Scan
+from .index import Connection
+from .scan import Chosen, Scan
 from .segments import SegmentReader
-from .selection import chosen_names, equalities
+from .selection import Part, chosen_names, equalities
 
 _PAGE_EVENTS = 2048
+_PAGE_RECORDS = 1 << 15
 _ROWS_AT_ONCE = 256
 _MOST_CACHED = 1 << 17
 
 
-@contextmanager
-def connected(directory: Path) -> Iterator[Connection]:
-    with index.failing_as("read", directory):
-        if not (directory / index.FILE_NAME).is_file():
-            raise RecordingError(
-                f"there is no recording in {directory}: {_what_is_there(directory)}"
-            )
-        with closing(index.connect_to_read(directory)) as db, index.decoding():
-            yield db
+def names(part: Part, selection: Selection) -> list[Name]:
+    columns = ("slot", "op", "device", "dtype", "shape", "kind", "inputs", "run")
 
-
-def _what_is_there(path: Path) -> str:
-    if not path.exists():
-        return "no such directory"
-    if not path.is_dir():
-        return "it is a file, and a recording is a directory"
-    inner = sorted(found.parent.name for found in path.glob(f"*/{index.FILE_NAME}"))
-    if inner:
-        return f"but there are recordings in its subdirectories {', '.join(inner[:8])}"
-    if any(path.glob("_tfdbg_*")):
-        return "it is a tfdbg dump, which `dbgstream import` turns into one"
-    return f"it has no {index.FILE_NAME}"
-
-
-def ranks(directory: Path) -> list[RunInfo]:
-    """One entry for each rank of each run."""
-    with connected(directory) as db:
-        rows = db.execute(
-            "SELECT started, run, rank, first_step, last_step, events, dropped, evicted_values,"
-            " evicted_events FROM runs ORDER BY id"
-        )
-        return [
-            RunInfo(run, (rank,), first, last, held, dropped, values, whole, float(started))
-            for started, run, rank, first, last, held, dropped, values, whole in rows
-        ]
-
-
-def names(directory: Path, selection: Selection) -> Iterator[Name]:
-    columns = ("slot", "op", "device", "dtype", "shape", "kind", "inputs", "runs.run", "rank")
-    with connected(directory) as db:
-        for row in chosen_names(selection, db, *columns):
-            _, name, slot, op, device, dtype, shape, kind, inputs, run, rank = row
+    def query(db: Connection) -> list[Name]:
+        found = []
+        for row in chosen_names(db, part, selection, *columns):
+            _, name, slot, op, device, dtype, shape, kind, inputs, run_id = row
             known = None if shape is None else _array(shape)
-            yield Name(name, slot, op, device, dtype, known, kind, _array(inputs), run, rank)
+            origin = part.ranks[run_id]
+            described = (name, slot, op, device, dtype, known, kind, _array(inputs))
+            found.append(Name(*described, origin.run, origin.rank))
+        return found
+
+    return part.folder.read(query)
 
 
 @lru_cache(256)
@@ -77,97 +46,110 @@ def _array(text: str) -> tuple[Any, ...]:
     return tuple(json.loads(text))
 
 
-def notes(
-    directory: Path, kind: str | None, selection: Selection, reverse: bool = False
-) -> Generator[Note, None, None]:
-    if not selection.steps:
+class NameId(NamedTuple):
+    id: int
+    name: str
+    op: str
+
+
+def name_ids(part: Part, selection: Selection) -> list[NameId]:
+    rows = part.folder.read(lambda db: chosen_names(db, part, selection, "op"))
+    return list(map(NameId._make, rows))
+
+
+def notes(part: Part, selection: Selection, kind: str | None) -> Generator[Note, None, None]:
+    """Each blob is read only when its note is asked for."""
+    steps = selection.steps
+    if not steps:
         return
-    where, arguments = equalities(kind=kind, **{"runs.run": selection.run}, rank=selection.rank)
-    with connected(directory) as db, closing(SegmentReader(db, directory)) as payloads:
-        rows = db.execute(
-            f"""SELECT kind, data, runs.run, rank, publishers.publisher, step, seq, wall_time,
-                segment, offset, size, crc
-            FROM notes CROSS JOIN runs ON runs.id = notes.run
-                CROSS JOIN publishers ON publishers.id = notes.publisher
-            WHERE {where} AND step BETWEEN ? AND ? ORDER BY notes.id {"DESC" if reverse else ""}""",
-            (*arguments, selection.steps[0], selection.steps[-1]),
-        ).fetchall()
-        for found, text, run, rank, publisher, step, seq, wall_time, *place in rows:
-            if step in selection.steps:
-                data, blob = json.loads(text), payloads.read(*place)
+    where, arguments = equalities(kind=kind)
+    query = f"""
+        SELECT kind, data, notes.run, publishers.publisher, step, seq, wall_time,
+            segment, offset, size, crc
+        FROM notes CROSS JOIN publishers ON publishers.id = notes.publisher
+        WHERE {where} AND notes.run IN ({part.ids}) AND step BETWEEN ? AND ?
+        ORDER BY notes.id {"DESC" if selection.reverse else ""}"""
+    rows = part.folder.read(
+        lambda db: db.execute(query, (*arguments, steps[0], steps[-1])).fetchall()
+    )
+    with index.reading(part.folder.path), closing(SegmentReader()) as payloads:
+        for found, text, run_id, publisher, step, seq, wall_time, *place in rows:
+            if step in steps:
+                data, blob = json.loads(text), payloads.read(part.folder, *place)
                 if isinstance(blob, str):
                     data["missing"], blob = blob, b""
+                run, rank = part.ranks[run_id].run, part.ranks[run_id].rank
                 yield Note(found, data, blob, run, rank, publisher, step, seq, wall_time or 0.0)
 
 
-def name_ids(directory: Path, selection: Selection) -> list[tuple[Any, ...]]:
-    with connected(directory) as db:
-        return chosen_names(selection, db)
-
-
 def records(
-    directory: Path, selection: Selection, fields: tuple[str, ...], names: Array | None = None
+    part: Part, selection: Selection, fields: tuple[str, ...], names: Array | None = None
 ) -> Iterator[Array]:
     """Some fields of the chosen records, many at a time and in no particular order."""
-    with connected(directory) as db:
-        with transaction(db):
-            scan = Scan(db, selection, fields, names=names)
-        while not scan.finished:
-            with transaction(db):
-                page = scan.next_page(1 << 15)
-            if page:
-                yield blocks.join([part for part, _ in page])
+    scan = Scan.begin(part, selection, fields, names)
+    while not scan.finished:
+        page, scan = part.folder.read(partial(scan.next_page, enough=_PAGE_RECORDS))
+        if page:
+            yield blocks.join([chosen.records for chosen in page])
 
 
-def events(directory: Path, selection: Selection) -> Generator[TensorEvent, None, None]:
+def events(
+    part: Part, selection: Selection, payloads: SegmentReader
+) -> Generator[TensorEvent, None, None]:
     """The selection's `limit` only keeps pages short; the caller stops."""
-    with connected(directory) as db, closing(SegmentReader(db, directory)) as payloads:
-        with transaction(db):
-            scan = Scan(db, selection)
-        decoder = _Decoder(db, payloads if selection.values else None)
+    scan = Scan.begin(part, selection, blocks.FIELDS)
+    decoder = _Decoder(part, payloads, selection.values)
+
+    def next_page(db: Connection) -> tuple[list[Chosen], Scan]:
+        page, rest = scan.next_page(db, min(selection.limit or _PAGE_EVENTS, _PAGE_EVENTS))
+        decoder.look_up(db, page)
+        return page, rest
+
+    with index.reading(part.folder.path):
         while not scan.finished:
-            with transaction(db):
-                page = scan.next_page(min(selection.limit or _PAGE_EVENTS, _PAGE_EVENTS))
-                decoder.look_up(page)
-            for part, layouts in page:
-                ordered = blocks.in_order(part)[:: -1 if selection.reverse else 1]
+            page, scan = part.folder.read(next_page)
+            for chosen in page:
+                ordered = blocks.in_order(chosen.records)[:: -1 if selection.reverse else 1]
+                layouts = blocks.parse_layouts(chosen.layouts)
                 for start in range(0, len(ordered), _ROWS_AT_ONCE):
                     rows = ordered[start : start + _ROWS_AT_ONCE].tolist()
-                    yield from decoder.events(rows, blocks.parse_layouts(layouts))
+                    yield from decoder.events(rows, layouts)
 
 
 class _Decoder:
     """Turns records into events."""
 
-    def __init__(self, db: Connection, payloads: SegmentReader | None) -> None:
-        self._db = db
+    def __init__(self, part: Part, payloads: SegmentReader, with_values: bool) -> None:
+        self._folder = part.folder
         self._payloads = payloads
-        self._runs: dict[int, tuple[Any, ...]] = {}
+        self._with_values = with_values
+        self._runs = {run_id: (rank.run, rank.rank) for run_id, rank in part.ranks.items()}
         self._publishers: dict[int, tuple[Any, ...]] = {}
         self._names: dict[int, tuple[Any, ...]] = {}
         self._segments: set[int] = set()
 
-    def look_up(self, page: Page) -> None:
+    def look_up(self, db: Connection, page: list[Chosen]) -> None:
         """Fetches the rows that a page refers to, before the writer can evict them."""
         if not page:
             return
         for field, columns, known in (
-            ("run", "run, rank", self._runs),
             ("publisher", "publisher", self._publishers),
             ("name", "name, slot, op", self._names),
         ):
             if len(known) > _MOST_CACHED:
                 known.clear()
-            ids = np.unique(np.concatenate([part[field] for part, _ in page])).tolist()
+            ids = np.unique(np.concatenate([chosen.records[field] for chosen in page])).tolist()
             new = [str(number) for number in ids if number not in known]
             if new:
                 query = f"SELECT id, {columns} FROM {field}s WHERE id IN ({','.join(new)})"
-                known.update((row[0], row[1:]) for row in self._db.execute(query))
-        self._segments = {segment for (segment,) in self._db.execute("SELECT id FROM segments")}
+                known.update((row[0], row[1:]) for row in db.execute(query))
+        self._segments = {segment for (segment,) in db.execute("SELECT id FROM segments")}
 
     def events(
         self, rows: list[tuple[Any, ...]], layouts: tuple[blocks.Layout, ...]
     ) -> Iterator[TensorEvent]:
+        """Rows are plain tuples, in the order of `blocks.FIELDS`, for speed."""
+        folder, payloads = self._folder, self._payloads
         for row in rows:
             _, run_id, publisher, name_id, layout, step, iteration, seq, wall_time = row[:9]
             _, segment, offset, size, crc, has_stats = row[9:15]
@@ -177,12 +159,14 @@ class _Decoder:
                 pass
             elif size and segment not in self._segments:
                 missing = EVICTED
-            elif self._payloads is None:
-                missing = NOT_LOADED
-            elif isinstance(data := self._payloads.read(segment, offset, size, crc), str):
-                missing = data
+            elif not self._with_values:
+                missing = payloads.problem(folder, segment, offset, size) or NOT_LOADED
             else:
-                value = from_bytes(dtype, shape, data)
+                data = payloads.read(folder, segment, offset, size, crc)
+                if isinstance(data, str):
+                    missing = data
+                else:
+                    value = from_bytes(dtype, shape, data)
             name, slot, op = self._names[name_id]
             run, rank = self._runs[run_id]
             yield TensorEvent(

@@ -1,13 +1,13 @@
 """The one writer of a recording."""
 
-import fcntl
 import json
 import os
 import sqlite3
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from itertools import takewhile
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -16,26 +16,33 @@ from .._core.arrays import Bytes, byte_view, to_bytes
 from .._core.dtypes import Array
 from .._core.errors import RecordingError
 from .._core.events import STATS_ONLY, Item, Name, Note, TensorEvent
+from .._core.notes import NoteKind
 from .._core.paths import StrPath
-from . import blocks, index, segments
+from . import blocks, index, locks, schema, segments
 from .batch_stats import SMALL_BYTES, fill_pending, fill_stats
 from .blocks import EVIDENCE, NONFINITE, ORDINARY, RECORD, Block, Layout, Row
-from .catalog import Catalog
-from .eviction import Budget, Evictor, check_cap, settle_cap
+from .catalog import Account, Catalog, JobIds
+from .eviction import VERDICT_KINDS, Budget, Evictor, check_cap, settle_cap
 from .files import private, real_path
 from .index import failing_as, scalar, transaction
 
-LOCK_NAME = "writer.lock"
-_LASTING_NOTES = ("trap", "graph")
+_LASTING_NOTES = (*VERDICT_KINDS, NoteKind.GRAPH)
+_RESERVE_NAME = "writer.reserve"
 _MOST_LOOSE_BLOCKS = 16
 _GUESSED_ITEM_BYTES = 96
 _NOTHING = np.zeros(0, RECORD)
 
 
-class Recorder:
-    """Appends to the recording in `directory`, making it if need be. One thread at a time.
+class Batch(NamedTuple):
+    launch: str  # "" if the job named none
+    items: Sequence[Item]
 
-    Without `durable`, a write survives the death of the process but not of the machine.
+
+class Recorder:
+    """Appends to the recording in `directory`, making or upgrading it if need be.
+
+    One thread at a time. Without `durable`, a write survives the death of the process but
+    not of the machine.
     """
 
     def __init__(
@@ -45,12 +52,14 @@ class Recorder:
         check_cap(max_bytes)
         self._closed = False
         self._untidy = False
+        self._has_reserve = False
         with failing_as("record in", self.directory), ExitStack() as stack:
             if self.directory.is_file():
                 raise RecordingError(f"cannot record in {self.directory}: it is a file")
             self.directory.mkdir(0o700, parents=True, exist_ok=True)
-            self._lock = self._take_lock(stack)
+            self._lock = stack.enter_context(locks.writing(self.directory))
             self._db = stack.enter_context(closing(self._open_index()))
+            schema.upgrade(self._db)
             self._db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'OFF'}")
             self._budget = Budget(settle_cap(self._db, max_bytes))
             index.tune_writer(self._db, self._budget.log_bytes)
@@ -60,21 +69,9 @@ class Recorder:
                 self._db, self.directory, self._budget.segment_bytes, durable
             )
             self._tidy()
+            stack.callback(self._free_reserve)
+            self._hold_reserve()
             self._resources = stack.pop_all()
-
-    def _take_lock(self, stack: ExitStack) -> int:
-        lock = private(str(self.directory / LOCK_NAME), os.O_RDWR | os.O_CREAT)
-        stack.callback(os.close, lock)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise RecordingError(
-                f"another writer is recording in {self.directory}: stop it, or choose another "
-                "directory"
-            ) from None
-        # Closing alone would leave the lock with any child forked meanwhile.
-        stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
-        return lock
 
     def _open_index(self) -> index.Connection:
         if not (self.directory / index.FILE_NAME).exists():
@@ -93,16 +90,54 @@ class Recorder:
         self.close()
 
     def close(self) -> None:
-        self._closed = True
+        if not self._closed:
+            self._closed = True
+            # SQLite does this too, but not if a reader is there just now.
+            with suppress(sqlite3.Error):
+                self._db.executescript("PRAGMA wal_checkpoint(TRUNCATE)")
         self._resources.close()
+
+    def announce(self, run: str, launch: str) -> None:
+        """Lists a launch that has sent nothing yet, so that its name means no older one."""
+        with failing_as("write to", self.directory):
+            row = (run, launch, time.time())
+            self._db.execute("INSERT OR IGNORE INTO launches VALUES (?, ?, ?)", row)
 
     def last_seq(self, publisher: str) -> int:
         with failing_as("read", self.directory):
             query = "SELECT last_seq FROM publishers WHERE publisher = ?"
             return scalar(self._db, query, publisher)
 
-    def write(self, items: Sequence[Item]) -> None:
-        """Stores all of `items` or none. After a RecordingError it can be called again."""
+    def write(self, items: Sequence[Item], launch: str = "") -> None:
+        self.write_batches([Batch(launch, items)])
+
+    def write_batches(self, batches: Sequence[Batch]) -> None:
+        """Stores everything or nothing. After a RecordingError it can be called again."""
+        self._commit(batches, ())
+        if not self._has_reserve:
+            self._hold_reserve()
+
+    def write_accounts(self, accounts: Sequence[Account], notes: Sequence[Batch]) -> None:
+        """Stores what was lost, which must be possible on a full disk too."""
+        try:
+            self._commit(notes, accounts)
+        except RecordingError:
+            self._free_reserve()
+            self._commit(notes, accounts)
+
+    def _hold_reserve(self) -> None:
+        with suppress(OSError), open(self.directory / _RESERVE_NAME, "wb", opener=private) as file:
+            # Zeros would take no room on a file system that compresses.
+            file.write(os.urandom(self._budget.reserve_bytes))
+            file.flush()
+            self._has_reserve = True
+
+    def _free_reserve(self) -> None:
+        self._has_reserve = False
+        with suppress(OSError):
+            (self.directory / _RESERVE_NAME).unlink()
+
+    def _commit(self, batches: Sequence[Batch], accounts: Sequence[Account]) -> None:
         if self._closed:
             raise RecordingError(f"the writer of {self.directory} is closed")
         with failing_as("write to", self.directory):
@@ -111,7 +146,7 @@ class Recorder:
             try:
                 if self._untidy:
                     self._tidy()
-                self._write(items)
+                self._write(batches, accounts)
             except BaseException:
                 self._untidy = True
                 self._catalog.forget()
@@ -121,18 +156,26 @@ class Recorder:
                 with suppress(OSError, sqlite3.Error):
                     self._give_space_back()
 
-    def _write(self, items: Sequence[Item]) -> None:
+    def _write(self, batches: Sequence[Batch], accounts: Sequence[Account]) -> None:
+        entries: list[TensorEvent | Note] = []
+        launches: list[str] = []
         with transaction(self._db):
-            self._catalog.declare([item for item in items if isinstance(item, Name)])
-            entries = [item for item in items if not isinstance(item, Name)]
+            for account in accounts:
+                self._catalog.settle(account)
+            for launch, items in batches:
+                names = [item for item in items if isinstance(item, Name)]
+                if names:
+                    self._catalog.declare(names, launch)
+                entries += [item for item in items if not isinstance(item, Name)]
+                launches += [launch] * (len(items) - len(names))
             if entries:
-                self._store(entries)
+                self._store(entries, launches)
             if self._evictor.trim_index():
                 self._catalog.forget()
             self._untidy = self._evictor.make_room(_NOTHING, 0)
 
-    def _store(self, entries: Sequence[TensorEvent | Note]) -> None:
-        (records, layouts), payloads = self._describe(entries)
+    def _store(self, entries: Sequence[TensorEvent | Note], launches: Sequence[str]) -> None:
+        (records, layouts), payloads = self._describe(entries, launches)
         pending = fill_stats(records, entries, payloads)
         # Not -inf: that is how healthy masks are written.
         suspect = ((records["nan"] | records["pos_inf"]) > 0) & (records["priority"] == ORDINARY)
@@ -159,14 +202,16 @@ class Recorder:
             self._add_events(Block(blocks.take(records, is_event), layouts))
         self._catalog.count(records, is_event, records["segment"] == segments.NO_ROOM)
 
-    def _describe(self, entries: Sequence[TensorEvent | Note]) -> tuple[Block, list[Bytes]]:
+    def _describe(
+        self, entries: Sequence[TensorEvent | Note], launches: Sequence[str]
+    ) -> tuple[Block, list[Bytes]]:
         """A record for each entry, as yet without statistics or a place, and its bytes."""
         catalog, seen = self._catalog, self._catalog.seen
         layouts: dict[Layout, int] = {}
         payloads: list[Bytes] = []
         numbers: list[int] = []
-        for entry in entries:
-            run, publisher = catalog.job(entry.run, entry.rank, entry.publisher)
+        for entry, launch in zip(entries, launches, strict=True):
+            run, publisher = catalog.job(entry.run, launch, entry.rank, entry.publisher)
             if isinstance(entry, Note):
                 payloads.append(entry.blob)
                 lasting = entry.kind in _LASTING_NOTES
@@ -200,14 +245,19 @@ class Recorder:
         return Block(records, list(layouts)), payloads
 
     def _add_note(self, note: Note, record: Array) -> None:
+        job = JobIds(int(record["run"]), int(record["publisher"]))
+        if note.kind in (NoteKind.COVERAGE, NoteKind.LOST):  # only a publisher's latest matters
+            # The kind is spelled out, or SQLite could not use the index that is partial to it.
+            earlier = f"DELETE FROM notes WHERE kind = '{NoteKind(note.kind)}' AND publisher = ?"
+            self._db.execute(earlier, (job.publisher,))
         fields = ("id", "run", "publisher", "step", "seq", "wall_time", *blocks.PAYLOAD_FIELDS)
         self._db.execute(
             f"INSERT INTO notes (kind, data, {', '.join(fields)})"
             f" VALUES (?, ?{', ?' * len(fields)})",
             (note.kind, json.dumps(dict(note.data)), *[record[field].item() for field in fields]),
         )
-        if note.kind == "gap":
-            self._catalog.count_gap(int(record["run"]), note)
+        if note.kind == NoteKind.GAP:
+            self._catalog.count_gap(job, note)
 
     def _add_events(self, block: Block) -> None:
         """Small writes make small blocks, which are merged now and then to keep queries fast."""

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
@@ -19,12 +19,14 @@ from .._core.dtypes import Array
 from .._core.events import DAMAGED, EVICTED
 from .blocks import groups
 from .files import private, sync_directory, write_durably
+from .folder import Folder
 from .index import Connection, scalar
 
 # In place of a segment's id: there are no bytes, or there was no room for them.
 NO_SEGMENT, NO_ROOM = 0, -1
 FILE_PATTERN = "[0-9]" * 16 + ".seg"
 _BACKGROUND_BYTES = 1 << 20
+_MOST_OPEN_FILES = 16
 
 
 def path_of(directory: Path, segment: int) -> Path:
@@ -80,7 +82,7 @@ class SegmentWriter:
                 records["segment"][now] = segment
                 records["offset"][now] = ends - records["size"][now]
                 self._db.execute(
-                    "INSERT OR REPLACE INTO segments VALUES (?, ?, ?, ?)",
+                    "INSERT OR REPLACE INTO segments VALUES (?, ?, ?, ?, NULL, NULL)",
                     (segment, int(records["id"][now[-1]]), priority, int(ends[-1])),
                 )
                 yield segment, start, now.tolist()
@@ -117,51 +119,64 @@ def _meanwhile(work: Callable[[], None], threaded: bool) -> Iterator[None]:
         finish()
 
 
+class _Opened(NamedTuple):
+    file: BinaryIO | None
+    size: int = 0
+    problem: str = ""  # why there is no file
+
+
 class SegmentReader:
-    """Keeps the last file open: consecutive values nearly always share one.
+    """Keeps the last few files open: consecutive values nearly always share one.
 
     It serves one query, whose payloads were all written before it began.
     """
 
-    def __init__(self, db: Connection, directory: Path) -> None:
-        self._db = db
-        self._directory = directory
-        self._file: BinaryIO | None = None
-        self._segment = NO_SEGMENT
-        self._file_bytes = 0
-        self._problem = ""
+    def __init__(self) -> None:
+        self._opened: dict[tuple[Folder, int], _Opened] = {}
 
-    def read(self, segment: int, offset: int, size: int, crc: int) -> bytes | str:
-        """The payload, or why it is missing. Call it outside any transaction."""
+    def problem(self, folder: Folder, segment: int, offset: int, size: int) -> str:
+        """Why a payload is missing, as far as can be told without reading it. Else empty."""
         if not size:
-            return b""
-        if segment != self._segment:
-            self._open(segment)
-        if self._file is None:
-            return self._problem
-        if offset + size > self._file_bytes:
-            return self._damaged("the file is cut short")
-        try:
-            self._file.seek(offset)
-            data = self._file.read(size)
-        except OSError as error:
-            return self._damaged(error.strerror)
-        return data if crc32(data) == crc else self._damaged("wrong checksum")
+            return ""
+        opened = self._opened.get((folder, segment)) or self._open(folder, segment)
+        if opened.file and offset + size > opened.size:
+            return _damaged(folder, segment, "the file is cut short")
+        return opened.problem
 
-    def _open(self, segment: int) -> None:
-        self.close()
-        self._segment = segment
+    def read(self, folder: Folder, segment: int, offset: int, size: int, crc: int) -> bytes | str:
+        """The payload, or why it is missing."""
+        problem = self.problem(folder, segment, offset, size)
+        if problem or not size:
+            return problem or b""
+        file = self._opened[folder, segment].file
+        assert file
         try:
-            self._file = path_of(self._directory, segment).open("rb")
-            self._file_bytes = os.fstat(self._file.fileno()).st_size
+            file.seek(offset)
+            data = file.read(size)
         except OSError as error:
-            known = scalar(self._db, "SELECT 1 FROM segments WHERE id = ?", segment)
-            self._problem = self._damaged(error.strerror) if known else EVICTED
+            return _damaged(folder, segment, error.strerror)
+        return data if crc32(data) == crc else _damaged(folder, segment, "wrong checksum")
 
-    def _damaged(self, cause: str | None) -> str:
-        return f"{DAMAGED}: {path_of(self._directory, self._segment).name}: {cause}"
+    def _open(self, folder: Folder, segment: int) -> _Opened:
+        if len(self._opened) >= _MOST_OPEN_FILES:
+            self.close()
+        try:
+            file = path_of(folder.path, segment).open("rb")
+            opened = _Opened(file, os.fstat(file.fileno()).st_size)
+        except OSError as error:
+            query = "SELECT 1 FROM segments WHERE id = ?"
+            is_listed = folder.read(lambda db: scalar(db, query, segment), fresh=True)
+            problem = _damaged(folder, segment, error.strerror) if is_listed else EVICTED
+            opened = _Opened(None, problem=problem)
+        self._opened[folder, segment] = opened
+        return opened
 
     def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-        self._file, self._segment = None, NO_SEGMENT
+        for opened in self._opened.values():
+            if opened.file:
+                opened.file.close()
+        self._opened.clear()
+
+
+def _damaged(folder: Folder, segment: int, cause: str | None) -> str:
+    return f"{DAMAGED}: {path_of(folder.path, segment).name}: {cause}"

@@ -1,54 +1,58 @@
-"""A selection, as conditions on the index."""
+"""A selection, as conditions on the index of one folder."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._core.dtypes import Array
 from .._core.patterns import matcher
 from .._core.selection import Selection
+from .folder import Folder, Rank
 from .index import Connection
 
 
-def chosen_runs(selection: Selection, db: Connection) -> list[tuple[int, int | None, int | None]]:
-    """The id of each chosen rank of a run, with those of its first and last entries."""
-    where, arguments = equalities(run=selection.run, rank=selection.rank)
-    return db.execute(f"SELECT id, first_id, last_id FROM runs WHERE {where}", arguments).fetchall()
+class Part(NamedTuple):
+    """What a selection's `run` and `rank` choose in one folder, as it was when the query began."""
+
+    folder: Folder
+    ranks: Mapping[int, Rank]  # by id, with `run` as the query's results give it
+    is_whole: bool  # no rank of the folder is left out
+
+    @property
+    def ids(self) -> str:
+        """For SQL's `IN`."""
+        return ",".join(map(str, self.ranks))
 
 
-def chosen_names(selection: Selection, db: Connection, *columns: str) -> list[tuple[Any, ...]]:
+def chosen_names(
+    db: Connection, part: Part, selection: Selection, *columns: str
+) -> list[tuple[Any, ...]]:
     """Id, name and further columns of the chosen names, in the order they were offered."""
     head, star, _ = selection.pattern.partition("*")
-    exact = selection.name if star or selection.name is not None else head
-    where, arguments = equalities(
-        name=exact,
-        **{"runs.run": selection.run},
-        rank=selection.rank,
-        slot=selection.slot,
-        op=selection.op,
-    )
+    exact = selection.name
+    if exact is None and not star:
+        exact = head
+    where, arguments = equalities(name=exact, slot=selection.slot, op=selection.op)
     if head and exact is None:
         # No UTF-8 text holds the byte FF, so this bounds every name with that start.
         where += " AND name >= ? AND name < CAST(? AS TEXT)"
         arguments += [head, head.encode() + b"\xff"]
     rows = db.execute(
-        f"SELECT {', '.join(('names.id', 'name', *columns))} FROM names"
-        f" CROSS JOIN runs ON runs.id = names.run WHERE {where} ORDER BY names.id",
+        f"SELECT {', '.join(('id', 'name', *columns))} FROM names"
+        f" WHERE {where} AND run IN ({part.ids}) ORDER BY id",
         arguments,
     )
     matches = matcher(selection.pattern)
     return [row for row in rows if matches(row[1])]
 
 
-def chosen_name_ids(selection: Selection, db: Connection) -> Array | None:
+def chosen_name_ids(db: Connection, part: Part, selection: Selection) -> Array | None:
     """None when any name will do."""
-    if selection.pattern == "*" and (selection.name, selection.slot, selection.op) == (
-        None,
-        None,
-        None,
-    ):
+    wanted = (selection.pattern, selection.name, selection.slot, selection.op)
+    if wanted == ("*", None, None, None):
         return None
-    return np.array([row[0] for row in chosen_names(selection, db)], np.uint32)
+    return np.array([name_id for name_id, _ in chosen_names(db, part, selection)], np.uint32)
 
 
 def has_all_steps(selection: Selection, first: int, last: int) -> bool:

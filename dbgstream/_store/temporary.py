@@ -9,7 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from .files import private
-from .recorder import LOCK_NAME, Recorder
+from .locks import LOCK_NAME, foreign_mark
+from .recorder import Recorder
 
 _PREFIX = "dbgstream-history-"
 # Holds the directory's name, so that a copy that someone has rescued is not taken for it.
@@ -43,7 +44,8 @@ def remove_abandoned() -> None:
     """A listener that was killed leaves its history behind, with nobody holding the lock."""
     for directory in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
         with suppress(OSError):
-            if directory.lstat().st_uid == os.getuid() and _is_marked(directory):
+            is_ours = directory.lstat().st_uid == os.getuid() and _is_marked(directory)
+            if is_ours and not foreign_mark(directory):
                 with open(directory / LOCK_NAME, "r+b") as lock:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     shutil.rmtree(directory)

@@ -134,7 +134,7 @@ def test_a_value_larger_than_the_cap_costs_only_itself(tmp_path):
 
 def test_a_batch_larger_than_the_cap_keeps_its_end(tmp_path):
     batch = [tensor("x", filled(100 * KIB, number)) for number in range(30)]
-    events = assert_losses_add_up(record_within(tmp_path, MIB, [batch]), 30)
+    events = assert_losses_add_up(record_within(tmp_path, MIB + 64 * KIB, [batch]), 30)
     assert [event.value is not None for event in events] == [False] * 22 + [True] * 8
 
 

@@ -231,5 +231,5 @@ def test_files_are_private_whatever_the_umask(tmp_path):
             modes = {p.suffix: stat.S_IMODE(p.stat().st_mode) for p in tmp_path.rglob("*")}
     finally:
         os.umask(previous)
-    suffixes = [".sqlite", ".sqlite-wal", ".sqlite-shm", ".lock", ".seg"]
+    suffixes = [".sqlite", ".sqlite-wal", ".sqlite-shm", ".lock", ".reserve", ".seg"]
     assert modes == {"": 0o700} | dict.fromkeys(suffixes, 0o600)

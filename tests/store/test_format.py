@@ -90,9 +90,9 @@ def test_the_reader_in_the_docs_reads_both_the_kept_recording_and_a_new_one(kept
 
 def test_a_newer_format_is_refused_and_left_alone(kept):
     with closing(sqlite3.connect(kept / "index.sqlite")) as db:
-        db.executescript("PRAGMA user_version = 2; DELETE FROM segments")
+        db.executescript("PRAGMA user_version = 3; DELETE FROM segments")
     before = {path: path.read_bytes() for path in kept.iterdir()}
     for opener in (Recording, Recorder):
-        with pytest.raises(RecordingError, match=r"format version 2.*upgrade dbgstream"):
+        with pytest.raises(RecordingError, match=r"format version 3.*upgrade dbgstream"):
             opener(kept)
     assert {path: path.read_bytes() for path in before} == before

@@ -197,7 +197,6 @@ def test_paths_as_people_type_them(tmp_path, monkeypatch):
     ("path", "message"),
     [
         ("absent", "no such directory"),
-        ("parent", "subdirectories inner"),
         ("parent/inner/index.sqlite", "it is a file"),
         ("dump", "dbgstream import"),
         ("dump/_tfdbg_device_", "no index.sqlite"),

@@ -516,6 +516,8 @@ class RunInfo(betterproto2.Message):
 
     started: "float" = betterproto2.field(9, betterproto2.TYPE_DOUBLE)
 
+    launch: "str" = betterproto2.field(10, betterproto2.TYPE_STRING)
+
 
 default_message_pool.register_message("dbgstream.v1", "RunInfo", RunInfo)
 
