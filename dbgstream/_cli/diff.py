@@ -21,7 +21,11 @@ if TYPE_CHECKING:
     from .._core.source import Source
 
 _SIDE = "A run, or a recording's directory. Add @N for one rank; N alone is a rank."
-_CODES = {"diverged": Code.NO, "drift": Code.NO, "incomparable": Code.USAGE}
+_CODES = {
+    **dict.fromkeys(("identical", "rounding"), Code.OK),
+    **dict.fromkeys(("diverged", "drift"), Code.NO),
+    **dict.fromkeys(("unverified", "incomparable"), Code.USAGE),
+}
 
 
 class _Side(NamedTuple):
@@ -103,7 +107,7 @@ def diff(
     """Find the first tensor where two runs or two ranks part.
 
     Without A and B, compares the last two runs. Exits with 0 if they agree up to rounding,
-    with 1 if they part, and with 2 if they cannot be compared.
+    with 1 if they part, and with 2 if their agreement cannot be verified.
     """
     from .._diagnose.diff import diff as compare
 
@@ -136,7 +140,7 @@ def diff(
     else:
         for line in result.report(full).split("\n"):
             say((line, "bold") if line == result.summary or line.startswith(">") else line)
-    raise typer.Exit(_CODES.get(result.verdict, Code.OK))
+    raise typer.Exit(_CODES[result.verdict])
 
 
 def _parse_pair(text: str) -> tuple[str, str]:

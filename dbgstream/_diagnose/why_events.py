@@ -6,6 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from .._core.contents import COUNTING_OPS, reported_stats
 from .._core.events import EVIDENCE, NOT_LOADED, TensorEvent
 from .._core.finding import Exhibit, Pass
 from .._core.notes import NoteKind
@@ -15,7 +16,6 @@ from .._core.source import Source
 from .._core.stats import Stats
 from .record import Op, Origin, Scope, StepRecord, Value
 
-_SUMMARY, _NAN_COUNT = "DebugNumericSummary", "DebugNanCount"
 _FED = re.compile(r"(?i)_?(placeholder\w*|arg|input|iteratorgetnext\w*)")
 _STORED = re.compile(r"(?i)const(ant)?|initializer|parameter|(read)?var(iable)?\w*")
 _SELECTS = re.compile(r"(?i)where|select\w*|fill|constantofshape|trilu")
@@ -40,7 +40,7 @@ class Seen:
 
     def exhibit(self) -> Exhibit:
         event = self.event
-        if event.op in (_SUMMARY, _NAN_COUNT):
+        if event.op in COUNTING_OPS:
             return Exhibit(event.name, event.op, (), self.stats, slot=event.slot)
         saved = event.missing in (None, NOT_LOADED)
         return Exhibit(event.name, event.dtype, event.shape, self.stats, saved, event.slot)
@@ -165,11 +165,11 @@ class EventReader:
         events = self.source.events(
             run=run, rank=rank, step=step, values=False, nonfinite=nonfinite, limit=limit
         )
-        plain = (event for event in events if event.op not in (EVIDENCE, _SUMMARY, _NAN_COUNT))
+        plain = (event for event in events if event.op not in (EVIDENCE, *COUNTING_OPS))
         yield (Seen(event, event.stats) for event in plain if event.stats)
-        for op in sorted(self.ops & {_SUMMARY, _NAN_COUNT}):
+        for op in sorted(self.ops.intersection(COUNTING_OPS)):
             events = self.source.events(run=run, rank=rank, step=step, op=op, limit=limit)
-            yield (Seen(event, stats) for event in events if (stats := _summarized(event)))
+            yield (Seen(event, stats) for event in events if (stats := reported_stats(event)))
 
     def _load_step(self, start: Seen) -> Seen:
         """Reads the step of `start`, and returns the entry that stands for `start` in it."""
@@ -220,7 +220,7 @@ class EventReader:
 
     def sizes(self, seen: Seen, steps: range) -> list[tuple[int, float]]:
         event, sizes = seen.event, dict[int, float]()
-        summary = event.op in (_SUMMARY, _NAN_COUNT)
+        summary = event.op in COUNTING_OPS
         for other in self.source.events(
             name=event.name,
             slot=event.slot,
@@ -230,7 +230,7 @@ class EventReader:
             step=steps,
             values=summary,
         ):
-            stats = _summarized(other) if summary else other.stats
+            stats = reported_stats(other) if summary else other.stats
             if stats and not math.isnan(stats.absmax):
                 sizes[other.step] = max(stats.absmax, sizes.get(other.step, 0.0))
         return sorted(sizes.items())
@@ -242,19 +242,3 @@ class EventReader:
         first = [each.step for each in self.source.select(selection)]
         last = [each.step for each in self.source.select(replace(selection, reverse=True))]
         return min(first, default=None), max(last, default=None)
-
-
-def _summarized(event: TensorEvent) -> Stats | None:
-    """The statistics that one of TensorFlow's two counting ops reports."""
-    value = event.value
-    if value is None or value.ndim != 1 or value.dtype.kind not in "fi":
-        return None
-    numbers = value[:12].tolist()
-    if event.op == _NAN_COUNT and len(numbers) == 1 and math.isfinite(numbers[0]):
-        return Stats(int(numbers[0]), int(numbers[0]), 0, 0, 0, *[math.nan] * 5)
-    if len(numbers) < 12 or not all(map(math.isfinite, numbers[:8])):
-        return None
-    _, count, nan, neg_inf, _, zeros, _, pos_inf = map(int, numbers[:8])
-    low, high, mean, variance = numbers[8:] if count > nan + neg_inf + pos_inf else [math.nan] * 4
-    moments = (low, high, mean, math.sqrt(abs(variance)), max(abs(low), abs(high)))
-    return Stats(count, nan, neg_inf, pos_inf, zeros, *moments)

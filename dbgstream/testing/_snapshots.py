@@ -31,6 +31,8 @@ __tracebackhide__ = True
 
 _FORMAT = 1
 _LISTED = 10
+# The mildest attention mask in use adds -10,000.
+_MASKED = -5000
 _UPDATE = "run pytest with --dbgstream-update"
 _UNREADABLE = (Error, LookupError, TypeError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 
@@ -186,9 +188,10 @@ def _outside(
         value, expected = value.astype(wide), expected.astype(wide)
         rtol = rounding_limit(dtype) if rtol is None else rtol
         if atol is None:
-            # An element near zero carries the error of its larger neighbours. A low quantile
-            # of those keeps a mask of -1e9 from excusing everything else.
-            sizes = np.abs(expected[np.isfinite(expected) & (expected != 0)])
+            # An element near zero carries the error of its larger neighbours, but a mask or
+            # a few outliers must not excuse everything else.
+            is_unmasked = np.isfinite(expected) & (expected.real > _MASKED)
+            sizes = np.abs(expected[is_unmasked & (expected != 0)])
             atol = rtol * float(np.quantile(sizes, 0.25, method="lower")) if sizes.size else 0.0
         close = np.isclose(value, expected, rtol, atol, equal_nan=True)
     return np.asarray(~close), f" by more than rtol={rtol:.2g}, atol={atol:.2g}"

@@ -5,17 +5,22 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from dataclasses import replace
 from typing import Any
 
+from .._core.contents import COUNTING_OPS, NAN_COUNT, holds_no_numbers, reported_stats
 from .._core.dtypes import Array
 from .._core.errors import Closed
-from .._core.events import EVIDENCE, UNSUPPORTED, TensorEvent, check_seconds
+from .._core.events import TensorEvent, check_seconds
 from .._core.frameworks import NOT_DENSE
+from .._core.notes import NoteKind
 from .._core.patterns import check_pattern, close_names, matcher
-from .._core.refs import label, readings
+from .._core.refs import TensorRef, label, readings
+from .._core.selection import Selection, step_range
 from .._core.source import Source
+from .._core.stats import Stats
 from .._publish import SyncPublisher
+from .._query.occurrences import counted_events
 from ._publisher import DELIVERY_TIMEOUT
 from ._snapshots import Snapshots
 
@@ -140,39 +145,71 @@ class Tensors:
         if not any(event.stats for event in self._source.events(pattern, values=False, **filters)):
             self._require_readable(pattern, filters)
             raise self._absent(f"no tensor {_selection(pattern, filters)} has arrived", pattern)
-        if lost := sum(info.dropped + info.evicted_events for info in self._source.runs()):
+        lost = sum(info.dropped + info.evicted_events for info in self._source.runs())
+        if lost:
             raise AssertionError(
                 f"{lost} tensors were dropped or evicted, and cannot be checked: "
                 "watch fewer, or give the publisher on_full='wait'"
+            )
+        for note in self._source.notes(
+            NoteKind.LOST, run=filters.get("run"), rank=filters.get("rank")
+        ):
+            raise AssertionError(
+                f"run {note.run!r}, rank {note.rank} ended without closing its publisher, "
+                "so its last tensors may be missing"
             )
 
     def _assert_none(
         self, what: str, counts: tuple[str, ...], pattern: str, filters: dict[str, Any]
     ) -> None:
         self._require_all(pattern, filters)
-        bad = (
-            event
-            for event in self._source.events(pattern, values=False, nonfinite=True, **filters)
-            if event.op != EVIDENCE and any(getattr(event.stats, count) for count in counts)
-        )
-        lines = [
-            f"  {label(event)!r} at step {event.step}: {stats.nan} NaN, {stats.pos_inf} "
-            f"+inf, {stats.neg_inf} -inf in {event.dtype}{list(event.shape)}"
-            for event in islice(bad, _LISTED)
-            if (stats := event.stats)
-        ]
+        lines, found = [], 0
+        for event, stats in self._suspects(pattern, filters):
+            if any(getattr(stats, count) for count in counts):
+                found += 1
+                if found <= _LISTED:
+                    lines.append(
+                        f"  {label(event)!r} at step {event.step}: {stats.nan} NaN, {stats.pos_inf}"
+                        f" +inf, {stats.neg_inf} -inf in {event.dtype}{list(event.shape)}"
+                    )
+        if found > _LISTED:
+            lines.append(f"  and {found - _LISTED} more")
         if lines:
-            more = sum(1 for _ in bad)
-            lines += [f"  and {more} more"] * bool(more)
             raise AssertionError("\n".join([f"{what} found, in order of arrival:", *lines]))
         self._require_readable(pattern, filters)
+        if "pos_inf" in counts:
+            self._require_more_than_nan_counts(pattern, filters)
+
+    def _suspects(
+        self, pattern: str, filters: dict[str, Any]
+    ) -> Iterator[tuple[TensorEvent, Stats]]:
+        """The events that may tell of a NaN or an infinity, with the statistics that they tell."""
+        where = dict(filters)
+        selection = Selection(pattern, steps=step_range(where.pop("step", None)), **where)
+        for event in counted_events(self._source, replace(selection, nonfinite=True)):
+            if event.stats and event.op not in COUNTING_OPS:
+                yield event, event.stats
+        for op in COUNTING_OPS:
+            if selection.op in (None, op):
+                for event in self._source.select(replace(selection, op=op)):
+                    stats = reported_stats(event)
+                    if stats is None:
+                        raise AssertionError(f"cannot check {label(event)!r}: watch its values")
+                    yield event, stats
+
+    def _require_more_than_nan_counts(self, pattern: str, filters: dict[str, Any]) -> None:
+        tensors = {TensorRef.of(e) for e in self._source.events(pattern, values=False, **filters)}
+        covered = {(tensor.name, tensor.slot) for tensor in tensors if tensor.op != NAN_COUNT}
+        for tensor in sorted(tensors):
+            if (tensor.name, tensor.slot) not in covered:
+                raise AssertionError(f"cannot check {label(tensor)!r}: it counts no infinities")
 
     def _require_readable(self, pattern: str, filters: dict[str, Any]) -> None:
         unreadable: dict[object, TensorEvent] = {}
         for event in self._source.events(pattern, values=False, **filters):
             tap = event.name, event.step, event.iteration, event.rank, event.device, event.dtype
             whole = unreadable.get((tap, event.slot - 1))
-            if (event.missing or "").startswith(UNSUPPORTED):
+            if event.stats is None and not holds_no_numbers(event):
                 unreadable[tap, event.slot] = event
             elif whole and NOT_DENSE in str(whole.missing):
                 del unreadable[tap, whole.slot]  # these are its numbers, from an attached model

@@ -92,7 +92,7 @@ def test_whatever_is_left_out_is_reported(tmp_path):
     opaque = [TensorEvent("h", dtype="resource", missing="opaque", run=run) for run in "ab"]
     a = [*job("a", names="zyxp"), tensor("z", X, run="a"), Note("gap", {"dropped": 7}, run="a")]
     result = diff(record(tmp_path, a, job("b", range(4), names="zyxq"), opaque))
-    assert (result.verdict, result.only_a, result.only_b) == ("identical", ("p",), ("q",))
+    assert (result.verdict, result.only_a, result.only_b) == ("unverified", ("p",), ("q",))
     for text in (
         "No partner for 1 name of A: 'p'",
         "A lost 7 tensors",
@@ -116,7 +116,7 @@ def test_statistics_stand_in_for_values(tmp_path):
 def test_equal_statistics_are_not_called_equal_values(tmp_path):
     ids = np.arange(9).reshape(3, 3)
     recording = record(tmp_path, [stats_only("x", ids, run="a"), stats_only("x", ids.T, run="b")])
-    assert "identical as far as statistics show" in diff(recording).summary
+    assert "not verified: some values are missing" in diff(recording).summary
 
 
 def test_loops_pair_by_iteration_despite_gaps(tmp_path):

@@ -33,7 +33,7 @@ def test_the_report_and_the_exit_code():
         (["good", "--record", "runs"], "good 0", "bad 0", 1),
         ([" good ", "a@1", "--record", "~/runs"], "good 0", "a@1 0", 0),
         (["7", "a@1@0", "--record", "runs"], "7 0", "a@1 0", 0),
-        (["good", "other"], "job 0", "job 0", 0),
+        (["good", "other"], "job 0", "job 0", 2),  # only `other` has a rank 1
         (["runs"], "a@1 0", "bad 0", 1),
         (["other"], "job 0", "job 1", 0),
         (["~/good/", "rank1"], "job 0", "job 1", 1),
@@ -42,7 +42,7 @@ def test_the_report_and_the_exit_code():
         (["1", "0", "--record", "good", "--record", "rank1"], "job 1", "job 0", 1),
         (["job@0", "@1", "--record", "other"], "job 0", "job 1", 0),
         (["good", "rank1", "--record", "runs"], "good 0", "job 1", 1),
-        (["good", "other", "--run", "job"], "job 0", "job 0", 0),
+        (["good", "other", "--run", "job"], "job 0", "job 0", 2),
     ],
 )
 def test_sides_as_people_type_them(arguments, a, b, code):

@@ -23,7 +23,7 @@ def test_the_user_pairs_names(tmp_path):
     b = run_of("b", ("x", "", 1.0), ("dense", "", 2.0))
     result = diff(record(tmp_path, a, b), pairs={"bert.*": "*", "fc": "dense"})
     assert paired(result) == {"bert.x": "x", "fc": "dense"}
-    assert (result.verdict, result.only_a, result.caveats) == ("identical", ("dense",), ())
+    assert (result.verdict, result.only_a, result.caveats) == ("unverified", ("dense",), ())
 
 
 def test_a_pair_that_matches_nothing_is_reported(tmp_path):
@@ -64,7 +64,7 @@ def exported(tmp_path):
 
 def test_a_module_is_its_last_onnx_node(exported):
     result = diff(exported)
-    assert (result.verdict, result.compared) == ("identical", 5)
+    assert (result.verdict, result.compared) == ("unverified", 5)
     assert paired(result) == {
         "stage.0.bn": "/stage/stage.0/conv/Conv",
         "stage.0.relu": "/stage/stage.0/relu/Relu",
@@ -77,7 +77,7 @@ def test_a_module_is_its_last_onnx_node(exported):
 
 def test_onnx_may_be_the_first_side(exported):
     result = diff(exported, run_a="onnx", run_b="torch")
-    assert (result.verdict, result.compared, result.caveats) == ("identical", 5, ())
+    assert (result.verdict, result.compared, result.caveats) == ("unverified", 5, ())
     assert paired(result)["/stage/stage.0/relu_1/Relu"] == "stage.0.relu"
 
 
@@ -129,4 +129,4 @@ def test_a_loss_is_not_paired_with_the_logits_of_the_export(tmp_path):
         tensor("y", np.ones(20), run="onnx"),
     ]
     result = diff(record(tmp_path, torch, onnx))
-    assert (result.verdict, result.only_a) == ("identical", ("output",))
+    assert (result.verdict, result.only_a) == ("unverified", ("output",))

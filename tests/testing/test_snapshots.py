@@ -123,3 +123,11 @@ def test_a_damaged_or_foreign_file_is_named_and_can_be_replaced(store):
     store.check(tensor("x", X))
     np.savez(store.path, index=np.array(b'{"format": 2}'))
     assert "has format 2: upgrade dbgstream" in store.problem(tensor("x", X))
+
+
+@pytest.mark.parametrize("level", [-1e4, -1e9, np.finfo(np.float32).min])
+def test_a_mask_over_most_elements_excuses_nothing(store, level):
+    mask = np.where(np.arange(10) < 2, 0, level).astype(np.float32)
+    for value in (mask, X + mask):
+        store.check(tensor("x", value), update=True)
+        assert "elements differ" in store.problem(tensor("x", value + np.float32(0.01)))

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import dbgstream
-from dbgstream.testing import BackgroundListener
+from dbgstream.testing import BackgroundListener, Tensors
+from tests.store.builders import record, tensor
 
 
 async def test_what_has_arrived(dbg_publisher, dbg_tensors):
@@ -167,3 +168,43 @@ def test_another_slot_does_not_excuse_what_could_not_travel(dbg_sync_publisher, 
     dbg_sync_publisher.tap("x", 1.0, slot=1)
     with pytest.raises(AssertionError, match="cannot check 'x'"):
         dbg_tensors.assert_no_nan()
+
+
+def test_a_nan_that_only_a_trap_saved_fails_and_a_copy_is_listed_once(
+    dbg_sync_publisher, dbg_tensors
+):
+    dbg_sync_publisher.tap("loss", 1.0)
+    dbg_sync_publisher.tap("fc", [np.nan], op="DebugEvidence")
+    with pytest.raises(AssertionError, match="'fc:0:DebugEvidence' at step 0: 1 NaN"):
+        dbg_tensors.assert_no_nan()
+    dbg_sync_publisher.tap("fc", [np.nan])
+    with pytest.raises(AssertionError, match=r"arrival:\n  'fc' at step 0: [^\n]*$"):
+        dbg_tensors.assert_no_nan()
+
+
+def test_a_counting_op_is_judged_by_what_it_counts(dbg_sync_publisher, dbg_tensors):
+    all_infinite = [1, 2, 0, 0, 0, 0, 0, 2, np.inf, -np.inf, np.nan, np.nan, 1, 1, 2]
+    dbg_sync_publisher.tap("mask", all_infinite, op="DebugNumericSummary")
+    dbg_sync_publisher.tap("fine", [0], op="DebugNanCount")
+    dbg_tensors.assert_no_nan()
+    with pytest.raises(AssertionError, match=r"0 NaN, 2 \+inf"):
+        dbg_tensors.assert_finite("mask")
+    with pytest.raises(AssertionError, match="counts no infinities"):
+        dbg_tensors.assert_finite("fine")
+    dbg_sync_publisher.tap("bad", [3], op="DebugNanCount")
+    with pytest.raises(AssertionError, match="3 NaN"):
+        dbg_tensors.assert_no_nan()
+
+
+@pytest.mark.parametrize(
+    ("item", "message"),
+    [
+        (dbgstream.TensorEvent("l", dtype="variant", missing="opaque"), "cannot check 'l': opaque"),
+        (dbgstream.Note("lost", run="run"), "'run', rank 0 ended without closing"),
+    ],
+)
+def test_what_was_not_seen_does_not_pass(tmp_path, item, message):
+    handle = dbgstream.TensorEvent("h", dtype="resource", missing="opaque")
+    Tensors(record(tmp_path, [tensor("x", 1.0), handle]), [], None, 1).assert_finite()
+    with pytest.raises(AssertionError, match=message):
+        Tensors(record(tmp_path, [item]), [], None, 1).assert_finite()

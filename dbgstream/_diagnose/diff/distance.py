@@ -63,17 +63,34 @@ def distance(a: TensorEvent, b: TensorEvent) -> Distance | None:
     """None if one of them has neither a value nor statistics."""
     if a.stats is None or b.stats is None:
         return None
-    basis: Literal["values", "stats"] = "stats" if a.value is None or b.value is None else "values"
+    left, right = _exact_value(a), _exact_value(b)
     mismatch = _mismatch(a, b, a.stats, b.stats)
     if mismatch:
-        return Distance(1.0, basis, mismatch, mismatch=True)
+        has_values = left is not None and right is not None
+        return Distance(1.0, "values" if has_values else "stats", mismatch, mismatch=True)
     masks = _MaskLevels(_mask_level(a.dtype), _mask_level(b.dtype))
-    if a.value is None or b.value is None:
+    if left is None or right is None:
         return _from_stats(a.stats, b.stats, masks, is_float(a.dtype) or is_float(b.dtype))
     if not (is_float(a.dtype) or is_float(b.dtype)):
-        return _discrete(a.value, b.value)
+        return _discrete(left, right)
     with np.errstate(all="ignore"):
-        return _continuous(a.value, b.value, masks, _stats_agree(a.stats, b.stats))
+        return _continuous(left, right, masks, _stats_agree(a.stats, b.stats))
+
+
+def _exact_value(event: TensorEvent) -> Array | None:
+    """The statistics of one real number, such as a loss, are that number."""
+    stats = event.stats
+    if event.value is not None or stats is None or stats.count != math.prod(event.shape):
+        return event.value
+    if stats.count == 0:
+        return np.zeros(event.shape)
+    if stats.count > 1 or event.dtype == "string" or "complex" in event.dtype:
+        return None
+    if not is_float(event.dtype):
+        return np.full(event.shape, int(stats.min)) if abs(stats.min) < 2**53 else None
+    if stats.neg_inf or stats.pos_inf:
+        return np.full(event.shape, math.inf if stats.pos_inf else -math.inf)
+    return np.full(event.shape, stats.min)
 
 
 def error_between(a: TensorEvent, b: TensorEvent) -> float:

@@ -111,6 +111,8 @@ class Judge:
             self._unit = unit
         elif verdict == "rounding":
             self._inherited = max(self._inherited, error)
+        if distance.basis == "stats" and verdict not in ("drift", "diverged"):
+            verdict = "unverified"  # a transposed weight has the same statistics
         return Layer(
             name=name,
             name_b=label(b),

@@ -41,3 +41,6 @@ class Pairing(NamedTuple):
     partners: Partners
     # The ONNX tensors of A, which take the events of their module in turn.
     in_turn: set[TensorRef]
+    # Between a model and its export, if every output of the graph has a partner: those pairs, by
+    # A's key. They vouch for the tensors before them, of which each side has many of its own.
+    outputs: set[TensorRef]

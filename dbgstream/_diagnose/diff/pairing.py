@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import chain
 
 from ..._core.errors import InvalidArgument
 from ..._core.patterns import check_pattern, matcher
@@ -41,14 +42,22 @@ def pair(a: Catalog, b: Catalog, renames: Mapping[str, str]) -> Pairing:
         a.modules,
     )
     rest_b = b._replace(seen={k: event for k, event in b.seen.items() if k not in taken})
-    for module, nodes in _exported(rest_a, rest_b).items():
+    into_b, into_a = _exported(rest_a, rest_b), _exported(rest_b, rest_a)
+    for module, nodes in into_b.items():
         partners[original[module]] = nodes
     # Of the modules that end in one node, the innermost returns first and gets it.
     in_turn: Partners = {}
-    for module, nodes in _exported(rest_b, rest_a).items():
+    for module, nodes in into_a.items():
         for node in nodes:
             in_turn.setdefault(original[node], (module,))
-    return Pairing(in_turn | partners, in_turn.keys() - partners.keys())
+    everything = in_turn | partners
+    outputs: set[TensorRef] = set()
+    if into_b and _graph_outputs(b) <= set(chain.from_iterable(everything.values())):
+        ends = _graph_outputs(b)
+        outputs = {key for key, nodes in everything.items() if ends.intersection(nodes)}
+    elif into_a and _graph_outputs(a) <= everything.keys():
+        outputs = _graph_outputs(a)
+    return Pairing(everything, in_turn.keys() - partners.keys(), outputs)
 
 
 def _exported(torch: Catalog, onnx: Catalog) -> Partners:
@@ -58,19 +67,23 @@ def _exported(torch: Catalog, onnx: Catalog) -> Partners:
     return partners | _last_result(torch, onnx, partners) if partners else partners
 
 
+def _graph_outputs(onnx: Catalog) -> set[TensorRef]:
+    if onnx.modules:
+        return {TensorRef(name) for call in onnx.modules.get("", [])[:1] for name in call}
+    consumed = {source for name in onnx.declared for source in name.inputs}
+    computed = (name.name for name in onnx.declared if name.inputs)
+    return {
+        TensorRef(name) for name in computed if name not in consumed and not name.startswith("/")
+    }
+
+
 def _last_result(torch: Catalog, onnx: Catalog, partners: Partners) -> Partners:
     """Pairing goes by shape, which would let an export with a wrongly shaped output pass."""
-    if onnx.modules:
-        outputs = [name for call in onnx.modules.get("", [])[:1] for name in call]
-    else:
-        consumed = {source for name in onnx.declared for source in name.inputs}
-        computed = (name.name for name in onnx.declared if name.inputs)
-        outputs = [name for name in computed if name not in consumed and not name.startswith("/")]
     leaves = module_outputs(torch).get(ROOT, [])
     taken = {key for leaf in leaves for key in partners.get(leaf, ())}
     # A scalar is a loss, which exports usually leave out.
     ours = [leaf for leaf in leaves if leaf not in partners and torch.seen[leaf].shape]
-    theirs = {TensorRef(name) for name in outputs} - taken
+    theirs = _graph_outputs(onnx) - taken
     if len(ours) == len(theirs) == 1 and theirs <= onnx.seen.keys():
         return {ours[0]: tuple(theirs)}
     return {}

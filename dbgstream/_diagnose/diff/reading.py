@@ -28,6 +28,7 @@ class Reader:
     def __init__(self, source: Source, side: Side, pattern: str, step: int | range | None) -> None:
         self._source, self.side, self.pattern = source, side, pattern
         self._job = Selection(run=side.run, rank=side.rank)
+        self.chosen_steps = step
         self.is_whole = pattern == "*" and step is None
         seen: dict[TensorRef, TensorEvent] = {}
         calls: Counter[TensorRef] = Counter()

@@ -1,14 +1,24 @@
 """What `diff` returns, as data and as text."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from ..._core.arrays import Shape
 from ..._core.wording import counted
 
-LayerVerdict = Literal["identical", "rounding", "noise", "drift", "diverged"]
-Verdict = Literal["identical", "rounding", "drift", "diverged", "incomparable"]
+LayerVerdict = Literal["identical", "rounding", "noise", "unverified", "drift", "diverged"]
+Verdict = Literal["identical", "rounding", "unverified", "drift", "diverged", "incomparable"]
+Omission = Literal["values", "names", "events", "steps", "ranks", "lost"]
+
+_OMISSIONS: dict[Omission, str] = {
+    "values": "some values are missing",
+    "names": "some names have no partner",
+    "events": "one side sent some tensors more often",
+    "steps": "some steps are on one side only",
+    "ranks": "some ranks were not compared",
+    "lost": "some tensors were lost",
+}
 
 _ROWS = 12
 _LISTED = 5
@@ -71,6 +81,7 @@ class Diff:
     `first` is where they part, and `first_difference` the first tensor that is not equal.
     `layers` has one entry a name, in A's order of execution: from the step where they part,
     or else the worst of all steps. `only_a` and `only_b` are the names without a partner.
+    `unverified` is what stands between the verdict of that name and agreement.
     """
 
     a: Side
@@ -84,6 +95,7 @@ class Diff:
     steps: int
     compared: int
     caveats: tuple[str, ...]
+    unverified: tuple[Omission, ...] = ()
 
     @property
     def summary(self) -> str:
@@ -97,13 +109,22 @@ class Diff:
             return f"They part in {self.first.place}: {self.first.detail}."
         if self.verdict == "incomparable":
             return "Nothing could be compared."
+        if self.unverified:
+            reasons = "; ".join(_OMISSIONS[kind] for kind in self.unverified)
+            return f"Agreement is not verified: {reasons}. No fault shows in {scope}."
         if self.first_difference is None:
-            partly = any(layer.basis == "stats" for layer in self.layers)
-            return f"They are identical{' as far as statistics show' * partly}: {scope}."
+            return f"They are identical: {scope}."
         rounded = [layer for layer in self.layers if layer.verdict == "rounding"]
         worst = max(rounded, key=lambda layer: layer.error, default=None)
         largest = f" The largest error is {worst.error:.2g}, in {worst.place}." if worst else ""
         return f"They differ by no more than rounding: {scope}.{largest}"
+
+    def omitting(self, *omissions: Omission) -> "Diff":
+        """With more that was not compared. A difference stands, and agreement does not."""
+        if not omissions or self.first or self.verdict == "incomparable":
+            return self
+        unverified = tuple(kind for kind in _OMISSIONS if kind in (*self.unverified, *omissions))
+        return replace(self, verdict="unverified", unverified=unverified)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -119,6 +140,7 @@ class Diff:
             "steps": self.steps,
             "compared": self.compared,
             "caveats": list(self.caveats),
+            "unverified": list(self.unverified),
         }
 
     def report(self, full: bool = False) -> str:
@@ -153,7 +175,7 @@ class Diff:
 
 
 def _table(layers: tuple[Layer, ...], first: Layer | None) -> list[str]:
-    lines = [f"  {'step':>6} {'error':>10} {'limit':>8}  {'verdict':<9}  name"]
+    lines = [f"  {'step':>6} {'error':>10} {'limit':>8}  {'verdict':<10}  name"]
     for layer in layers:
         bound = ">=" if layer.basis == "stats" else ""
         error = f"{bound}{layer.error:.1e}" if layer.error else "0"
@@ -161,7 +183,7 @@ def _table(layers: tuple[Layer, ...], first: Layer | None) -> list[str]:
         name = layer.name if layer.name.isprintable() else repr(layer.name)
         lines.append(
             f"{'>' if layer == first else ' '} {layer.step:>6} {error:>10} {layer.limit:>8.1e}  "
-            f"{layer.verdict:<9}  {name}"
+            f"{layer.verdict:<10}  {name}"
         )
     return lines
 

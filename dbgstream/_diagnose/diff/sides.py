@@ -1,11 +1,12 @@
 """Chooses the runs and ranks to compare, and reports the pair of ranks that parts first."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from ..._core.errors import InvalidArgument, NotFound
 from ..._core.events import RunInfo, check_index
+from ..._core.notes import NoteKind
 from ..._core.patterns import check_pattern, close_names
 from ..._core.source import Source
 from .pairing import check_renames
@@ -13,7 +14,7 @@ from .reading import Reader
 from .result import Diff, Side
 from .walk import compare
 
-_SEVERITY = ("diverged", "drift", "rounding", "identical", "incomparable")
+_SEVERITY = ("diverged", "drift", "unverified", "rounding", "identical", "incomparable")
 
 
 def diff(
@@ -51,8 +52,9 @@ def diff(
         left, right = _runs_of_one(a.runs(), run_a, run_b, rank_a != rank_b)
     else:
         left, right = _run(a.runs(), run_a), _run(b.runs(), run_b)
-    ranks = _ranks(left, right, rank_a, rank_b, same=a is b and left.run == right.run)
-    results = (
+    same = a is b and left.run == right.run
+    ranks = _ranks(left, right, rank_a, rank_b, same)
+    results = [
         compare(
             Reader(a, Side(left.run, ours), pattern, step),
             Reader(b, Side(right.run, theirs), "*", _shifted(step, step_offset)),
@@ -61,9 +63,24 @@ def diff(
             pairs or {},
         )
         for ours, theirs in ranks
-    )
+    ]
     result = min(results, key=_urgency)
-    return replace(result, caveats=(*result.caveats, *_caveats(left, right, ranks)))
+    caveats = list(result.caveats)
+    if len(ranks) > 1:
+        caveats.append(f"This is the worst of {len(ranks)} pairs of ranks compared.")
+    compared = [each for each in results if each.verdict != "incomparable"]
+    for side, source, info, used in (
+        ("A", a, left, {each.a.rank for each in compared}),
+        ("B", b, right, {each.b.rank for each in compared}),
+    ):
+        for loss in _losses(source, info, used):
+            caveats.append(f"{side} {loss}.")
+            result = result.omitting("lost")
+    left_out = _ranks_left_out(left, right, results, everyone=not same and rank_a is rank_b is None)
+    if left_out and compared:
+        caveats.append(f"Left out, with nothing to compare: {', '.join(map(str, left_out))}.")
+        result = result.omitting("ranks")
+    return replace(result, caveats=tuple(caveats))
 
 
 def _urgency(result: Diff) -> tuple[float, ...]:
@@ -125,13 +142,19 @@ def _ranks(
     return [(rank, rank) for rank in ours if rank in theirs] or [(ours[0], theirs[0])]
 
 
-def _caveats(a: RunInfo, b: RunInfo, ranks: list[tuple[int, int]]) -> list[str]:
-    caveats = []
-    if len(ranks) > 1:
-        caveats.append(f"This is the worst of {len(ranks)} pairs of ranks compared.")
-    for side, info in (("A", a), ("B", b)):
-        if lost := info.dropped + info.evicted_events:
-            caveats.append(
-                f"{side} lost {lost:,} tensors, dropped or evicted: they may have parted earlier."
-            )
-    return caveats
+def _ranks_left_out(a: RunInfo, b: RunInfo, results: list[Diff], everyone: bool) -> list[Side]:
+    """The ranks that share nothing with their partner, and of `everyone`, those with none."""
+    left_out = [each.b for each in results if each.verdict == "incomparable"]
+    if everyone:
+        left_out += [Side(a.run, r) for r in sorted({*a.ranks} - {each.a.rank for each in results})]
+        left_out += [Side(b.run, r) for r in sorted({*b.ranks} - {each.b.rank for each in results})]
+    return left_out
+
+
+def _losses(source: Source, info: RunInfo, ranks: set[int]) -> Iterator[str]:
+    """What both sides lost alike leaves no other trace, so a loss in any step counts."""
+    lost = info.dropped + info.evicted_events
+    if lost:
+        yield f"lost {lost:,} tensors, dropped or evicted: they may have parted there"
+    if any(note.rank in ranks for note in source.notes(NoteKind.LOST, run=info.run)):
+        yield "ended without a goodbye, so its last tensors may be missing"

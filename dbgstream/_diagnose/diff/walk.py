@@ -1,9 +1,16 @@
-"""Compares two sides step by step, up to the step where they part."""
+"""Compares two sides step by step, up to the step where they part.
 
+They agree only if every selected tensor of either side was compared with its partner by value.
+Whatever is passed over is counted, and makes the verdict `unverified`.
+"""
+
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import chain
 
+from ..._core.contents import COUNTING_OPS, holds_no_numbers
 from ..._core.errors import NotFound
+from ..._core.events import TensorEvent
 from ..._core.patterns import close_names, matcher
 from ..._core.refs import TensorRef, label
 from ..._core.wording import counted
@@ -11,7 +18,7 @@ from .distance import distance, root_mean_square
 from .judge import Judge
 from .pairing import pair
 from .reading import Pairs, Reader
-from .result import Diff, Layer, Verdict
+from .result import Diff, Layer, Omission, Verdict
 
 
 class _Walk:
@@ -32,7 +39,8 @@ class _Walk:
         self.first: Layer | None = None
         self.first_difference: Layer | None = None
         self.first_outside: Layer | None = None
-        self.steps = self.compared = self.by_stats = self.unreadable = self.unmatched = 0
+        self.steps = self.compared = self.by_stats = self.unreadable = self.empty = 0
+        self.unmatched: Counter[TensorRef] = Counter()
 
     def run(self, offset: int) -> bool:
         """False if it gave up, since nothing outside the selection can change the verdict."""
@@ -55,7 +63,10 @@ class _Walk:
         for left, right in self._pairs.at(ours, theirs):
             apart, selected = distance(left, right), TensorRef.of(left) in selection
             if apart is None:
-                self.unreadable += selected
+                if selected and holds_no_numbers(left) and holds_no_numbers(right):
+                    self.empty += 1
+                elif selected:
+                    self.unreadable += 1
                 continue
             layer = self._judge.layer(left, right, apart)
             if not selected:
@@ -63,19 +74,26 @@ class _Walk:
                     self.first_outside = self.first_outside or layer
                 continue
             self.compared += 1
-            self.by_stats += layer.basis == "stats"
-            if layer.verdict != "identical":
+            self.by_stats += layer.basis == "stats" or self._is_only_counted(left)
+            if layer.error:
                 self.first_difference = self.first_difference or layer
             if layer.parted:
                 self.first = self.first or layer
             _keep_worst(layers, TensorRef.of(left), layer)
-        self.unmatched += self._pairs.unmatched.total()
+        for key, count in self._pairs.unmatched.items():
+            if key in selection:
+                self.unmatched[key] += count
         self.steps += self.compared > compared
         if self.first:
             self.layers = layers
         else:
             for key, layer in layers.items():
                 _keep_worst(self.layers, key, layer)
+
+    def _is_only_counted(self, event: TensorEvent) -> bool:
+        """Whether this is a debug op's summary of a tensor that is not itself compared."""
+        itself = TensorRef(event.name, event.slot)
+        return event.op in COUNTING_OPS and itself not in self.pairing.partners
 
 
 def _shared_steps(a: Reader, b: Reader, offset: int) -> list[int]:
@@ -84,8 +102,12 @@ def _shared_steps(a: Reader, b: Reader, offset: int) -> list[int]:
 
 def _keep_worst(layers: dict[TensorRef, Layer], key: TensorRef, layer: Layer) -> None:
     kept = layers.setdefault(key, layer)
-    if not kept.parted and (layer.parted or layer.error > kept.error):
+    if not kept.parted and _concern(layer) > _concern(kept):
         layers[key] = layer
+
+
+def _concern(layer: Layer) -> tuple[bool, bool, float]:
+    return layer.parted, layer.verdict == "unverified", layer.error
 
 
 def compare(
@@ -115,7 +137,8 @@ def compare(
         verdict = "drift" if walk.first.verdict == "drift" else "diverged"
     elif walk.first_difference:
         verdict = "rounding"
-    return Diff(
+    alone = _steps_alone(a, b, taken, offset)
+    result = Diff(
         a=a.side,
         b=b.side,
         verdict=verdict,
@@ -127,14 +150,38 @@ def compare(
         steps=walk.steps,
         compared=walk.compared,
         caveats=(
-            *_step_caveats(a, b, len(shared), bool(walk.first)),
+            *_step_caveats(a, b, len(shared), 0 if walk.first else alone),
             *_tensor_caveats(walk),
             *_rename_caveats(a, renames),
         ),
     )
+    return result.omitting(*_omissions(walk, result, alone))
 
 
-def _step_caveats(a: Reader, b: Reader, shared: int, parted: bool) -> Iterator[str]:
+def _steps_alone(a: Reader, b: Reader, partners: set[TensorRef], offset: int) -> int:
+    """How many steps have selected tensors on one side, and no tensors on the other."""
+    theirs = b.steps
+    if a.pattern != "*":
+        theirs = {e.step for e in b.events(b.chosen_steps, False) if TensorRef.of(e) in partners}
+    only_a = sum(step + offset not in b.steps for step in a.steps)
+    return only_a + sum(step - offset not in a.steps for step in theirs)
+
+
+def _omissions(walk: _Walk, result: Diff, steps_alone: int) -> Iterator[Omission]:
+    outputs = walk.pairing.outputs
+    if not outputs <= walk.layers.keys():  # they are outside the selection
+        outputs = set()
+    if walk.by_stats or walk.unreadable:
+        yield "values"
+    if (result.only_a or result.only_b) and not outputs:
+        yield "names"
+    if any(key in outputs or not outputs for key in walk.unmatched):
+        yield "events"
+    if steps_alone:
+        yield "steps"
+
+
+def _step_caveats(a: Reader, b: Reader, shared: int, alone: int) -> Iterator[str]:
     what = "tensors" if a.is_whole else "tensors in the selection"
     spans = [
         f"{side} has steps {min(steps)} to {max(steps)}" if steps else f"{side} has no {what}"
@@ -143,8 +190,11 @@ def _step_caveats(a: Reader, b: Reader, shared: int, parted: bool) -> Iterator[s
     if not shared:
         advice = " A step offset lines them up." if a.steps and b.steps else ""
         yield f"No step is on both sides: {spans[0]}, and {spans[1]}.{advice}"
-    elif not parted and (alone := len(a.steps) + len(b.steps) - 2 * shared):
-        yield f"Left out {counted(alone, 'step')} on one side only: {spans[0]}, and {spans[1]}."
+    elif alone:
+        yield (
+            f"Left out {counted(alone, 'step')} on one side only: {spans[0]}, and {spans[1]}. "
+            "Select the steps that they share to verify those."
+        )
 
 
 def _tensor_caveats(walk: _Walk) -> Iterator[str]:
@@ -154,12 +204,13 @@ def _tensor_caveats(walk: _Walk) -> Iterator[str]:
     if walk.by_stats:
         yield (
             f"Compared {counted(walk.by_stats, 'tensor')} by statistics alone, which can hide a "
-            "difference: watch values on both sides to be sure."
+            "difference: watch values on both sides, in a recording with room for them."
         )
-    if walk.unreadable:
-        yield f"Left out {counted(walk.unreadable, 'tensor')} with neither values nor statistics."
+    unread = walk.unreadable + walk.empty
+    if unread:
+        yield f"Left out {counted(unread, 'tensor')} with neither values nor statistics."
     if walk.unmatched:
-        yield f"Left out {counted(walk.unmatched, 'tensor')} that one side sent more often."
+        yield f"Left out {counted(walk.unmatched.total(), 'tensor')} that one side sent more often."
 
 
 def _rename_caveats(a: Reader, renames: Mapping[str, str]) -> Iterator[str]:

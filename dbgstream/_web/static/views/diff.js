@@ -6,6 +6,7 @@ import { count, counted, number } from "../format.js";
 import { adjust, announce, job, place, runs, tensorLink } from "../state.js";
 
 const SHOWN = 400;
+const AGREEMENT = ["identical", "rounding"];
 const [LOWEST, HIGHEST] = [-9, Math.log10(2)]; // of the relative error, as powers of ten
 const share = (error) =>
   `${100 * Math.min(Math.max((Math.log10(error) - LOWEST) / (HIGHEST - LOWEST), 0), 1)}%`;
@@ -68,7 +69,7 @@ function report(result) {
     );
   return [
     h(
-      `section.notice.${result.first ? "nan" : "finite"}`,
+      `section.notice.${result.first ? "nan" : AGREEMENT.includes(result.verdict) ? "finite" : "inf"}`,
       { "aria-label": "Verdict" },
       h("strong.verdict", {}, result.verdict),
       h("p", {}, result.summary),
