@@ -37,7 +37,7 @@ with atheris.instrument_imports(["dbgstream"]) if __name__ == "__main__" else nu
     from dbgstream._wire.tfdbg import debug_nodes
     from dbgstream._wire.tfdbg import events as tfdbg
     from dbgstream.graph import Graph, ops
-    from dbgstream.graph._graphdef_reader import read_graph
+    from dbgstream.graph.formats._graphdef_reader import read_graph
 
 # Parts the messages of one stream.
 NEXT = b"\xf0NEXT"

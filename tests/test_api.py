@@ -15,6 +15,8 @@ import pytest
 PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = ["dbgstream", "dbgstream.graph", "dbgstream.graph.ops", "dbgstream.testing"]
 ADAPTERS = ["dbgstream.jax", "dbgstream.torch"]
+# They only group private modules.
+FOLDERS = [f"dbgstream.graph.{name}" for name in ("formats", "kernels", "model", "runtime")]
 PROTOCOLS = ("__aenter__", "__anext__", "__enter__", "__getitem__", "__iter__", "__contains__")
 
 
@@ -131,7 +133,12 @@ def test_no_other_module_is_public():
     )
     names = {".".join(path).removesuffix(".__init__") for path in parts}
     public = {name for name in names if "._" not in name}
-    assert public == {*MODULES, *ADAPTERS, "dbgstream.testing.plugin"}
+    assert public == {*MODULES, *ADAPTERS, *FOLDERS, "dbgstream.testing.plugin"}
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_a_folder_offers_no_name(folder):
+    assert not [name for name in vars(importlib.import_module(folder)) if name[0].isalpha()]
 
 
 def test_using_the_package_loads_no_framework_page_or_command_line():

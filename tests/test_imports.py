@@ -11,7 +11,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 # Packages that still have a loop. Remove each with its last one.
-EXEMPT = ("dbgstream.graph", "dbgstream.torch")
+EXEMPT = "dbgstream.torch"
 
 
 def imports_of(package):

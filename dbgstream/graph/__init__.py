@@ -1,17 +1,13 @@
 """Dataflow graphs whose every tensor can be watched, paused and edited while they run."""
 
-from . import ops
-from ._executor import Executor
+from . import kernels, ops  # noqa: F401 (the first registers the built-in ops)
 from ._graph import Graph
-from ._kernel_def import KernelDef, KernelDefBuilder
-from ._nodes import LoopContext, Node, Output
-from ._registry import PROCESS_WIDE as _PROCESS_WIDE
-from ._registry import Registry
-from ._traversal import depth_first_search, post_order, reverse_post_order
-from ._watches import Watch
-
-register_op = _PROCESS_WIDE.register_op
-register_kernel = _PROCESS_WIDE.register_kernel
+from .model._kernel_def import KernelDef, KernelDefBuilder
+from .model._nodes import LoopContext, Node, Output
+from .model._registry import Registry, register_kernel, register_op
+from .model._traversal import depth_first_search, post_order, reverse_post_order
+from .runtime._executor import Executor
+from .runtime._watches import Watch
 
 __all__ = [
     "Executor",

@@ -8,7 +8,8 @@ import numpy as np
 
 from .._core.errors import InvalidArgument
 from ..graph import Graph, Node, Output
-from ..graph._values import as_tensor, family
+from ..graph.model._graph import builder_of
+from ..graph.model._values import as_tensor, family
 
 
 class Property:
@@ -145,7 +146,7 @@ def Const(value: Any) -> NodeWith:
 
 
 def find_node(graph: Graph, name: str) -> Node | None:
-    return graph._nodes.get(name)
+    return builder_of(graph).nodes.get(name)
 
 
 def explain_comparison(op: str, left: object, right: object) -> list[str] | None:

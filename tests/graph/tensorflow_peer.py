@@ -13,7 +13,7 @@ from tensorflow.core.framework import kernel_def_pb2
 from tensorflow.python.framework import convert_to_constants, kernels, op_def_registry
 
 from dbgstream.graph import Executor, Graph, KernelDefBuilder, ops
-from dbgstream.graph._registry import BUILT_IN
+from dbgstream.graph.model._registry import BUILT_IN, layers_of
 from tests.graph.tensorflow_cases import CASES, floats
 
 v1 = tf.compat.v1
@@ -105,7 +105,7 @@ def loops_built_here():
 
 
 def ops_are_declared_as_in_tensorflow():
-    for name, ours in BUILT_IN._ops.items():
+    for name, ours in layers_of(BUILT_IN)[0].ops.items():
         theirs = op_def_registry.get(name)
         assert {attr.name for attr in theirs.attr} == set(ours.attrs), name
         assert len(theirs.input_arg) == len(ours.inputs), name
@@ -136,7 +136,7 @@ def kernel_defs_equal_tensorflows():
 
 
 def every_op_was_compared():
-    assert set(BUILT_IN._ops) - ops_seen == set()
+    assert set(layers_of(BUILT_IN)[0].ops) - ops_seen == set()
 
 
 def problem(check, *arguments):

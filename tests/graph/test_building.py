@@ -13,7 +13,7 @@ from dbgstream.graph import (
     post_order,
     reverse_post_order,
 )
-from dbgstream.graph._values import compatible
+from dbgstream.graph.model._values import compatible
 
 
 @pytest.fixture

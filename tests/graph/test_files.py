@@ -8,8 +8,8 @@ import pytest
 from dbgstream import Error, InvalidArgument, LimitExceeded, NotFound, ProtocolError, Unsupported
 from dbgstream._wire.messages import tf
 from dbgstream.graph import Executor, Graph, Registry, ops
-from dbgstream.graph._graphdef_reader import _FUNCTIONAL
-from dbgstream.graph._registry import BUILT_IN
+from dbgstream.graph.formats._graphdef_reader import _FUNCTIONAL
+from dbgstream.graph.model._registry import BUILT_IN, layers_of
 
 FLOAT = {"T": tf.AttrValue(type=tf.DataType(1))}
 
@@ -162,4 +162,4 @@ def test_the_manual_lists_every_op_that_loads():
     page = (Path(__file__).parents[2] / "docs/graphs.md").read_text()
     rows = page.partition("| Family | Ops |")[2].splitlines()[2:]
     listed = {op for row in rows for op in re.findall(r"\b[A-Z]\w+", row.split("|")[2])}
-    assert listed == {*BUILT_IN._ops, *_FUNCTIONAL}
+    assert listed == {*layers_of(BUILT_IN)[0].ops, *_FUNCTIONAL}

@@ -1,0 +1,1 @@
+"""Graphs in files: TensorFlow's GraphDef, read and written, and ONNX, read."""
