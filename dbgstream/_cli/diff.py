@@ -12,6 +12,7 @@ from typer import Argument, Option
 
 from .._core.errors import InvalidArgument, NotFound, Unavailable
 from .._core.paths import user_path
+from .._core.runs import find_run
 from .exits import Code
 from .options import Json, Records, Steps, Token, Url
 from .sources import open_source
@@ -69,7 +70,7 @@ class _Sides:
         return _Side(self.shared, name or run, rank)
 
     def _is_run(self, name: str) -> bool:
-        return any(info.run == name for info in self.shared.runs())
+        return find_run(self.shared.runs(), name) is not None
 
 
 def diff(

@@ -94,7 +94,7 @@ def _resolve(source: Source, text: str, run: str | None, rank: int | None) -> tu
             tensor = tensor_meant(distinct[0], matching) if distinct else None
         if tensor:
             return tensor, index
-    raise no_match(wanted, source.names(), run, rank)
+    raise no_match(wanted, source.names(run=run) or source.names(), run, rank)
 
 
 def _nothing_to_show(source: Source, wanted: Selection, name: str) -> NotFound:

@@ -13,6 +13,10 @@ class Source(Protocol):
 
     def runs(self) -> list[RunInfo]: ...
 
+    def problems(self) -> list[str]:
+        """Why some of what was recorded is left out of the results."""
+        return []
+
     def names(
         self, pattern: str = "*", *, run: str | None = None, rank: int | None = None
     ) -> list[Name]: ...

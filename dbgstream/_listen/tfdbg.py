@@ -16,6 +16,7 @@ from .._core import limits
 from .._core.arrays import Bytes
 from .._core.errors import Error, LimitExceeded, ProtocolError, Unavailable
 from .._core.events import STATS_ONLY, Name, Note, TensorEvent
+from .._core.notes import NoteKind
 from .._core.rules import CLOSED, SHUT, STATS, Gate, RuleSet
 from .._wire import proto
 from .._wire.grpc.server import Handler
@@ -72,8 +73,8 @@ class TfdbgService:
     def handlers(self) -> dict[str, Handler]:
         return {
             tfdbg.SERVICE + "SendEvents": lambda stream: _EventStream(self, stream).serve(),
-            tfdbg.SERVICE + "SendTracebacks": partial(self._keep, "traceback"),
-            tfdbg.SERVICE + "SendSourceFiles": partial(self._keep, "sources"),
+            tfdbg.SERVICE + "SendTracebacks": partial(self._keep, NoteKind.TRACEBACK),
+            tfdbg.SERVICE + "SendSourceFiles": partial(self._keep, NoteKind.SOURCES),
         }
 
     def meet(self, stream: Stream, metadata: dict[str, object]) -> tuple[Job, _JobState]:
@@ -103,7 +104,7 @@ class TfdbgService:
         job, state = self.meet(stream, {})
         try:
             message = await stream.receive_one()
-            layout = {1 if kind == "sources" else 4: proto.MANY}
+            layout = {1 if kind == NoteKind.SOURCES else 4: proto.MANY}
             await self.workers.run(proto.read, memoryview(message), layout, kind, limits.NAMES)
         except LimitExceeded as error:
             job.notice(f"its {kind} were not kept: {error}")
@@ -227,7 +228,7 @@ class _EventStream:
         for item in decoded:
             if not isinstance(item, Note):
                 self._on_tensor(item)
-            elif item.kind == "graph":
+            elif item.kind == NoteKind.GRAPH:
                 await self._on_graph(item)
             else:
                 await self._on_metadata(item)

@@ -6,6 +6,7 @@ import numpy as np
 
 from .._core.dtypes import Array
 from .._core.events import TensorEvent, check_index
+from .._core.runs import find_run
 from .._core.selection import Selection
 from .._core.source import Source
 from .._store.blocks import COUNT_FIELDS, MOMENT_FIELDS, RECORD
@@ -20,13 +21,12 @@ class Buckets:
     """At most `most` equal stretches of the selected steps that have been recorded so far."""
 
     def __init__(self, source: Source, selection: Selection, most: int) -> None:
-        ends = [
-            step
-            for info in source.runs()
-            if selection.run in (None, info.run)
-            for step in (info.first_step, info.last_step)
-            if step is not None
-        ]
+        runs = source.runs()
+        if selection.run is not None:
+            named = find_run(runs, selection.run)
+            runs = [named] if named else []
+        spans = ((info.first_step, info.last_step) for info in runs)
+        ends = [step for span in spans for step in span if step is not None]
         steps = selection.steps
         stop = min(steps.stop, max(ends, default=steps.start - 1) + 1)
         self.first = max(steps.start, min(ends, default=0))

@@ -19,6 +19,7 @@ from .._core.arrays import byte_view
 from .._core.dtypes import Array
 from .._core.errors import LimitExceeded, Unsupported
 from .._core.events import IDENTITY, OPAQUE, UNINITIALIZED, Note, TensorEvent
+from .._core.notes import NoteKind
 from .._core.selection import step_range
 from .._wire.tfdbg import dump
 from .._wire.tfdbg import events as tfdbg
@@ -174,14 +175,16 @@ def _dump_notes(job: ExportJob, run: str, rank: int) -> list[Note]:
 
     A graph is sent just once, before the first step with its feeds, fetches and targets.
     """
-    graphs, runs = (job.source.notes(kind, run=run, rank=rank) for kind in ("graph", "run"))
+    graphs, runs = (
+        job.source.notes(kind, run=run, rank=rank) for kind in (NoteKind.GRAPH, NoteKind.RUN)
+    )
     steps = step_range(job.filters["step"])
     chosen: dict[int, Note] = {}
     by_call: dict[str, list[Note]] = {}
     latest: list[Note] = []
     fresh: list[Note] = []
     for note in heapq.merge(graphs, runs, key=attrgetter("wall_time")):
-        if note.kind == "graph":
+        if note.kind == NoteKind.GRAPH:
             fresh.append(note)
             continue
         call = repr([note.data.get(key) for key in ("input_names", "output_names", "target_nodes")])
@@ -191,5 +194,5 @@ def _dump_notes(job: ExportJob, run: str, rank: int) -> list[Note]:
         if note.step in steps:
             chosen |= {id(needed): needed for needed in (*by_call.get(call, latest), note)}
     notes = list(chosen.values()) or fresh or latest
-    whole = (note for note in notes if note.blob or note.kind == "run")
+    whole = (note for note in notes if note.blob or note.kind == NoteKind.RUN)
     return sorted(whole, key=attrgetter("wall_time"))

@@ -6,11 +6,12 @@ those of one key are used in their order, so a gap on one side never shifts a nu
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from typing import NamedTuple
 
 from ..._core.arrays import stored_size
-from ..._core.events import EVIDENCE, Note, TensorEvent
+from ..._core.events import EVIDENCE, Note, RunInfo, TensorEvent
 from ..._core.limits import KIB, MIB
 from ..._core.notes import NoteKind
 from ..._core.refs import TensorRef
@@ -25,9 +26,13 @@ LOOKAHEAD_BYTES = 128 * MIB
 class Reader:
     """The selected events of one run and rank."""
 
-    def __init__(self, source: Source, side: Side, pattern: str, step: int | range | None) -> None:
-        self._source, self.side, self.pattern = source, side, pattern
-        self._job = Selection(run=side.run, rank=side.rank)
+    def __init__(
+        self, source: Source, run: RunInfo, rank: int, pattern: str, step: int | range | None
+    ) -> None:
+        self._source, self._run, self.pattern = source, run, pattern
+        self.side = Side(run.run, rank)
+        # By its full name, which a new launch of the run does not take over.
+        self._job = Selection(run=run.full_name, rank=rank)
         self.chosen_steps = step
         self.is_whole = pattern == "*" and step is None
         seen: dict[TensorRef, TensorEvent] = {}
@@ -37,17 +42,17 @@ class Reader:
             key = TensorRef.of(event)
             calls[key] += seen.setdefault(key, event).step == event.step
             self.steps.add(event.step)
-        notes = source.notes(NoteKind.MODULES, run=side.run, rank=side.rank)
+        notes = source.notes(NoteKind.MODULES, run=run.full_name, rank=rank)
         modules = {path: results for note in notes for path, results in _modules(note)}
-        self.catalog = Catalog(seen, source.names(run=side.run, rank=side.rank), calls, modules)
+        self.catalog = Catalog(seen, source.names(run=run.full_name, rank=rank), calls, modules)
 
     def whole(self) -> "Reader":
         """Of every name, and of the earlier steps too."""
-        return Reader(self._source, self.side, "*", range(max(self.steps) + 1))
+        return Reader(self._source, self._run, self.side.rank, "*", range(max(self.steps) + 1))
 
     def events(self, step: int | range | None, values: bool) -> Iterator[TensorEvent]:
-        events = self._source.events(
-            self.pattern, run=self.side.run, rank=self.side.rank, step=step, values=values
+        events = self._source.select(
+            replace(self._job, pattern=self.pattern, values=values).at(step)
         )
         # A trap's evidence repeats tensors out of order.
         return (event for event in events if event.op != EVIDENCE)

@@ -8,6 +8,7 @@ from ..._core.errors import InvalidArgument, NotFound
 from ..._core.events import RunInfo, check_index
 from ..._core.notes import NoteKind
 from ..._core.patterns import check_pattern, close_names
+from ..._core.runs import find_run
 from ..._core.source import Source
 from .pairing import check_renames
 from .reading import Reader
@@ -56,8 +57,8 @@ def diff(
     ranks = _ranks(left, right, rank_a, rank_b, same)
     results = [
         compare(
-            Reader(a, Side(left.run, ours), pattern, step),
-            Reader(b, Side(right.run, theirs), "*", _shifted(step, step_offset)),
+            Reader(a, left, ours, pattern, step),
+            Reader(b, right, theirs, "*", _shifted(step, step_offset)),
             step_offset,
             tolerance,
             pairs or {},
@@ -98,17 +99,18 @@ def _shifted(step: int | range | None, offset: int) -> int | range | None:
 
 
 def _run(runs: list[RunInfo], name: str | None) -> RunInfo:
-    known = {info.run: info for info in runs}
     if name is None:
         latest = next((info for info in reversed(runs) if info.events), None)
         if latest is None:
             raise NotFound("no tensors are recorded: watch some while the job runs")
         return latest
-    if name not in known:
-        choices = close_names(name, known) or list(known)[-5:]
+    found = find_run(runs, name)
+    if found is None:
+        known = [info.run for info in runs]
+        choices = close_names(name, known) or known[-5:]
         hint = f"try {', '.join(map(repr, choices))}" if choices else "nothing is recorded"
         raise NotFound(f"there is no run {name!r}; {hint}")
-    return known[name]
+    return found
 
 
 def _runs_of_one(
@@ -153,8 +155,10 @@ def _ranks_left_out(a: RunInfo, b: RunInfo, results: list[Diff], everyone: bool)
 
 def _losses(source: Source, info: RunInfo, ranks: set[int]) -> Iterator[str]:
     """What both sides lost alike leaves no other trace, so a loss in any step counts."""
+    for problem in source.problems():
+        yield f"may be incomplete: {problem.rstrip('.')}"
     lost = info.dropped + info.evicted_events
     if lost:
         yield f"lost {lost:,} tensors, dropped or evicted: they may have parted there"
-    if any(note.rank in ranks for note in source.notes(NoteKind.LOST, run=info.run)):
+    if any(note.rank in ranks for note in source.notes(NoteKind.LOST, run=info.full_name)):
         yield "ended without a goodbye, so its last tensors may be missing"

@@ -12,6 +12,7 @@ from urllib.parse import quote, unquote
 
 from ..._core.errors import Error, LimitExceeded, NotFound, ProtocolError, RecordingError
 from ..._core.events import Item, Note, TensorEvent
+from ..._core.notes import NoteKind
 from ..native.batch import Message
 from . import debug_nodes
 from . import events as tfdbg
@@ -60,11 +61,11 @@ class DumpWriter:
             origin = {"run": item.run, "rank": item.rank}
             (message,) = tfdbg.encode_tensor(item, time, origin, chunked=False)
             self._create(_tensor_path(item), time, message)
-        elif item.kind == "graph":
+        elif item.kind == NoteKind.GRAPH:
             directory = _device_directory(tfdbg.text_field(item.data, "device"))
             path = Path(directory, f"{_GRAPH}hash{zlib.crc32(item.blob)}")
             self._create(path, time, tfdbg.encode_bare_graph(item.blob, time))
-        elif item.kind == "run":
+        elif item.kind == NoteKind.RUN:
             metadata = tfdbg.core_metadata(item.step, item.data)
             metadata.pop("grpc_path", None)
             index = tfdbg.whole_number(metadata, "session_run_index", 0)
@@ -120,7 +121,7 @@ def read_dump(
                     if not item.has_step:
                         item.event.step = step
                     yield item.event
-                elif item.kind == "run":
+                elif item.kind == NoteKind.RUN:
                     step = tfdbg.step_of(item.data)
                     yield replace(item, step=step)
                 else:

@@ -21,6 +21,7 @@ from ..._core.events import (
     Note,
     TensorEvent,
 )
+from ..._core.notes import NoteKind
 from ..._core.refs import split_key
 from .. import proto
 from ..messages import parse, tf
@@ -324,12 +325,14 @@ class Decoder:
         if found.get(4):
             return self._graph(found[4], time)
         if text := proto.read(found.get(6, b""), {2: BYTES}, "log message").get(2):
-            return [Note("run", json_object(text, "the core metadata"), wall_time=time / 1e6)]
+            return [
+                Note(NoteKind.RUN, json_object(text, "the core metadata"), wall_time=time / 1e6)
+            ]
         return []
 
     def _graph(self, data: Bytes, time: float) -> list[Tensor | Note]:
         if self._bare_graphs:
-            return [Note("graph", {"device": ""}, bytes(data), wall_time=time / 1e6)]
+            return [Note(NoteKind.GRAPH, {"device": ""}, bytes(data), wall_time=time / 1e6)]
         try:
             label, index, count, _ = bytes(data[: 2 * limits.NAME_BYTES]).split(b"|", 3)
             device = proto.text(label.split(b",", 1)[1].rsplit(b",", 1)[0])
@@ -339,7 +342,9 @@ class Decoder:
         piece = data[len(label) + len(index) + len(count) + 3 :]
         pieces = self._chunks.add(label, position, total, piece, len(piece))
         if pieces is not None:
-            return [Note("graph", {"device": device}, b"".join(pieces), wall_time=time / 1e6)]
+            return [
+                Note(NoteKind.GRAPH, {"device": device}, b"".join(pieces), wall_time=time / 1e6)
+            ]
         if self._chunks.size_of(label) > limits.GRAPH_BYTES:
             raise LimitExceeded(f"a graph is past the graph size limit {limits.GRAPH_BYTES}")
         return []
