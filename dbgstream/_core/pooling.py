@@ -20,5 +20,7 @@ def pool_moments(counts: Array, means: Array, stds: Array, starts: Array) -> tup
         exponent = np.frexp(np.maximum.reduceat(np.maximum(np.abs(means), stds), starts))[1]
         means, stds = np.ldexp(means, -exponent[group]), np.ldexp(stds, -exponent[group])
         mean = np.add.reduceat(share * means, starts)
+        # Without the rounding of that sum, equal means have no deviation.
+        mean += np.add.reduceat(share * (means - mean[group]), starts)
         variance = np.add.reduceat(share * (stds**2 + (means - mean[group]) ** 2), starts)
         return np.ldexp(mean, exponent), np.ldexp(np.sqrt(variance), exponent)

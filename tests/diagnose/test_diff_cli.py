@@ -13,6 +13,7 @@ def directories(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     record(tmp_path / "runs", job("good"), job("7"), job("a@1"), job("bad", wrong=(1, "y")))
+    (tmp_path / "empty").mkdir()
     record(tmp_path / "good", job("old", wrong=(0, "x")), job("job"))
     record(tmp_path / "rank1", job("job", rank=1, wrong=(2, "x")))
     record(tmp_path / "other", job("job"), job("job", rank=1))
@@ -67,7 +68,7 @@ def test_options_reach_the_comparison():
         (["good", "./good"], 2, "are the same side"),
         (["good", "other", "--pair", "x"], 2, "write one = between"),
         (["good", "other", "--step", "9"], 2, "Nothing could be compared"),
-        (["good", "."], 5, "there is no recording in"),
+        (["good", "empty"], 5, "there is no recording in"),
         (["good", "missing"], 3, "There is no directory 'missing'"),
     ],
 )

@@ -151,7 +151,7 @@ class Diff:
         shown = self.layers if full else self._excerpt()
         if shown:
             lines += ["", *_table(shown, self.first)]
-        if len(shown) < len(self.layers):
+        if 0 < len(shown) < len(self.layers):
             lines.append(f"  ({len(shown)} of {len(self.layers)} layers shown)")
         notes = [
             f"No partner for {counted(len(names), 'name')} of {side}: {_listing(names, full)}"
