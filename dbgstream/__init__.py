@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from ._core.status import *  # noqa: F403
     from ._diagnose.diff import diff as diff
     from ._diagnose.why import Finding as Finding
+    from ._diagnose.why import Verdict as Verdict
+    from ._diagnose.why import verdict as verdict
     from ._diagnose.why import why as why
     from ._listen import *  # noqa: F403
     from ._publish import *  # noqa: F403
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "_diagnose.diff": ["diff"],
-    "_diagnose.why": ["Finding", "why"],
+    "_diagnose.why": ["Finding", "Verdict", "verdict", "why"],
     "_core.errors": [
         *("Closed", "ConnectTimeout", "Error", "FlushTimeout", "InvalidArgument", "Lagged"),
         *("LimitExceeded", "NotFound", "OutOfRange", "PauseEnded", "ProtocolError"),

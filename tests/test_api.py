@@ -58,7 +58,7 @@ MADE_BY_DBGSTREAM = {
         "Pause",
         "PauseStatus",
     ),
-    *("RunInfo", "Status", "Subscription", "SyncPublisher", "Tensors"),
+    *("RunInfo", "Status", "Subscription", "SyncPublisher", "Tensors", "Verdict"),
 }
 
 

@@ -1,5 +1,6 @@
-"""`dbgstream why`."""
+"""`dbgstream why`, and the verdict at the end of `dbgstream run`."""
 
+import shlex
 from typing import TYPE_CHECKING
 
 import typer
@@ -8,11 +9,12 @@ from .describe import BAD
 from .exits import Code
 from .options import Json, Records, Run, Token, Url
 from .sources import open_source
-from .terminal import Part, print_json, say, warn
+from .terminal import print_json, say, warn
 
 if TYPE_CHECKING:
     from .._core.source import Source
-    from .._diagnose.why import Finding
+
+_NO_TRAP = "The trap is set when the program first calls a PyTorch model."
 
 
 def why(
@@ -22,40 +24,56 @@ def why(
     run: Run = None,
     as_json: Json = False,
 ) -> None:
-    """Say where the first NaN came from. Exits with 1 if there was none.
+    """Say where a NaN came from. If none was seen, say what was checked, and exit with 1.
 
     With no listener to ask, it reads what `dbgstream run` recorded in this directory.
     """
-    from .._diagnose.why import why as find
+    from .._diagnose.why import verdict as judge
 
     with open_source(record, url, token) as source:
-        finding = find(source, run=run)
-    if as_json:
-        print_json(finding and finding.to_json())
-    elif finding:
-        for line in story(finding):
+        verdict = judge(source, run=run)
+    finding = verdict.finding
+    if as_json and finding:
+        report = finding.to_json()
+        del report["recipe"]
+        print_json(report)
+    elif as_json:
+        print_json(None)
+        for line in verdict.lines():
+            warn(line)
+    else:
+        headline, *rest = verdict.lines()
+        say((headline, BAD) if finding else headline)
+        for line in rest:
             say(line)
+    if verdict.other_faults:
+        warn(f"To see another run, add --run {shlex.quote(verdict.other_faults[0])}")
     if finding is None:
-        warn("No trap has fired, and no recorded tensor holds a NaN.")
-        warn("Run the job with `dbgstream run --trap`, or record more of it with `watch`.")
+        if not verdict.trapped:
+            warn(
+                "`dbgstream run` checks each step of a PyTorch model; `watch` records more tensors."
+            )
         raise typer.Exit(Code.NO)
 
 
 def conclude(source: "Source", run: str, hint: str) -> None:
-    """The verdict at the end of `dbgstream run`. `hint` is the command that tells the rest."""
-    from .._diagnose.why import why as find
+    """The verdict on a job that has ended. `hint` is the command that tells the rest."""
+    from .._core.runs import find_run
+    from .._diagnose.why import judge
 
-    if run not in [info.run for info in source.runs()]:
-        warn("dbgstream: the trap was never set, for the program called no PyTorch model.")
+    if find_run(source.runs(), run) is None:
+        warn(f"dbgstream: nothing was checked. {_NO_TRAP}")
         return
-    finding = find(source, run=run)
-    if finding is None:
-        warn("dbgstream: the trap saw no NaN in the model or its training loss.")
-    else:
-        warn("dbgstream: ", story(finding)[0])
-        warn(f"`{hint}` has the rest.")
-
-
-def story(finding: "Finding") -> list[Part]:
-    headline, *rest = finding.lines()
-    return [(headline, BAD), *rest]
+    verdict = judge(source, run, job_ended=True)
+    headline, *rest = verdict.lines()
+    if verdict.finding is None:
+        warn("dbgstream: ", headline)
+        for line in rest:
+            warn(line)
+        if not verdict.trapped:
+            warn(f"  {_NO_TRAP}")
+        return
+    warn("dbgstream: ", (headline, BAD))
+    for sentence in verdict.unseen:
+        warn(f"  {sentence}")
+    warn(f"`{hint}` has the rest.")

@@ -1,112 +1,180 @@
-"""Why a run went wrong: the report of its trap, or else what its events show."""
+"""Why a run went wrong or, if nothing shows that it did, how much of it was checked."""
 
 import inspect
-from collections import defaultdict
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from .._core.errors import InvalidArgument, NotFound
-from .._core.events import check_text
+from .._core.events import RunInfo, check_text
 from .._core.finding import Finding
+from .._core.notes import NoteKind
+from .._core.runs import find_run
 from .._core.source import Source
-from .why_traced import trace_events
+from .._core.wording import counted
+from .why_coverage import Checked, RunCoverage
+from .why_events import EventReader
+from .why_reports import Fault, faults_of, report
+from .wording import listed
 
-__all__ = ["Finding", "why"]
+__all__ = ["Finding", "Verdict", "verdict", "why"]
 
-_GROUPS_SHOWN = 3
+# Looking through the events of older runs takes time. Traps' reports are found in all of them.
+_OLDER_RUNS_SCANNED = 20
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What is known of one run. No finding is not yet health: `clear` says that."""
+
+    # None if the recording has no run.
+    run: str | None
+    finding: Finding | None = None
+    # Whether the run is known to have had a trap, and the steps that it checked.
+    trapped: bool = False
+    checked: tuple[Checked, ...] = ()
+    # What was not seen and why, each as a sentence.
+    unseen: tuple[str, ...] = ()
+    remarks: tuple[str, ...] = ()
+    # Other runs that had a fault, newest first. Only looked for when no run was named.
+    other_faults: tuple[str, ...] = ()
+
+    @property
+    def clear(self) -> bool:
+        """Whether every step of every rank was checked, to the end, and none had a fault."""
+        return self.finding is None and bool(self.checked) and not self.unseen
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines())
+
+    def lines(self) -> list[str]:
+        """The report. Its first line stands alone."""
+        if self.finding:
+            lines = self.finding.lines()
+        else:
+            lines = [self._headline(), *(f"  {text}" for text in (*self.unseen, *self.remarks))]
+        if self.other_faults:
+            others = listed([repr(run) for run in self.other_faults])
+            lines.append(f"This is about the run {self.run!r}. Other runs had a fault: {others}.")
+        return lines
+
+    def _headline(self) -> str:
+        steps = "; ".join(map(str, self.checked[:4]))
+        if len(self.checked) > 4:
+            steps += f"; and {len(self.checked) - 4} more"
+        if self.clear:
+            return f"All clear: the trap checked {steps}, and found no fault."
+        if self.checked:
+            return f"No fault so far, in {steps}. This is no all-clear:"
+        return "No fault was seen, but no step is known to have been checked:"
 
 
 def why(source: Source, *, run: str | None = None) -> Finding | None:
-    """The first fault of `run`, or of the newest run that has one. None if there is none."""
+    """The first fault of `run`, or of the newest launch. None if none was seen.
+
+    None is no all-clear: `verdict` says what was checked.
+    """
+    info, faults = _choose(source, _runs(source, "why"), run)
+    if info is None or not faults:
+        return None
+    return report(source, info, faults, RunCoverage(source, info))
+
+
+def verdict(source: Source, *, run: str | None = None) -> Verdict:
+    """The finding of `why`, with what was checked and what was not."""
+    return judge(source, run, job_ended=False)
+
+
+def judge(source: Source, run: str | None, *, job_ended: bool) -> Verdict:
+    """`verdict`, for a caller who may know that the job is no longer running."""
+    runs = _runs(source, "verdict")
+    info, faults = _choose(source, runs, run)
+    if info is None:
+        return Verdict(None, unseen=("Nothing has been recorded.", *source.problems()))
+    result = _judge_run(source, info, faults, job_ended)
+    if run is not None:
+        return result
+    result = replace(result, other_faults=_other_faults(source, runs, info))
+    siblings = _newest_launch(runs)[1:]
+    if result.finding or not siblings:
+        return result
+    doubtful = [each.run for each in siblings if not _judge_run(source, each, [], job_ended).clear]
+    remark = f"This is {info.run!r}, the newest of the launch's {len(siblings) + 1} runs."
+    if doubtful:
+        names = listed([repr(name) for name in doubtful])
+        unseen = f"{remark} These were not checked in full: {names}."
+        return replace(result, unseen=(*result.unseen, unseen))
+    return replace(result, remarks=(*result.remarks, f"{remark} The others are all clear."))
+
+
+def _judge_run(source: Source, info: RunInfo, faults: list[Fault], job_ended: bool) -> Verdict:
+    coverage = RunCoverage(source, info)
+    result = Verdict(info.run, trapped=coverage.has_trap, checked=coverage.checked())
+    unseen = [*coverage.lost(), *coverage.holes()]
+    if faults:
+        finding = report(source, info, faults, coverage)
+        trapped = coverage.has_trap or any(fault.from_trap for fault in faults)
+        return replace(result, finding=finding, trapped=trapped, unseen=tuple(unseen))
+    unseen += coverage.unfinished(job_ended)
+    if not coverage.has_trap:
+        unseen += _without_trap(info)
+    return replace(result, unseen=tuple(unseen), remarks=tuple(coverage.scaler_skips()))
+
+
+def _runs(source: Source, caller: str) -> list[RunInfo]:
     readable = isinstance(source, Source) and not isinstance(source, type)
     if not readable or inspect.iscoroutinefunction(source.runs):
         raise InvalidArgument(
-            "why takes a Recording, such as dbgstream.Recording(DIRECTORY) or listener.recording, "
-            f"not {type(source).__name__}"
+            f"{caller} takes a Recording, such as dbgstream.Recording(DIRECTORY) or "
+            f"listener.recording, not {type(source).__name__}"
         )
+    return source.runs()
+
+
+def _choose(
+    source: Source, runs: list[RunInfo], run: str | None
+) -> tuple[RunInfo | None, list[Fault]]:
+    """The run that is meant, and its faults."""
     if run is not None:
         check_text("run", run)
-    runs = source.runs()
-    if run is not None and run not in (known := [info.run for info in runs]):
-        listed = ", ".join(map(repr, known[-10:])) or "none"
-        raise NotFound(f"there is no run {run!r}; the runs are: {listed}")
-    for info in reversed(runs):
-        if run not in (None, info.run):
-            continue
-        findings = [
-            replace(Finding.from_json(note.data), run=note.run, rank=note.rank)
-            for note in source.notes("trap", run=info.run)
-        ]
-        harmless = {
-            (note.rank, note.step, note.data.get("position"))
-            for note in source.notes("contained", run=info.run)
-        }
-        contained = [f for f in findings if _moment(f) in harmless]
-        findings = [f for f in findings if _moment(f) not in harmless] or [*contained]
-        # A rank that only received the NaN says nothing of its origin, but events may.
-        if all(finding.cause == "received" for finding in findings):
-            for rank in set(info.ranks) - {finding.rank for finding in findings}:
-                findings += (trace_events(source, info, rank) or ())[:1]
-        if findings:
-            first = _first(findings)
-            asides = [*_edits(source, first), *_harmless(first, contained)]
-            first = replace(first, details=(*first.details, *asides))
-            if run is None and info is not runs[-1]:
-                older = (
-                    f"This is from the run {info.run!r}; the newest, {runs[-1].run!r}, has none."
-                )
-                first = replace(first, details=(*first.details, older))
-            return first
-    return None
+        info = find_run(runs, run)
+        if info is None:
+            known = ", ".join(repr(each.run) for each in runs[-10:]) or "none"
+            raise NotFound(f"there is no run {run!r}; the runs are: {known}")
+        # A full name goes on meaning this launch if another starts meanwhile.
+        info = replace(info, run=run)
+        return info, faults_of(source, info)
+    if not runs:
+        return None, []
+    for info in _newest_launch(runs):
+        if faults := faults_of(source, info):
+            return info, faults
+    return runs[-1], []
 
 
-def _moment(finding: Finding) -> tuple[int, int, int]:
-    return finding.rank, finding.step, finding.position
+def _newest_launch(runs: list[RunInfo]) -> list[RunInfo]:
+    """Its runs, newest first. A sweep makes many, and a fault in any is the launch's fault."""
+    newest = runs[-1]
+    if not newest.launch:
+        return [newest]
+    return [info for info in reversed(runs) if info.launch == newest.launch]
 
 
-def _first(findings: list[Finding]) -> Finding:
-    """The finding that came first in the job's own order, for the ranks' clocks may differ."""
-    findings.sort(key=lambda f: (f.step, f.cause == "received", f.position, f.rank))
-    first = findings[0]
-    others: dict[int, Finding] = {}
-    for finding in findings:
-        if finding.rank != first.rank:
-            others.setdefault(finding.rank, finding)
-    groups = defaultdict(list)
-    for rank, other in sorted(others.items()):
-        what = f"failed too, in {other.module} ({other.pass_})"
-        if other.cause == "received":
-            what = "received the bad values from elsewhere"
-        groups[f"{what} at step {other.step}"].append(rank)
-    details = [f"{_ranks(ranks)} {what}." for what, ranks in groups.items()][:_GROUPS_SHOWN]
-    if first.cause == "received":
-        details.append(
-            "No rank here saw the fault begin: add the recordings of the other ranks, "
-            "or look at what changes gradients between the backward pass and the update."
-        )
-    if later := [finding for finding in findings[1:] if finding.rank == first.rank]:
-        faults = ", ".join(f"{finding.module} at step {finding.step}" for finding in later)
-        details.append(f"Later faults: {faults}.")
-    briefs = tuple(
-        {"rank": rank, "step": f.step, "module": f.module, "pass": f.pass_, "cause": f.cause}
-        for rank, f in sorted(others.items())
-    )
-    return replace(first, details=(*first.details, *details), other_ranks=briefs)
+def _other_faults(source: Source, runs: list[RunInfo], chosen: RunInfo) -> tuple[str, ...]:
+    reported = {note.run for note in source.notes(NoteKind.TRAP)}
+    others = [info for info in reversed(runs) if info is not chosen]
+    for info in others[:_OLDER_RUNS_SCANNED]:
+        if info.events and info.run not in reported:
+            if any(EventReader(source, info.run, rank).first_fault() for rank in info.ranks):
+                reported.add(info.run)
+    return tuple(info.run for info in others if info.run in reported)
 
 
-def _edits(source: Source, first: Finding) -> list[str]:
-    notes = source.notes("edit", run=first.run, rank=first.rank, step=first.step)
-    names = list(dict.fromkeys(str(note.data.get("name")) for note in notes))
-    return [f"In this step a pause edited {', '.join(names[:_GROUPS_SHOWN])}."] * bool(names)
-
-
-def _harmless(first: Finding, contained: list[Finding]) -> list[str]:
-    if _moment(first) in map(_moment, contained):
-        return ["It looks harmless: the model's output, the loss and the weights stayed finite."]
-    faults = list(dict.fromkeys(f"{f.module} at step {f.step}" for f in contained))
-    return [f"NaN that looked harmless: {', '.join(faults[:_GROUPS_SHOWN])}."] * bool(faults)
-
-
-def _ranks(ranks: list[int]) -> str:
-    if len(ranks) > 8:
-        return f"{len(ranks)} ranks"
-    return f"Rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+def _without_trap(info: RunInfo) -> list[str]:
+    sentences = ["No trap has reported from this run."]
+    if info.events:
+        watched = f"Only what was watched was seen: {counted(info.events, 'tensor')}"
+        sentences.append(f"{watched}, from step {info.first_step} to step {info.last_step}.")
+    else:
+        sentences.append("No tensor was recorded.")
+    if info.dropped or info.evicted_events:
+        sentences.append(f"{info.dropped:,} were dropped, and {info.evicted_events:,} evicted.")
+    return sentences

@@ -64,6 +64,8 @@ def _summary(cause: Cause) -> str:
     if op is None:
         return f"{name} already held {value.word} when it was first seen."
     subject = f"{op.name} in {who(cause.scope)}" if op.name else who(cause.scope)
+    if not (op.inputs_seen or op.name or cause.scope.kind or cause.scope.is_after):
+        subject = cause.scope.module  # a plain tap, though it be named "loss"
     if value.nan and not op.inputs_seen:
         return f"{subject} made the first NaN that was seen."
     if op.pass_ == "backward" and op.inputs_seen:
@@ -122,8 +124,9 @@ def _well_known(cause: Cause) -> str:
         return "It was given infinities that look deliberate, such as a mask, and cannot take them."
     if re.search("cross_entropy|nll_loss", op.name) and value.nan and "binary" not in op.name:
         labels = [each for each in tensors if "int" in each.dtype]
-        if labels and labels[0].min == labels[0].max is not None and labels[0].min < 0:
-            return f"Every label is ignored ({labels[0].min:g}), so the mean is 0/0."
+        low = labels[0].min if labels else None
+        if low is not None and low == labels[0].max and low < 0:
+            return f"Every label is ignored ({low:g}), so the mean is 0/0."
         return "Every label is ignored or has a weight of 0, so the mean is 0/0."
     if op.name == "ctc_loss" and not value.nan:
         return "No CTC alignment exists: an input has fewer frames than its target needs."

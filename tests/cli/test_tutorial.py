@@ -29,7 +29,7 @@ def test_from_a_running_job_to_the_next_days_export(serve, spawn, tmp_path):
     run("Added rule")
     run(r"features +float32\[16,4\] +1 NaN")
     eventually(lambda: cli_json("status")["runs"][0]["events"] >= 50 * 5)
-    run("features made the first NaN")
+    run("features (made the first NaN|already held NaN)")  # the watch may begin in a bad step
     run(r"^\d+-\d+ .* \d+ NaN$")
 
     prompt = spawn(*next(typed), terminal=True, cwd=tmp_path)

@@ -1,7 +1,6 @@
 """`why` from ordinary events and from traps' reports, through a real recording."""
 
 import json
-import math
 import subprocess
 import sys
 
@@ -9,55 +8,18 @@ import numpy as np
 import pytest
 
 import dbgstream
-from dbgstream import Name, Note, TensorEvent
+from dbgstream import Note
 from dbgstream._core.finding import Exhibit
 from dbgstream._core.stats import summarize
 from dbgstream._diagnose.why import Finding, why
-from dbgstream._store import Recorder
 from dbgstream.graph import Executor, Graph, ops
-
-NAN, INF = math.nan, math.inf
-
-
-@pytest.fixture
-def recorded(tmp_path):
-    def record(*items):
-        recorder = Recorder(tmp_path, durable=False)
-        recorder.write(items)
-        recorder.close()
-        opened.append(dbgstream.Recording(tmp_path))
-        return opened[-1]
-
-    opened = []
-    yield record
-    for recording in opened:
-        recording.close()
+from tests.diagnose.why_support import INF, NAN, blamed, event, node, report
 
 
 @pytest.mark.parametrize("source", ["runs", None, dbgstream.Recording, dbgstream.Client()])
 def test_anything_but_an_open_recording_is_refused(source):
     with pytest.raises(dbgstream.InvalidArgument, match="why takes a Recording"):
         why(source)
-
-
-def event(name, *numbers, step=0, run="r", **fields):
-    value = np.array(numbers, np.float32)
-    return TensorEvent(
-        name, dtype="float32", shape=value.shape, value=value, step=step, run=run, **fields
-    )
-
-
-def node(name, kind, *inputs):
-    return Name(name, kind=kind, inputs=inputs, run="r")
-
-
-def report(rank, step=5, cause="nan", position=0, module="m", run="r"):
-    finding = Finding(module, "forward", module, step, cause, "It broke.", position=position)
-    return Note("trap", finding.to_json(), run=run, rank=rank, step=step)
-
-
-def blamed(finding):
-    return finding.step, finding.module, finding.pass_, finding.cause
 
 
 async def run_graph(tmp_path, build, *feeds, watched="*"):
@@ -211,12 +173,15 @@ def test_ranks_are_ordered_by_the_jobs_progress_not_by_arrival(recorded):
     assert [other["rank"] for other in finding.other_ranks] == [0, 1, 2]
 
 
-def test_the_newest_run_with_a_fault_is_chosen_and_said_to_be_old(recorded):
-    recorded(report(0, run="oldest"))
+def test_an_older_runs_fault_is_pointed_to_and_not_given_as_the_newest(recorded):
+    recorded(event("a", NAN, run="oldest"))
+    recorded(event("a", 1, run="healthy"))
     recorded(report(0, run="broken"))
     source = recorded(event("a", 1, run="fixed"))
-    assert (why(source).run, why(source, run="fixed")) == ("broken", None)
-    assert "the newest, 'fixed', has none" in str(why(source))
+    assert (why(source), why(source, run="fixed")) == (None, None)
+    assert why(source, run="broken").run == "broken"
+    assert dbgstream.verdict(source).other_faults == ("broken", "oldest")
+    assert "run 'fixed'. Other runs had a fault: 'broken'" in str(dbgstream.verdict(source))
     with pytest.raises(dbgstream.NotFound, match=r"no run 'brokn'.*'broken'"):
         why(source, run="brokn")
 
@@ -253,3 +218,66 @@ def test_only_a_traps_word_makes_a_fault_harmless(recorded):
     finding = why(recorded(report(0, step=2, run="t", module="real")), run="t")
     assert (finding.module, finding.other_ranks) == ("real", ())
     assert finding.details == ("NaN that looked harmless: m at step 2.",)
+
+
+def spreading(steps, bad_from=3):
+    """Two layers whose weights are NaN from the step `bad_from` on."""
+    return [
+        event(name, NAN if step >= bad_from else 1, step=step) for step in steps for name in "01"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("events", "step", "unseen"),
+    [
+        (spreading([45, 46]), 45, "in any step before 45"),
+        (spreading([0, 10, 20]), 10, "in steps 1 to 9"),
+        (spreading([0, 1, 2, 4]), 4, "in step 3"),
+        ([event("rate", 0.1, step=44), *spreading([45])], 45, "in any step before 45"),
+    ],
+    ids=["late gate", "every", "dropped", "something else was watched"],
+)
+def test_a_late_look_says_that_the_nan_was_already_there(recorded, events, step, unseen):
+    finding = why(recorded(node("0", "Linear"), *events))
+    assert blamed(finding) == (step, "0", "forward", "unseen")
+    assert finding.summary == "0 already held NaN when it was first seen."
+    assert f"0 was not seen {unseen}" in str(finding)
+
+
+def test_finite_inputs_do_not_convict_a_module_whose_weights_were_never_seen(recorded):
+    names = [node("x", ""), node("0", "Linear", "x"), node("0.weight", "Parameter")]
+    finding = why(recorded(*names, event("x", 1, step=45), event("0", NAN, step=45)))
+    assert blamed(finding) == (45, "0", "forward", "unseen")
+
+
+def test_a_node_seen_late_with_finite_inputs_made_this_nan_but_maybe_not_the_first(recorded):
+    names = [node("x", "Sub"), node("log", "Log", "x")]
+    finding = why(recorded(*names, event("x", -1, step=45), event("log", NAN, step=45)))
+    assert blamed(finding) == (45, "log", "forward", "nan")
+    assert "log was not seen in any step before 45" in str(finding)
+
+
+def test_a_weight_seen_late_was_already_nan(recorded):
+    finding = why(recorded(node("w", "Parameter"), event("w", NAN, step=45)))
+    assert blamed(finding) == (45, "w", "forward", "parameter")
+    assert finding.summary == "w already held NaN when it was first seen."
+
+
+@pytest.mark.parametrize("start", [0, 2])
+def test_a_nan_that_was_seen_to_begin_is_first_only_among_what_was_seen(recorded, start):
+    finding = why(recorded(*spreading(range(start, 5))))
+    assert blamed(finding) == (3, "0", "forward", "nan")
+    assert finding.summary == "0 made the first NaN that was seen."
+    assert ("an earlier fault would not show" in str(finding)) == (start > 0)
+
+
+def test_an_infinity_that_healthy_steps_had_too_is_a_mask(recorded):
+    names = [node("scores", "Add"), node("norm", "Sub", "scores")]
+    healthy = [event("scores", -INF, 1), event("norm", -INF, 0)]
+    source = recorded(*names, *healthy, event("scores", -INF, step=1), event("norm", NAN, step=1))
+    assert blamed(why(source)) == (1, "norm", "forward", "nan")
+
+
+def test_a_loop_in_a_recorded_graph_ends_the_walk(recorded):
+    names = [node("a", "Add", "b"), node("b", "Add", "a")]
+    assert why(recorded(*names, event("a", NAN), event("b", NAN))).module in ("a", "b")
