@@ -8,7 +8,7 @@ so that no node that inlining adds can take one.
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -36,11 +36,21 @@ _FUNCTIONAL = {
 }
 
 
+class _Source(NamedTuple):
+    """One entry in a node's inputs."""
+
+    text: str
+    node: str
+    argument: str
+    index_in_argument: int
+    is_control: bool
+
+
 @dataclass(eq=False, slots=True)
 class _NodeDef:
     name: str
     op: str
-    inputs: Sequence[str]
+    inputs: Sequence[_Source]
     device: str
     attrs: Mapping[str, tf.AttrValue]
 
@@ -64,23 +74,20 @@ def _read_node(data: Bytes) -> _NodeDef:
         raise ProtocolError("a node lacks its name or its op")
     entries = (proto.read(entry, {1: BYTES, 2: BYTES}, "attribute") for entry in found.get(5, ()))
     attrs = {proto.text(entry.get(1, b"")): read_value(entry.get(2, b"")) for entry in entries}
-    return _NodeDef(name, op, list(map(proto.text, found.get(3, ()))), device, attrs)
+    inputs = [_parse_source(proto.text(x)) for x in found.get(3, ())]
+    return _NodeDef(name, op, inputs, device, attrs)
 
 
 def _body(function: tf.FunctionDef) -> list[_NodeDef]:
-    return [_NodeDef(n.name, n.op, n.input, n.device, n.attr) for n in function.node_def]
+    return [
+        _NodeDef(n.name, n.op, list(map(_parse_source, n.input)), n.device, n.attr)
+        for n in function.node_def
+    ]
 
 
 class _Edges(NamedTuple):
     data: list[Output]
     controls: list[Node]
-
-
-class _Source(NamedTuple):
-    node: str
-    argument: str
-    index_in_argument: int
-    is_control: bool
 
 
 def _parse_source(text: str) -> _Source:
@@ -89,7 +96,7 @@ def _parse_source(text: str) -> _Source:
     node, colon, argument = ref.name.partition(":")
     if colon and not argument.isidentifier():
         raise ProtocolError(f"{text!r} is not the name of an input")
-    return _Source(node, argument, ref.slot, is_control)
+    return _Source(text, node, argument, ref.slot, is_control)
 
 
 class _Reader:
@@ -145,8 +152,7 @@ class _Reader:
         for definition in definitions:
             if by_name[definition.name] is not definition:
                 raise InvalidArgument(f"two nodes are named {definition.name!r}")
-            for position, text in enumerate(definition.inputs):
-                name, _, _, is_control = _parse_source(text)
+            for position, (text, name, _, _, is_control) in enumerate(definition.inputs):
                 source = by_name.get(name)
                 if source is None:
                     if name not in arguments:
@@ -161,9 +167,9 @@ class _Reader:
         builder.reserved |= reserved
         for definition in topological(definitions, followers.__getitem__, lambda d: d.name):
             back = back_edges.get(definition, {})
-            texts = [text for index, text in enumerate(definition.inputs) if index not in back]
+            forward = [x for index, x in enumerate(definition.inputs) if index not in back]
             with blaming_node(definition.name, definition.op):
-                inputs, controls = self._resolve_all(texts, nodes, arguments)
+                inputs, controls = self._resolve_all(forward, nodes, arguments)
             for position in back:
                 inputs[position:position] = inputs[:1]  # a stand-in, until the loop is closed
             node = nodes[definition.name] = self._add(definition, inputs, controls, reserved)
@@ -175,26 +181,24 @@ class _Reader:
         return nodes
 
     def _resolve_all(
-        self, texts: Sequence[str], nodes: Mapping[str, Node], arguments: Mapping[str, Output]
+        self, sources: Iterable[_Source], nodes: Mapping[str, Node], arguments: Mapping[str, Output]
     ) -> _Edges:
         edges = _Edges([], [])
-        for text in texts:
-            name, argument, slot, is_control = _parse_source(text)
+        for text, name, argument, slot, is_control in sources:
             if name not in nodes and name not in arguments:
                 raise InvalidArgument(f"{text!r} is missing")
             if is_control:
                 edges.controls.append(nodes[name] if name in nodes else arguments[name].node)
             elif name in nodes:
-                edges.data.append(
-                    nodes[name].output(self._first_slot(nodes[name], argument) + slot)
-                )
+                first = self._first_slot(nodes[name], argument) if argument else 0
+                edges.data.append(nodes[name].output(first + slot))
             else:
                 edges.data.append(arguments[name])
         return edges
 
     def _first_slot(self, node: Node, argument: str) -> int:
         op = find_op(self._graph.registry, node.op)
-        if not argument or len(op.outputs) == 1:
+        if len(op.outputs) == 1:
             return 0
         earlier = itertools.takewhile(lambda arg: arg.name != argument, op.outputs)
         return sum(len(op.arg_dtypes(arg, node.attrs)) for arg in earlier)
@@ -259,4 +263,4 @@ class _Reader:
         nodes = self.add_all(_body(function), arguments)
         returned = [function.ret.get(arg.name, "") for arg in signature.output_arg]
         effects = [f"^{name}" for name in function.control_ret.values()]
-        return self._resolve_all(returned + effects, nodes, arguments)
+        return self._resolve_all(map(_parse_source, returned + effects), nodes, arguments)

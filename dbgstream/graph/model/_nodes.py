@@ -115,12 +115,12 @@ class Output:
 
     @property
     def dtype(self) -> str:
-        return specs_of(checked(self).node)[self.slot].dtype
+        return checked(self).node._specs[self.slot].dtype  # noqa: SLF001
 
     @property
     def shape(self) -> StaticShape:
         """None if even the rank is unknown; otherwise None stands for each unknown size."""
-        return specs_of(checked(self).node)[self.slot].shape
+        return checked(self).node._specs[self.slot].shape  # noqa: SLF001
 
     def __repr__(self) -> str:
         return f"<Output {self.slot} of {self.node!r}>"
@@ -165,7 +165,7 @@ def checked(tensor: Output | Node) -> Output:
     node = output.node
     if node is None:
         raise InvalidArgument("Node is null")
-    if not 0 <= output.slot < len(specs_of(node)):
+    if not 0 <= output.slot < len(node._specs):  # noqa: SLF001 (every run checks its tensors)
         raise OutOfRange(
             f"Node {node.name!r} (type: {node.op!r}, num of outputs: {len(specs_of(node))}) "
             f"does not have output {output.slot}"

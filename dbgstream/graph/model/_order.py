@@ -15,10 +15,12 @@ def topological(
 ) -> list[T]:
     """Each item before its followers, and otherwise in the given order. A cycle is an error."""
     position = {item: index for index, item in enumerate(items)}
+    edges = [(index, position[x]) for index, item in enumerate(items) for x in followers(item)]
+    if all(first < second for first, second in edges):  # as nearly always
+        return list(items)
     sorter = graphlib.TopologicalSorter(dict.fromkeys(range(len(items)), ()))
-    for index, item in enumerate(items):
-        for follower in followers(item):
-            sorter.add(position[follower], index)
+    for first, second in edges:
+        sorter.add(second, first)
     try:
         sorter.prepare()
     except graphlib.CycleError as error:
