@@ -6,7 +6,16 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from dbgstream import ConnectTimeout, Counters, InvalidArgument, Listener, NotFound, Publisher, Rule
+from dbgstream import (
+    ConnectTimeout,
+    Counters,
+    InvalidArgument,
+    Listener,
+    NotFound,
+    Publisher,
+    Rule,
+    Unsupported,
+)
 from dbgstream.graph import Executor, Graph, Registry, Watch, ops
 from tests.graph.watching import session
 from tests.support import eventually, free_port, soon
@@ -348,17 +357,18 @@ async def test_debug_ops_have_their_own_gates_and_a_summary_can_be_muted(graph):
     np.testing.assert_array_equal(summary.value, layout, strict=True)
 
 
-async def test_an_edit_of_a_summary_changes_nothing_and_says_so(graph):
+async def test_a_pause_on_a_summary_takes_no_edit_and_says_why(graph):
     async with session() as live, asyncio.timeout(30), live.listener.breakpoints("x") as pauses:
         watches = [Watch("x", ops="DebugNanCount")]
         run = asyncio.create_task(
             Executor(graph, live.publisher).run("y", {"x": [1, 2]}, watches=watches)
         )
-        await (await anext(pauses)).resume(value=[7])
+        pause = await anext(pauses)
+        assert "it is a summary" in pause.read_only
+        with pytest.raises(Unsupported, match="it is a summary"):
+            await pause.resume(value=[7])
+        await pause.resume()
         assert await run == [1]
-        await live.publisher.flush()
-        (notice,) = await live.listener.notes("notice")
-    assert "does not change the tensor" in notice.data["text"]
 
 
 @pytest.mark.parametrize(

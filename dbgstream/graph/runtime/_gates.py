@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from ..._core.errors import InvalidArgument, Unsupported
-from ..._core.events import Name
+from ..._core.events import IDENTITY, Name
 from ..._core.patterns import matcher
 from ..._publish import Publisher
 from ..._wire.addresses import parse_url
@@ -18,6 +18,7 @@ from ._plan import Plan, Step
 from ._watches import Probe, Watch
 
 _STEPS_PER_TURN = 512
+_SUMMARY = "it is a summary, and the run goes on with the tensor itself"
 
 
 class Gates:
@@ -51,6 +52,9 @@ class Gates:
         """Offers the names, with their GraphDef. Only the first call has anything to do."""
         for device, names in self._undeclared.items():
             self.publisher.declare(names, graph=self._outlines.get(device))
+            for name in names:
+                if name.op != IDENTITY:
+                    self.publisher.adapter.forbid_edits(name.name, name.slot, name.op, _SUMMARY)
         self._undeclared, self._outlines = {}, {}
 
     def stale(self) -> bool:

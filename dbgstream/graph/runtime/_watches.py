@@ -92,11 +92,8 @@ class Probe:
             gated=self.gated,
             urls=self.urls,
         )
-        if back is not sent:
-            if not self.op.compute:
-                regs[self.register] = back
-            else:
-                self._notice("an edit of a summary does not change the tensor")
+        if back is not sent and not self.op.compute:
+            regs[self.register] = back
 
     async def _summary(self, value: Array) -> Array | None:
         assert self.op.compute is not None
@@ -105,8 +102,5 @@ class Probe:
                 return await asyncio.to_thread(self.op.compute, value, **self.op.attrs)
             return self.op.compute(value, **self.op.attrs)
         except Unsupported as error:  # only where the dtype was not known beforehand
-            self._notice(str(error))
+            self.publisher.note(NoteKind.NOTICE, {"text": f"{self.ref.key}: {error}"})
             return None
-
-    def _notice(self, text: str) -> None:
-        self.publisher.note(NoteKind.NOTICE, {"text": f"{self.ref.key}: {text}"})
