@@ -1,23 +1,37 @@
-"""No files of the package import each other in a loop, not even lazily or for types.
+"""No files of the package import each other in a loop, not even lazily, for types or by name.
 
 import-linter's `acyclic_siblings` is not enough: it misses a loop through an `__init__.py`.
 """
 
 import graphlib
+import re
 from pathlib import Path
 
 import grimp
 import pytest
 
-ROOT = Path(__file__).parent.parent
+PACKAGE = Path(__file__).parent.parent / "dbgstream"
 # Packages that still have a loop. Remove each with its last one.
 EXEMPT = "dbgstream.torch"
 
 
+def files_of(package):
+    """By module name."""
+    paths = {path.relative_to(package.parent): path for path in package.rglob("*.py")}
+    return {
+        ".".join(relative.with_suffix("").parts).removesuffix(".__init__"): path
+        for relative, path in paths.items()
+    }
+
+
 def imports_of(package):
-    """What each module imports, anywhere in its source."""
-    graph = grimp.build_graph(package, cache_dir=None)
-    return {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    """What each module imports anywhere in its source, or names in a string, for importlib."""
+    graph, files = grimp.build_graph(package.name, cache_dir=None), files_of(package)
+    imports = {}
+    for name in graph.modules:
+        quoted = set(re.findall(rf'"({package.name}\.[\w.]+)"', files[name].read_text()))
+        imports[name] = graph.find_modules_directly_imported_by(name) | (quoted - {name})
+    return imports
 
 
 def find_loop(imports):
@@ -30,17 +44,16 @@ def find_loop(imports):
 
 
 def test_no_files_import_each_other_in_a_loop():
-    imports = imports_of("dbgstream")
+    imports = imports_of(PACKAGE)
     loop = find_loop({name: imports[name] for name in imports if not name.startswith(EXEMPT)})
     assert not loop, " imports ".join(loop)
 
 
 def test_every_file_is_checked():
     """grimp passes over a folder that lacks an `__init__.py`."""
-    paths = (path.relative_to(ROOT).with_suffix("") for path in ROOT.glob("dbgstream/**/*.py"))
-    modules = {".".join(path.parts).removesuffix(".__init__") for path in paths}
+    unchecked = set(files_of(PACKAGE)) - set(imports_of(PACKAGE))
     # Python runs this one at start-up, and nothing imports it.
-    assert modules - set(imports_of("dbgstream")) <= {"dbgstream._launch.startup.sitecustomize"}
+    assert unchecked <= {"dbgstream._launch.startup.sitecustomize"}
 
 
 @pytest.mark.parametrize(
@@ -50,6 +63,7 @@ def test_every_file_is_checked():
         ("from ..a import x", {"toy.a", "toy.inner.b"}),
         ("def later():\n    import toy.a", {"toy.a", "toy.inner.b"}),
         ("if TYPE_CHECKING:\n    from .. import a", {"toy.a", "toy.inner.b"}),
+        ('importlib.import_module("toy.a")', {"toy.a", "toy.inner.b"}),
         ("from .. import x", {"toy", "toy.a", "toy.inner.b"}),
     ],
 )
@@ -61,4 +75,4 @@ def test_a_loop_is_found_however_it_is_written(tmp_path, monkeypatch, source, lo
     (package / "inner/__init__.py").write_text("")
     (package / "inner/b.py").write_text(f"{source}\n")
     monkeypatch.syspath_prepend(tmp_path)
-    assert set(find_loop(imports_of("toy"))) == loop
+    assert set(find_loop(imports_of(package))) == loop
