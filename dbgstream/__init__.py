@@ -40,8 +40,8 @@ _EXPORTS = {
     "_core.events": ["Name", "Note", "RunInfo", "TensorEvent"],
     "_core.rules": ["ActiveRule", "Rule"],
     "_core.stats": ["Stats"],
-    "_core.status": ["JobStatus", "PauseStatus", "Status"],
-    "_listen": ["Breakpoints", "Client", "Listener", "Pause", "Subscription"],
+    "_core.status": ["FaultStatus", "JobStatus", "PauseStatus", "Status", "TrapAnswer"],
+    "_listen": ["Breakpoints", "Client", "Fault", "Listener", "Pause", "Subscription"],
     "_publish": ["Counters", "Publisher", "SyncPublisher", "connect_sync"],
     "_store": ["Recording"],
 }

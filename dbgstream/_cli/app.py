@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from . import breaking, demo, diff, overview, run, serve, show, transfer, watching, why
+from . import breaking, demo, diff, overview, run, serve, show, transfer, trap, watching, why
 from .exits import guarded
 from .terminal import safe, say
 
@@ -76,6 +76,7 @@ _COMMANDS: dict[str, Callable[..., Any]] = {
     "unwatch": watching.unwatch,
     "tail": watching.tail,
     "break": breaking.break_,
+    "trap": trap.trap,
     "show": show.show,
     "why": why.why,
     "diff": diff.diff,

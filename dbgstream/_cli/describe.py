@@ -11,6 +11,7 @@ from .._core.events import STATS_ONLY, TensorEvent
 from .._core.refs import label
 from .._core.rules import Rule
 from .._core.stats import Stats
+from .._core.status import FaultStatus
 from .._core.wording import counted
 from .terminal import Line, Part
 
@@ -38,6 +39,15 @@ def tensor_type(dtype: str, shape: Shape | None) -> str:
 
 def job(item: Job) -> str:
     return f"run {item.run}, rank {item.rank}"
+
+
+def held_ranks(fault: FaultStatus) -> str:
+    ranks = "ranks" if len(fault.ranks) > 1 else "rank"
+    return f"run {fault.run}, {ranks} {spans(fault.ranks)}, at a fault in step {fault.step}"
+
+
+def time_left(seconds: float) -> str:
+    return f"{max(seconds, 0):,.0f} s left to decide"
 
 
 def spans(numbers: Iterable[int]) -> str:

@@ -70,12 +70,19 @@ async def relay_notices(client: "Client", rule: Rule, told: set[str]) -> None:
     """Prints why watches cannot fire, once each, until cancelled or the listener leaves."""
     with suppress(Unavailable):
         while True:
-            for job in (await client.status()).jobs:
-                if job.connected and selects_job(rule, job.run, job.rank):
-                    for notice in [notice for notice in job.notices if notice not in told]:
-                        told.add(notice)
-                        caution(f"{job_label(job)}: {notice}")
+            await tell_notices(client, rule, told)
             await anyio.sleep(1)
+
+
+async def tell_notices(client: "Client", rule: Rule, told: set[str]) -> None:
+    """Prints the notices that are not in `told`. Those of jobs that were gone before stay out."""
+    for job in (await client.status()).jobs:
+        if job.connected:
+            told.add(job.publisher)
+        if job.publisher in told and selects_job(rule, job.run, job.rank):
+            for notice in [notice for notice in job.notices if notice not in told]:
+                told.add(notice)
+                caution(f"{job_label(job)}: {notice}")
 
 
 def caution(text: str) -> None:

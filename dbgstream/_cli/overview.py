@@ -6,8 +6,9 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from .._core.errors import RecordingError, Unsupported
-from .._core.events import Name, RunInfo
+from .._core.events import Name, Note, RunInfo
 from .._core.jsonable import jsonable
+from .._core.notes import NoteKind
 from .._core.patterns import PatternIndex
 from .._core.refs import label
 from .._core.rules import STRENGTH, ActiveRule, selects_job
@@ -23,16 +24,19 @@ from .terminal import Line, Part, print_json, print_table, say, warn
 if TYPE_CHECKING:
     from .._core.source import Source
 
+_LOST = "ended without a goodbye (a crash, a kill or a broken connection)"
+
 
 def status(
     record: Records = None, url: Url = None, token: Token = None, as_json: Json = False
 ) -> None:
     """Show jobs, rules, pauses and recorded runs."""
     runs: list[RunInfo] = []
+    lost: list[Note] = []
     with open_source(record, url, token, fall_back=False) as source:
         live = source.status() if isinstance(source, LiveSource) else None
         try:
-            runs = source.runs()
+            runs, lost = source.runs(), source.notes(NoteKind.LOST)
         except Unsupported:
             pass  # a listener that keeps nothing
         except RecordingError as error:
@@ -40,7 +44,7 @@ def status(
                 raise
             caution(str(error))  # its jobs and pauses matter all the more
     if as_json:
-        print_json((jsonable(live) or {}) | {"runs": runs})
+        print_json((jsonable(live) or {}) | {"runs": runs, "lost": lost})
         return
     if live:
         _print_live(live)
@@ -51,6 +55,9 @@ def status(
         print_table(headers, map(_run_row, runs))
     elif not live:
         say("The recording is empty.")
+    for note in lost:
+        if not (live and any(job.publisher == note.publisher for job in live.jobs)):
+            say((f"{describe.job(note)}: it {_LOST} at step {note.step} or later", BAD))
 
 
 def _print_live(live: Status) -> None:
@@ -62,14 +69,27 @@ def _print_live(live: Status) -> None:
     say()
     if live.jobs:
         jobs = sorted(live.jobs, key=lambda job: not job.connected)
-        held = {pause.publisher for pause in live.pauses}
+        held = {pause.publisher: "paused" for pause in live.pauses}
+        held |= {publisher: "held" for fault in live.faults for publisher in fault.publishers}
         print_table(
-            ["RUN", ">RANK", "STATE", ">STEP", ">TENSORS", ">PER SEC", ">DROPPED", "PROCESS"],
-            [_job_row(job, job.publisher in held) for job in jobs],
+            [
+                "RUN",
+                ">RANK",
+                "STATE",
+                ">STEP",
+                ">TENSORS",
+                ">PER SEC",
+                ">DROPPED",
+                "TRAP",
+                "PROCESS",
+            ],
+            [_job_row(job, held.get(job.publisher)) for job in jobs],
         )
     else:
         say("No job has connected. Start one with `dbgstream run train.py`, or add taps to it.")
     for job in live.jobs:
+        if job.lost:
+            say((f"{describe.job(job)}: it {_LOST} at step {job.step} or later", BAD))
         for notice in job.notices:
             say((f"{describe.job(job)}: {notice}", "yellow"))
     say()
@@ -86,23 +106,33 @@ def _print_live(live: Status) -> None:
             f"step {pause.step}, at ",
             (label(pause), NAME),
         )
+    for fault in live.faults:
+        say()
+        left = describe.time_left(fault.seconds_left)
+        say(("Held", "bold yellow"), f": {describe.held_ranks(fault)}, {left}")
+        say(f"  {fault.summary}")
+        say("  Look and decide with `dbgstream break`.")
 
 
 def _losses(count: int) -> Part:
     return (f"{count:,}", BAD) if count else "0"
 
 
-def _job_row(job: JobStatus, paused: bool) -> Line:
+def _job_row(job: JobStatus, held: str | None) -> Line:
     absent = "idle or gone" if job.protocol == "tfdbg" else "gone"
     state = ("running", "green") if job.connected else (absent, "dim")
+    if job.lost:
+        state = ("lost", BAD)
+    trap = [job.trap or "", f"{job.skipped:,} skipped" if job.skipped else ""]
     return [
         job.run,
         str(job.rank),
-        ("paused", "bold yellow") if paused else state,
+        (held, "bold yellow") if held else state,
         str(job.step),
         f"{job.received:,}",
         f"{job.rate:,.0f}",
         _losses(job.dropped),
+        ", ".join(filter(None, trap)),
         f"{job.pid} on {job.host}" if job.pid else job.protocol,
     ]
 

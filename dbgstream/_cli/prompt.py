@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from .._core.wording import counted
 from .._query import values
 from . import detail
 from .describe import element
-from .terminal import print_table, say
+from .terminal import say
 
 # Usage and help by command. The first word is its name.
 HELP = {
@@ -34,10 +34,11 @@ HELP = {
     "save FILE": "write the value to a .npy file",
     "step": "go on, and pause at the next tensor",
     "continue": "go on to the next match",
+    "skip": "go on, and have the job drop this step's update",
     "quit": "release the job unedited and leave; so does Ctrl-C",
     "help": "this list; p, s, c and q are short for print, step, continue and quit",
 }
-COMMANDS = [usage.split()[0] for usage in HELP]
+LOOKING = ["stats", "hist", "where", "print [SLICE]", "save FILE"]
 _SHORT = {
     "p": "print",
     "s": "step",
@@ -52,15 +53,20 @@ _SHORT = {
 }
 
 
-def split(line: str) -> tuple[str, str]:
+def commands(usages: Iterable[str]) -> list[str]:
+    return [usage.split()[0] for usage in usages]
+
+
+def split(line: str, usages: Collection[str]) -> tuple[str, str]:
     """The command's full name, and the rest. A bare slice means `print`."""
     word = re.split(r"[\s\[]", line.strip())[0]
     rest = line.strip().removeprefix(word).strip()
     command = _SHORT.get(word.lower(), word.lower()) or "print"
-    if command not in COMMANDS:
-        close = close_names(command, COMMANDS, 1)
+    if command not in commands(usages):
+        # Not for a short form: `s` must not be taken for `stop`.
+        close = [] if word.lower() in _SHORT else close_names(command, commands(usages), 1)
         raise InvalidArgument(f"unknown command {word!r}: try {close[0] if close else 'help'}")
-    if rest and command in HELP:  # its usage is the bare name
+    if rest and command in usages:  # its usage is the bare name
         raise InvalidArgument(f"{command} takes nothing after it")
     return command, rest
 
@@ -83,7 +89,6 @@ class Draft:
             "fix": lambda: self._fix(rest or "0"),
             "undo": self._undo,
             "save": lambda: self._save(rest),
-            "help": lambda: print_table(["COMMAND", "DOES"], HELP.items()),
         }
         actions[command]()
 

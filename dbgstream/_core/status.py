@@ -1,13 +1,20 @@
 """Snapshots of a live listener, as `status()` returns them."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from .rules import ActiveRule
+
+TrapOutcome = Literal["applied", "refused", "no model", "too old", "unanswered"]
 
 
 @dataclass(frozen=True, slots=True)
 class JobStatus:
-    """One publisher. `rate` is tensors a second; `notices` say why watches cannot fire."""
+    """One publisher. `rate` is tensors a second; `notices` say why watches cannot fire.
+
+    It is `lost` if it left without a goodbye. `trap` is the policy of its trap, if that is on,
+    and `skipped` counts the updates that the trap has dropped.
+    """
 
     publisher: str
     run: str
@@ -21,6 +28,10 @@ class JobStatus:
     dropped: int
     rate: float
     notices: tuple[str, ...]
+    launch: str = ""
+    lost: bool = False
+    trap: str | None = None
+    skipped: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +50,33 @@ class PauseStatus:
 
 
 @dataclass(frozen=True, slots=True)
+class FaultStatus:
+    """The ranks of a job that the trap has held at one step, since the wall time `since`."""
+
+    id: str
+    run: str
+    step: int
+    ranks: tuple[int, ...]
+    publishers: tuple[str, ...]
+    summary: str
+    since: float
+    seconds_left: float
+    launch: str
+
+
+@dataclass(frozen=True, slots=True)
+class TrapAnswer:
+    """What one job made of `set_trap`. `reason` is that of a refusal, and `trap` its policy now."""
+
+    publisher: str
+    run: str
+    rank: int
+    outcome: TrapOutcome
+    reason: str
+    trap: str | None
+
+
+@dataclass(frozen=True, slots=True)
 class Status:
     """`record` is the recording's directory, and `record_error` why it cannot be written."""
 
@@ -48,3 +86,4 @@ class Status:
     pauses: tuple[PauseStatus, ...]
     record: str | None
     record_error: str | None
+    faults: tuple[FaultStatus, ...] = ()

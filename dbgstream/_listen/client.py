@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
 from ssl import SSLContext
-from typing import Any, Self, cast
+from typing import Any, Self, SupportsBytes, cast
 
 import anyio
 
@@ -27,8 +27,10 @@ from .._wire.native.entries import Entry
 from .answers import METHODS, question_message, read_answer
 from .control import Control
 from .control_messages import RULE_HEADER, query_message, read_status
+from .faults import TrapService
 from .pauses import Breakpoints, Pause
 from .subscriptions import OnFull, Subscription, weigh
+from .trap_calls import RemoteTraps
 
 _ANSWER_SECONDS = 60.0
 _FAREWELL_SECONDS = 3.0
@@ -135,6 +137,9 @@ class Client(Control):
         answer = parse(v1.RunList, await self._call("Runs", [[]]))
         return [native.convert(run, RunInfo) for run in answer.runs]
 
+    async def _trap_services(self) -> list[TrapService]:
+        return [RemoteTraps(self.url, self._call, self._items)]
+
     async def _watch(self, rule: Rule) -> ActiveRule:
         answer = await self._call("Watch", [[bytes(native.rule_message(rule))]])
         return native.convert(parse(v1.Rule, answer), ActiveRule)
@@ -143,7 +148,7 @@ class Client(Control):
         request = v1.RuleId(number, native.rule_message(expected) if expected else None)
         await self._call("Unwatch", [[bytes(request)]])
 
-    async def _items(self, method: str, query: v1.Query | v1.Question) -> AsyncIterator[Any]:
+    async def _items(self, method: str, query: SupportsBytes) -> AsyncIterator[Any]:
         # A connection of its own: an abandoned iterator must not use up the shared window.
         with await self._dial() as connection, connection.open(native.CONTROL + method) as stream:
             await stream.send(bytes(query))
@@ -242,7 +247,13 @@ class Client(Control):
             elif event := reader.add(update.batch):
                 reader, release = native.TensorReader(), partial(self._release, feed, update.id)
                 if not feed._ended:
-                    feed._offer(Pause(update.id, event, _read_only(update), release))
+                    skip = partial(self._skip, feed, update.id) if update.can_skip else None
+                    feed._offer(Pause(update.id, event, _read_only(update), release, skip))
+
+    async def _skip(self, feed: Breakpoints, number: int) -> None:
+        request = v1.ResumeRequest(number, v1.Release(done=True, skip=True))
+        await self._call("Resume", [[bytes(request)]], {RULE_HEADER: str(feed.rule.id)})
+        feed._withdraw(number)
 
     async def _release(
         self, feed: Breakpoints, number: int, edit: Entry | None, step: bool

@@ -1,22 +1,26 @@
 """The methods that `Listener` and `Client` have in common."""
 
+import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any, NoReturn, TypeVar
 
 from .._core import limits
-from .._core.errors import Closed, InvalidArgument, NotFound
+from .._core.errors import Closed, InvalidArgument, NotFound, PauseEnded
 from .._core.events import Name, Note, RunInfo, TensorEvent, check_choice, check_index, check_text
+from .._core.policies import POLICIES, Policy, TrapRequest
 from .._core.rules import ActiveRule, Mode, Rule
+from .._core.runs import full_name
 from .._core.selection import Selection, step_range
-from .._core.status import Status
+from .._core.status import Status, TrapAnswer
 from .._query.health import HealthMap
 from .._query.history import History
 from .._query.naming import pattern_for, tensor_meant
 from .._query.neighbours import Neighbourhood
 from .._query.occurrences import Found
 from .._query.questions import AskEvent, AskHealthMap, AskHistory, AskNeighbours, Question
+from .faults import POLL_SECONDS, Fault, TrapService
 from .pauses import Breakpoints
 from .subscriptions import OnFull, Subscription
 
@@ -107,6 +111,47 @@ class Control(ABC):
         """Pauses jobs at matching tensors while it lasts. Leaving it releases them."""
         rule = Rule(pattern, "break", when, every, slot, op, run, rank)
         return _Block("breakpoints", self._breakpoints(rule))
+
+    async def set_trap(
+        self, on: bool = True, *, on_fault: Policy | None = None, run: str | None = None
+    ) -> list[TrapAnswer]:
+        """Sets or lifts the trap of the connected jobs, and returns what each has answered.
+
+        Without `on_fault` a job keeps its policy. A job has 5 s to answer.
+        """
+        if not isinstance(on, bool):
+            raise InvalidArgument(f"on must be True or False, not {on!r}: a policy is on_fault=")
+        if on_fault is not None:
+            check_choice("policy", on_fault, POLICIES)
+            if not on:
+                raise InvalidArgument("a trap that is lifted has no policy")
+        if run is not None:
+            check_text("run", run)
+        answers = []
+        for service in await self._trap_services():
+            answers += await service.set_trap(TrapRequest(on, on_fault), run)
+        return answers
+
+    async def faults(self, *, run: str | None = None) -> AsyncGenerator[Fault, None]:
+        """Each fault that holds a job, now or later, once. Leaving the loop releases no job."""
+        if run is not None:
+            check_text("run", run)
+        seen: set[str] = set()
+        while services := await self._trap_services():
+            listed = {
+                status.id: service
+                for service in services
+                for status in await service.list_faults()
+                if run in (None, status.run, full_name(status.run, status.launch))
+            }
+            for identifier, service in listed.items():
+                if identifier not in seen:
+                    with suppress(PauseEnded):  # while the caller was busy with another
+                        report = await service.get_fault(identifier)
+                        if not report.ended:
+                            yield Fault(report, service, self._select)
+            seen = set(listed)
+            await asyncio.sleep(POLL_SECONDS)
 
     async def names(
         self, pattern: str = "*", *, run: str | None = None, rank: int | None = None
@@ -219,6 +264,10 @@ class Control(ABC):
     @abstractmethod
     async def status(self) -> Status:
         """Jobs, rules and pauses, now."""
+
+    @abstractmethod
+    async def _trap_services(self) -> Sequence[TrapService]:
+        """One for each listener, and none once this one has closed."""
 
     @abstractmethod
     async def _watch(self, rule: Rule) -> ActiveRule: ...

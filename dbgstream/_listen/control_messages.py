@@ -2,7 +2,7 @@
 
 from .._core.rules import ActiveRule
 from .._core.selection import ALL_STEPS, Selection
-from .._core.status import JobStatus, PauseStatus, Status
+from .._core.status import FaultStatus, JobStatus, PauseStatus, Status
 from .._wire.messages import v1
 from .._wire.native.calls import convert
 
@@ -36,6 +36,7 @@ def status_message(status: Status) -> v1.Status:
         jobs=[convert(job, v1.JobStatus) for job in status.jobs],
         rules=[convert(rule, v1.Rule) for rule in status.rules],
         pauses=[convert(pause, v1.PauseStatus) for pause in status.pauses],
+        faults=[convert(fault, v1.FaultStatus) for fault in status.faults],
     )
 
 
@@ -46,4 +47,5 @@ def read_status(message: v1.Status) -> Status:
         jobs=tuple(convert(job, JobStatus) for job in message.jobs),
         rules=tuple(convert(rule, ActiveRule) for rule in message.rules),
         pauses=tuple(convert(pause, PauseStatus) for pause in message.pauses),
+        faults=tuple(convert(fault, FaultStatus) for fault in message.faults),
     )

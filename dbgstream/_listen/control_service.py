@@ -26,6 +26,7 @@ from .control_messages import RULE_HEADER, read_query, status_message
 from .hub import Hub
 from .pauses import Breakpoints
 from .subscriptions import Subscription
+from .trap_calls import trap_handlers
 
 T = TypeVar("T")
 
@@ -66,6 +67,7 @@ class ControlService:
             "Events": self._events,
             "Notes": self._notes,
             "Runs": self._runs,
+            **trap_handlers(self._hub.traps),
             **{name: partial(self._answer, kind) for kind, name in METHODS.items()},
         }
         return {native.CONTROL + name: method for name, method in methods.items()}
@@ -122,7 +124,10 @@ class ControlService:
                 told.add(pause.id)
                 fields = bytes(
                     v1.PauseUpdate(
-                        pause.id, editable=pause.editable, read_only=pause.read_only or ""
+                        pause.id,
+                        editable=pause.editable,
+                        read_only=pause.read_only or "",
+                        can_skip=pause.can_skip,
                     )
                 )
                 for message in native.wrap_tensor(to_entry(pause.event), 2):
@@ -145,6 +150,10 @@ class ControlService:
         pause = next((feed._live.get(request.id) for feed in feeds), None)
         if pause is None:
             raise PauseEnded("the pause has ended")
+        if request.release.skip:
+            await pause.skip()
+            await stream.send()
+            return
         go_on = pause.step if request.release.step else pause.resume
         is_confirmed = await go_on(edit and edit.value)
         await stream.send(bytes(v1.Resumed(unconfirmed=not is_confirmed)))

@@ -1,5 +1,6 @@
 """A listener's live state, which its services share."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -11,15 +12,27 @@ from .jobs import Jobs
 from .pauses import Breakpoints, Holds
 from .rulebook import Rulebook
 from .subscriptions import OnFull, Subscription
+from .traps import Traps
+
+_PASSES_TO_SEE_A_LOSS = 32
 
 
 class Hub:
     def __init__(self, break_timeout: float) -> None:
         self.break_timeout = break_timeout
+        self.closing = False
         self.jobs = Jobs()
         self.rulebook = Rulebook(self.jobs)
         self.holds = Holds(self.rulebook)
+        self.traps = Traps(self.jobs, self.rulebook)
         self.intake = Intake(self.jobs)
+
+    async def begin_closing(self) -> None:
+        """From now on a job that leaves is not lost: the listener ends the connection."""
+        # One that died a moment ago is. Its calls take this many turns of the loop to end.
+        for _ in range(_PASSES_TO_SEE_A_LOSS):
+            await asyncio.sleep(0)
+        self.closing = True
 
     async def watch(self, rule: Rule) -> ActiveRule:
         active = self.rulebook.add(rule)

@@ -8,6 +8,8 @@ from .._core import limits
 from .._core.events import Name, Note, TensorEvent
 from .._core.notes import NoteKind
 from .._core.status import JobStatus
+from .._wire.messages import v1
+from .._wire.native.calls import short_text
 from .._wire.tfdbg.events import whole_number
 
 _MOST_JOBS = 2000
@@ -23,7 +25,10 @@ class Job:
     pid: int
     protocol: str
     launch: str = ""
+    version: int = 0  # of the native protocol
     connections: int = 0
+    said_goodbye: bool = False
+    lost: bool = False
     expected_until: float = 0.0  # it counts as connected until then, even with no connection
     step: int = 0
     received: int = 0
@@ -38,6 +43,12 @@ class Job:
     rules_version: int = -1
     # The rule of the breakpoint that asked for the next tensor.
     stepping_rule: int = 0
+    trap: str | None = None
+    skipped: int = 0
+    # By id, for as long as someone waits for the answer.
+    trap_requests: dict[int, v1.TrapRequest] = field(default_factory=dict)
+    trap_answers: dict[int, v1.TrapAnswer] = field(default_factory=dict)
+    last_edit: Note | None = None
     names: dict[tuple[str, int, str], Name] = field(default_factory=dict)
     notices: dict[str, None] = field(default_factory=dict)
     _marks: list[tuple[float, int]] = field(default_factory=lambda: [(time.monotonic(), 0)] * 2)
@@ -57,8 +68,11 @@ class Job:
         return max(self.dropped, self.dropped_reported) + waiting
 
     def notice(self, text: str) -> None:
-        if len(self.notices) < _MOST_NOTICES:
-            self.notices[text.encode(errors="replace").decode()] = None
+        """Keeps the first ones, and the latest."""
+        text = short_text(text)
+        if len(self.notices) >= _MOST_NOTICES and text not in self.notices:
+            self.notices.popitem()
+        self.notices[text] = None
 
     def account(self, events: Sequence[TensorEvent], notes: Iterable[Note]) -> None:
         self._roll()
@@ -68,8 +82,22 @@ class Job:
         for note in notes:
             if note.kind == NoteKind.GAP:
                 self.dropped += whole_number(note.data, "dropped", 0, 48)
+            elif note.kind == NoteKind.EDIT:
+                self.last_edit = note
+            elif note.kind == NoteKind.TRAP:
+                self._blame_edit(note.step, note.data.get("summary"))
             elif note.kind == NoteKind.NOTICE:
-                self.notice(str(note.data.get("text"))[: limits.KIB])
+                text = note.data.get("text")
+                if not (note.data.get("edit_failed") and self._blame_edit(note.step, text)):
+                    self.notice(str(text))
+
+    def _blame_edit(self, step: int, fault: object) -> bool:
+        """Tells of a fault in the step that was last edited. False if this is another step."""
+        edit = self.last_edit
+        if edit is None or edit.step != step:
+            return False
+        self.notice(f"the edit of {edit.data.get('name')} did not save step {step}: {fault}")
+        return True
 
     def _roll(self) -> float:
         now = time.monotonic()
@@ -86,6 +114,10 @@ class Job:
             max(self.dropped, self.dropped_reported) if self.connections else self.missing,
             (self.received - count) / max(now - since, 1e-3),
             tuple(self.notices),
+            launch=self.launch,
+            lost=self.lost,
+            trap=self.trap,
+            skipped=self.skipped,
         )
 
 

@@ -28,6 +28,7 @@ from .._wire.tfdbg import events as tfdbg
 from .access import require_token
 from .control import Control
 from .control_service import ControlService
+from .faults import Fault, TrapService
 from .health import WATCH, health_handlers
 from .hub import Hub
 from .native import NativeService
@@ -190,6 +191,7 @@ class Listener(Control):
         hub = self._hub
         try:
             server.stop_accepting()
+            await hub.begin_closing()
             hub.holds.close()
             hub.intake.stop_waiting_for_subscribers()
             # In this order: a job drops both its connections when one ends, and would miss the
@@ -197,7 +199,9 @@ class Listener(Control):
             await server.wind_down([native.INGEST + "Pause"], _GRACE_SECONDS)
             data = native.INGEST + "Publish", tfdbg.SERVICE + "SendEvents"
             await server.wind_down(data, _GRACE_SECONDS)
-            await server.wind_down([native.INGEST + "Attach", WATCH], _GRACE_SECONDS)
+            await server.wind_down(
+                [native.INGEST + "Attach", native.INGEST + "Fault", WATCH], _GRACE_SECONDS
+            )
             await hub.intake.settle()
         finally:
             for subscription in hub.intake.subscriptions:
@@ -218,7 +222,11 @@ class Listener(Control):
             tuple(hold.status() for hold in hub.holds.active.values()),
             str(self._record) if self._record else None,
             hub.intake.record_error,
+            faults=tuple(hub.traps.statuses()),
         )
+
+    async def _trap_services(self) -> list[TrapService]:
+        return [] if self._hub.closing else [self._live().traps]
 
     async def _watch(self, rule: Rule) -> ActiveRule:
         return await self._live().watch(rule)
@@ -237,6 +245,11 @@ class Listener(Control):
     def _borrow_pause(self, number: int, on_end: Callable[[], object]) -> Pause:
         """For the page, which may act on every pause."""
         return self._hub.holds.borrow(number, on_end)
+
+    async def _fault(self, identifier: str) -> Fault:
+        """For the page, which learns of faults from the status."""
+        traps = self._live().traps
+        return Fault(await traps.get_fault(identifier), traps, self._select)
 
     def _past(self) -> "Recording":
         self._live()

@@ -3,6 +3,7 @@
 import logging
 import mmap
 import secrets
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -25,6 +26,7 @@ from .._wire.tasks import race
 from .hub import Hub
 from .intake import Lane
 from .jobs import Job
+from .pauses import Hold
 
 log = logging.getLogger("dbgstream")
 
@@ -33,11 +35,12 @@ _RULES_PER_MESSAGE = 100
 
 
 @dataclass
-class _Visit:
-    """One Attach call, and the calls that carry its ticket."""
+class _Attachment:
+    """One Attach call, and the calls that carry its ticket. It ends with the last of them."""
 
     job: Job
     ring: mmap.mmap | None
+    on_end: Callable[[], None]
     users: int = 0
 
     def __enter__(self) -> Self:
@@ -46,17 +49,24 @@ class _Visit:
 
     def __exit__(self, *exception: object) -> None:
         self.users -= 1
-        if self.ring and not self.users:
-            self.ring.close()
+        if not self.users:
+            if self.ring:
+                self.ring.close()
+            self.on_end()
 
 
 class NativeService:
     def __init__(self, hub: Hub, shared_memory: bool) -> None:
         self._hub, self._shared_memory = hub, shared_memory
-        self._tickets: dict[str, _Visit] = {}
+        self._tickets: dict[str, _Attachment] = {}
 
     def handlers(self) -> dict[str, Handler]:
-        methods = {"Attach": self._attach, "Publish": self._publish, "Pause": self._pause}
+        methods = {
+            "Attach": self._attach,
+            "Publish": self._publish,
+            "Pause": self._pause,
+            "Fault": self._fault,
+        }
         return {calls.INGEST + name: method for name, method in methods.items()}
 
     async def _read_hello(self, stream: Stream) -> tuple[v1.Hello, int]:
@@ -67,7 +77,7 @@ class NativeService:
                 raise ProtocolError("the first message must be a hello with a publisher id")
             if hello.version < 1:
                 raise Unsupported(f"protocol version {hello.version} does not exist")
-            for field in ("publisher", "run", "host"):
+            for field in ("publisher", "run", "host", "launch"):
                 check_text(field, getattr(hello, field))
             check_index("rank", hello.rank)
             return hello, first.step
@@ -77,38 +87,59 @@ class NativeService:
         stream.limit = limits.CONTROL_MESSAGE_BYTES
         hello, step = await self._read_hello(stream)
         job = Job(hello.publisher, hello.run, hello.rank, hello.host, hello.pid, "native")
+        job.launch, job.version = hello.launch, hello.version
         job = self._hub.jobs.meet(hello.publisher, job)
         ring = None
         is_local = stream.is_unix or is_loopback(stream.peer_host)
         if self._shared_memory and is_local and hello.ring_descriptor is not None:
             ring = map_ring(hello.pid, hello.ring_descriptor, hello.ring_secret)
         ticket = secrets.token_hex(16)
-        self._tickets[ticket] = visit = _Visit(job, ring)
+        attachment = _Attachment(job, ring, partial(self._record_if_lost, job))
+        self._tickets[ticket] = attachment
         job.connections, job.step, job.rules_version = job.connections + 1, step, -1
+        job.lost = False
+        self._hub.intake.retract_lost(job)
         log.info("%s connected from %s, pid %d", job.label, job.host, job.pid)
-        try:
-            welcome = v1.Welcome(calls.VERSION, ticket, ring is not None)
-            with visit:
+        welcome = v1.Welcome(calls.VERSION, ticket, ring is not None)
+        with attachment:
+            try:
                 await race(
                     partial(self._follow_progress, stream, job),
                     partial(self._send_rules, stream, job, welcome),
                 )
-        finally:
-            del self._tickets[ticket]
-            job.connections -= 1
-            log.info("%s left at step %d", job.label, job.step)
-            self._hub.rulebook.confirmed.notify()
+            finally:
+                del self._tickets[ticket]
+                self._note_departure(job)
+
+    def _note_departure(self, job: Job) -> None:
+        job.connections -= 1
+        owes_goodbye = job.version > 1 and not job.said_goodbye
+        job.lost = owes_goodbye and not (job.connections or self._hub.closing)
+        log.info("%s left at step %d%s", job.label, job.step, " without a goodbye" * job.lost)
+        self._hub.rulebook.confirmed.notify()
+
+    def _record_if_lost(self, job: Job) -> None:
+        """Only after its last tensors have been read is its last step known."""
+        if job.lost:
+            self._hub.intake.mark_lost(job)
 
     async def _follow_progress(self, stream: Stream, job: Job) -> None:
         while (message := await stream.receive()) is not None:
             progress = parse(v1.FromJob, message)
             job.step, job.dropped_reported = progress.step, progress.dropped
-            job.rules_version = progress.rules_version
+            job.rules_version, job.queued = progress.rules_version, progress.queued
+            job.trap, job.skipped = calls.short_text(progress.trap) or None, progress.skipped
+            if progress.answer and progress.answer.id in job.trap_requests:
+                job.trap_answers[progress.answer.id] = progress.answer
             self._hub.rulebook.confirmed.notify()
+            if progress.goodbye:
+                job.said_goodbye = True
+                await stream.send(bytes(v1.ToJob(goodbye=True)))
 
     async def _send_rules(self, stream: Stream, job: Job, welcome: v1.Welcome) -> None:
         rulebook, update = self._hub.rulebook, v1.ToJob(welcome)
         told: set[int] = set()
+        last_request = 0
         while True:
             version, rules = rulebook.version, rulebook.for_job(job)
             for rule in rules:
@@ -122,29 +153,34 @@ class NativeService:
             await stream.send(bytes(update))
             told, update = current, v1.ToJob()
             while rulebook.version == version:
+                unsent = [number for number in job.trap_requests if number > last_request]
+                if unsent:
+                    last_request = unsent[0]
+                    await stream.send(bytes(v1.ToJob(trap=job.trap_requests[last_request])))
+                    continue
                 await rulebook.changed.wait(calls.HEARTBEAT_SECONDS)
                 if rulebook.version == version:
                     await stream.send()
 
-    def _admit(self, stream: Stream) -> _Visit:
+    def _admit(self, stream: Stream) -> _Attachment:
         try:
             return self._tickets[stream.headers.get(calls.TICKET, "")]
         except KeyError:
             raise Unavailable("the call has no ticket of a live Attach call") from None
 
     async def _publish(self, stream: Stream) -> None:
-        visit = self._admit(stream)
-        lane, decoder = Lane(visit.job, resends=True), Decoder(visit.job.origin, visit.ring)
-        try:
-            with visit:
+        with self._admit(stream) as attachment:
+            job = attachment.job
+            lane, decoder = Lane(job, resends=True), Decoder(job.origin, attachment.ring)
+            try:
                 await race(
                     partial(self._read_batches, stream, lane, decoder),
                     partial(self._keep_acknowledging, stream, lane),
                 )
-        except Error:
+            except Error:
+                await self._acknowledge_the_rest(stream, lane)
+                raise
             await self._acknowledge_the_rest(stream, lane)
-            raise
-        await self._acknowledge_the_rest(stream, lane)
 
     async def _read_batches(self, stream: Stream, lane: Lane, decoder: Decoder) -> None:
         intake = self._hub.intake
@@ -176,6 +212,23 @@ class NativeService:
         if lane.error:
             raise lane.error
 
+    async def _fault(self, stream: Stream) -> None:
+        await self._hub.traps.serve_hold(self._admit(stream).job, stream)
+
+    async def _await_release(self, stream: Stream, hold: Hold) -> None:
+        """Meanwhile passes on requests to skip the step. One that is granted ends the pause."""
+        while not (hold.ended or stream.lost):
+            if hold.skip_answer is None:
+                await stream.changed.wait()
+                continue
+            await stream.send(bytes(v1.Release(skip=True)))
+            refusal = calls.short_text((await calls.receive(stream, v1.Hold)).refusal)
+            hold.skip_answer.set_result(refusal)
+            hold.skip_answer = None
+            stream.changed.notify()
+            if not refusal:
+                return
+
     async def _pause(self, stream: Stream) -> None:
         stream.limit = limits.CONTROL_MESSAGE_BYTES
         job = self._admit(stream).job
@@ -186,8 +239,11 @@ class NativeService:
         read_only = part.read_only[: limits.KIB]
         if event.op == EVIDENCE:  # a job of an earlier release pauses at these
             read_only = "it is the trap's saved copy, not the job's own tensor"
-        with self._hub.holds.hold(job, event, part.rules, stream.changed, read_only) as hold:
-            await stream.changed.until(lambda: hold.ended or stream.lost, self._hub.break_timeout)
+        with self._hub.holds.hold(
+            job, event, part.rules, stream.changed, read_only, part.can_skip
+        ) as hold:
+            with anyio.move_on_after(self._hub.break_timeout):
+                await self._await_release(stream, hold)
         is_sent = False
         try:
             for message in calls.wrap_tensor(hold.edit, 1) if hold.edit else ():

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from .._core import arrays, edits, frameworks
 from .._core.dtypes import Array
-from .._core.errors import Error, PauseEnded, Unsupported
+from .._core.errors import Error, PauseEnded, Unavailable, Unsupported
 from .._core.events import TensorEvent
 from .._core.rules import ActiveRule
 from .._core.status import PauseStatus
@@ -25,23 +25,34 @@ from .subscriptions import selector
 log = logging.getLogger("dbgstream")
 
 Release = Callable[[Entry | None, bool], Awaitable[bool]]
+Skip = Callable[[], Awaitable[None]]
 # A job that is frozen takes its edit when it wakes, which a resume cannot wait for.
 _TAKING_SECONDS = 2.0
+_SKIPPING_SECONDS = 10.0
 
 
 class Pause:
     """A job waiting at `event`. `read_only` is why `resume` can take no value, or None."""
 
     def __init__(
-        self, id: int, event: TensorEvent, read_only: str | None, release: Release
+        self,
+        id: int,
+        event: TensorEvent,
+        read_only: str | None,
+        release: Release,
+        skip: Skip | None,
     ) -> None:
         self.id, self.event, self.read_only = id, event, read_only
-        self._release = release
+        self._release, self._skip = release, skip
         self._ending = asyncio.Event()
 
     @property
     def editable(self) -> bool:
         return self.read_only is None
+
+    @property
+    def can_skip(self) -> bool:
+        return self._skip is not None
 
     @property
     def ended(self) -> bool:
@@ -63,10 +74,20 @@ class Pause:
         """As `resume`, and the job pauses again at its next tap, whatever its name."""
         return await self._release(self._edit(value), True)
 
+    async def skip(self) -> None:
+        """Lets the job go on, and drop this step's update. A refusal raises and keeps the pause."""
+        self._check_live()
+        if self._skip is None:
+            raise Unsupported("this job cannot skip a step: it has no trap on an optimizer")
+        await self._skip()
+
+    def _check_live(self) -> None:
+        if self.ended:
+            raise PauseEnded(f"the pause at {self.event.name!r} has ended")
+
     def _edit(self, value: Any) -> Entry | None:
         event = self.event
-        if self.ended:
-            raise PauseEnded(f"the pause at {event.name!r} has ended")
+        self._check_live()
         if value is None:
             return None
         if not self.editable:
@@ -134,6 +155,9 @@ class Hold:
     read_only: str = ""  # why the job could not use an edit
     # The job's answer to the edit, once it is known: None if it took it, or else why not.
     refusal: "asyncio.Future[str | None]" = field(default_factory=asyncio.Future)
+    can_skip: bool = False
+    # While a skip is wanted: the job's answer to come, which is empty if it has granted it.
+    skip_answer: "asyncio.Future[str] | None" = None
     on_end: list[Callable[[], object]] = field(default_factory=list)
 
     def status(self) -> PauseStatus:
@@ -158,11 +182,12 @@ class Holds:
         rules: Iterable[int],
         changed: Signal,
         read_only: str = "",
+        can_skip: bool = False,
     ) -> Iterator[Hold]:
         """`changed` is notified when it ends. Rule 0 stands for a step."""
         fired = {number or job.stepping_rule for number in rules} & self._rulebook.rules.keys()
         hold = Hold(next(self._ids), job, event, fired, changed, ended=self._closed or not fired)
-        hold.read_only = read_only
+        hold.read_only, hold.can_skip = read_only, can_skip
         try:
             if not hold.ended:
                 self.active[hold.id] = hold
@@ -186,7 +211,19 @@ class Holds:
             read_only = f"it has no value ({hold.event.missing})"
         elif hold.job.protocol != "native":
             read_only = "it came over tfdbg, TensorFlow's protocol, which has no edits"
-        return Pause(hold.id, hold.event, read_only, partial(self._release, hold, rule))
+        skip = partial(self._skip, hold) if hold.can_skip else None
+        return Pause(hold.id, hold.event, read_only, partial(self._release, hold, rule), skip)
+
+    async def _skip(self, hold: Hold) -> None:
+        answer = hold.skip_answer = hold.skip_answer or asyncio.Future()
+        hold.changed.notify()
+        await hold.changed.until(lambda: answer.done() or hold.ended, _SKIPPING_SECONDS)
+        if answer.done() and answer.result():
+            raise Unsupported(f"the job cannot skip this step: {answer.result()}")
+        if not answer.done() and hold.ended:
+            raise PauseEnded("the job went on, and has not confirmed the skip")
+        if not answer.done():
+            raise Unavailable("the job has not confirmed the skip; it may yet take it")
 
     def borrow(self, number: int, on_end: Callable[[], object]) -> Pause:
         """Any pause, whoever's rule made it. After a step, the next is the newest such rule's."""

@@ -2,6 +2,7 @@
 
 from .adapter import Adapter as Adapter
 from .blocking import SyncPublisher, connect_sync
+from .hold import Hold as Hold
 from .outbox import Counters
 from .publisher import Publisher
 

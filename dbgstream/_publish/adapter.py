@@ -1,7 +1,8 @@
 """What a framework's adapter may ask of a publisher, beyond the public methods."""
 
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import anyio
@@ -9,12 +10,16 @@ import anyio
 from .._core.dtypes import Array
 from .._core.errors import Error
 from .._core.events import EVIDENCE, IDENTITY
+from .._core.finding import Finding
+from .._core.policies import Policy, TrapRequest
 from .._core.rules import Trigger
 from .emitter import Call, Emitter, complete
+from .hold import Hold, Lookup
 from .link import Link
 from .links import LinkSet
 
 _SAVE_SECONDS = 10.0
+_HOLD_END_SECONDS = 1.0
 
 # Runs a coroutine on the senders' loop and waits for it, or raises `Closed`.
 Block = Callable[[Coroutine[Any, Any, Any]], Any]
@@ -30,6 +35,15 @@ class Adapter:
         self._links, self._emitter, self._block = links, emitter, block
         # The links that kept `save` waiting in vain, with what they had acknowledged by then.
         self._stalled: dict[Link, int] = {}
+
+    @property
+    def break_timeout(self) -> float:
+        """The seconds that the job's owner allows for a pause."""
+        return self._links.options.break_timeout
+
+    def on_close(self, function: Callable[[], object]) -> None:
+        """Has `function` called once, in the thread that closes the publisher, while it is open."""
+        self._links.before_close.append(function)
 
     def triggers(self, name: str, slot: int) -> list[tuple[int, Trigger]]:
         """What each URL's rules ask of a name, with the URL's position. Declares no name."""
@@ -74,21 +88,59 @@ class Adapter:
         return bool(links) and len(self._flush(links, seconds)) == len(links)
 
     def _flush(self, links: list[Link], seconds: float) -> list[Link]:
-        """Those of `links` that acknowledge their queues in time."""
-        flushed: list[Link] = []
-
-        async def flush(link: Link) -> None:
-            with suppress(Error):
-                await link.flush(while_connected=True)
-                flushed.append(link)
-
-        async def flush_all() -> None:
-            with anyio.move_on_after(seconds):
-                async with anyio.create_task_group() as group:
-                    for link in links:
-                        group.start_soon(flush, link)
-
         if links:
             with suppress(Error):
-                self._block(flush_all())
-        return flushed
+                delivered: list[Link] = self._block(self._links.deliver(links, seconds))
+                return delivered
+        return []
+
+    def on_trap_request(self, handler: Callable[[TrapRequest], str | None] | None) -> None:
+        """Has `handler` answer `dbgstream trap`, with a refusal or None.
+
+        It is called in the senders' thread, and must not wait.
+        """
+        self._links.trap.on_trap_request = handler
+
+    def on_skip_request(self, handler: Callable[[], str | None] | None) -> None:
+        """Has pauses offer `skip`. `handler` is called in the paused thread, and may refuse."""
+        self._links.trap.on_skip_request = handler
+
+    def set_trap_status(self, policy: Policy | None, skipped: int) -> None:
+        """For `status`: the trap's policy, or None if it is off, and the updates it has dropped."""
+        trap = self._links.trap
+        has_changed = policy != trap.policy
+        trap.policy, trap.skipped = policy, skipped
+        if has_changed:  # the count waits for the next heartbeat
+            self._tell_sessions()
+
+    @contextmanager
+    def hold(self, finding: Finding, seconds: float, lookup: Lookup) -> Iterator[Hold]:
+        """Shows listeners that the job waits at a fault, for `seconds` more at most.
+
+        The caller does the waiting, in `Hold.wait`. That calls `lookup` with the name of each
+        tensor that someone asks for; it returns None if there is no such tensor.
+        """
+        finding = replace(finding, run=self._links.options.run, rank=self._links.options.rank)
+        hold = Hold(finding, seconds, lookup, self._on_hold_end)
+        self._links.trap.holds.append(hold)
+        try:
+            self._tell_sessions()
+            yield hold
+        finally:
+            hold.end(None)
+
+    def _on_hold_end(self, hold: Hold) -> None:
+        async def wait_until_heard() -> None:
+            with anyio.move_on_after(_HOLD_END_SECONDS):
+                for link in self._links.live:
+                    while hold in link.shown_holds:
+                        await link.changed.wait()
+
+        self._links.trap.holds.remove(hold)
+        self._tell_sessions()
+        with suppress(Error):  # the job may be about to exit
+            self._block(wait_until_heard())
+
+    def _tell_sessions(self) -> None:
+        for link in self._links.live:
+            link.on_loop(link.news.notify)

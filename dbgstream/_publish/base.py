@@ -42,8 +42,9 @@ class BasePublisher:
         max_file_bytes: int = 10 * limits.GIB,
     ) -> None:
         self._options = Options(
-            run=identity.default_run() if run is None else run,
+            run=identity.default_run(rank) if run is None else run,
             rank=identity.default_rank() if rank is None else rank,
+            launch=identity.default_launch(run, rank),
             connect_timeout=connect_timeout,
             close_timeout=close_timeout,
             break_timeout=break_timeout,

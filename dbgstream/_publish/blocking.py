@@ -123,6 +123,7 @@ class SyncPublisher(BasePublisher):
             self._links.warn(f"{_INSIDE}, so it closes at exit instead")
             return
         self._pass_barriers()
+        self._links.prepare_to_close()
         atexit.unregister(self._close_quietly)
         self._cancel_finalizer()
         try:

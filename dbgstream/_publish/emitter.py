@@ -22,12 +22,15 @@ from .._core.events import EVIDENCE, IDENTITY, check_index, check_text
 from .._core.notes import NoteKind
 from .._core.restoring import restore
 from .._core.rules import BREAK, CLOSED, VALUES, Gate
-from .._wire.native.entries import NOTE, VALUE, Entry, Header, pack_note
+from .._core.stats import summarize
+from .._wire.native.entries import NOTE, STATS, VALUE, Entry, Header, pack_note
 from .._wire.native.ring import SMALLEST, Slot
 from .errands import Errands
 from .gates import Key
+from .hold import refusal_of
 from .link import Link
 from .links import LinkSet, State
+from .nan_rush import NanRush
 from .outbox import STRICT, UNGATED
 from .sample import Sample
 from .session import Breakpoint
@@ -66,10 +69,17 @@ class _Stamp(NamedTuple):
         return Entry(header, seq, self.step, self.iteration, self.wall_time, data)
 
 
+class _Queued(NamedTuple):
+    link: Link
+    sample: Sample
+    header: Header
+
+
 class Emitter:
     def __init__(self, links: LinkSet) -> None:
         self._links, self._gates = links, links.gates
         self._waits = links.options.on_full == "wait"
+        self._rush = NanRush()
         self.on_loop: OnLoop = lambda coroutine, errands=None: coroutine
 
     def try_fast(
@@ -111,6 +121,10 @@ class Emitter:
             step = gates.step
         elif type(step) is not int or not 0 <= step < 1 << 62:
             return False
+        if key.last_is_float:
+            largest = value.item(value.argmax())
+            if largest != largest and self._rush.patience(key, step):
+                return False
         outbox = self._links.live[0].outbox
         return outbox.put(header, step, iteration, time.time(), value.tobytes(), flags) > 0
 
@@ -162,6 +176,7 @@ class Emitter:
                 sample.array()  # a bad value is refused before any wait
         failure: Error | None = None
         may_be_edited = False
+        unsent: list[_Queued] = []
         # First the URLs that need no wait, so that a dead or paused one holds up no other.
         for may_wait in (False, True):
             later = []
@@ -177,7 +192,7 @@ class Emitter:
                     if may_be_edited and not may_wait and gate.may_break(stamp.step):
                         later.append(link)  # its condition is about the edited value
                         continue
-                    result = await self._deliver(link, gate, key, sample, stamp, may_wait)
+                    result = await self._deliver(link, gate, key, sample, stamp, may_wait, unsent)
                 except Error as error:
                     if strict:
                         failure = failure or error
@@ -192,12 +207,43 @@ class Emitter:
             links = sorted(later, key=lambda link: not link.connected)
         if failure:
             raise failure
+        if unsent and call.op != EVIDENCE:
+            await self._rush_nan(key, unsent, stamp.step)
         return sample.value
 
+    async def _rush_nan(self, key: Key, unsent: list[_Queued], step: int) -> None:
+        """If what a tap has just queued holds a NaN, may wait until it is delivered."""
+        _, sample, header = unsent[0]
+        if header.form == STATS:
+            stats = sample.stats()
+            has_nan = stats is not None and stats.nan > 0
+        elif header.form == VALUE and ("float" in header.dtype or "complex" in header.dtype):
+            array = sample.array()
+            has_nan = array is not None and self._rush.finds_nan(array)
+        else:
+            return
+        seconds = self._rush.patience(key, step) if has_nan else 0
+        if seconds:
+            links = [queued.link for queued in unsent if queued.link.session.flushes_midway]
+            started = time.monotonic()
+            with suppress(Closed):
+                await self.on_loop(self._links.deliver(links, seconds))
+            self._rush.waited(key, step, started)
+
     async def _deliver(
-        self, link: Link, gate: Gate, key: Key, sample: Sample, stamp: _Stamp, may_wait: bool
+        self,
+        link: Link,
+        gate: Gate,
+        key: Key,
+        sample: Sample,
+        stamp: _Stamp,
+        may_wait: bool,
+        unsent: list[_Queued],
     ) -> Sample | None:
-        """The sample, edited or not; or None if that takes a wait which is not allowed yet."""
+        """The sample, edited or not; or None if that takes a wait which is not allowed yet.
+
+        Adds to `unsent` what it has queued for a listener that is there.
+        """
         strength = gate.decide(stamp.step, sample.stats) if gate.fixed is None else gate.fixed
         if stamp.flags & UNGATED:
             strength = max(strength, VALUES)
@@ -219,6 +265,8 @@ class Emitter:
             sample.prepare_to_wait()
             await self.on_loop(link.wait_for_room())
         if strength != BREAK:
+            if seq and link.connected:
+                unsent.append(_Queued(link, sample, header))
             return sample
         return await self._pause(link, gate, key, sample, header, seq, stamp)
 
@@ -248,13 +296,19 @@ class Emitter:
                 self._notify(link, refusal)
                 return refusal
             where = {"name": header.name, "slot": header.slot, "op": header.op}
+            where["nonfinite"] = bool(summarize(edit).nonfinite)
             link.outbox.put_note(_EDIT, stamp.step, pack_note(where))
             return None
 
         entry = stamp.entry(header, seq, sample.snapshot(header))
         rules = gate.breaking_rules(stamp.step, sample.stats)
+        skip = self._links.trap.on_skip_request
         at = Breakpoint(
-            entry, rules, key.read_only, lambda edit: errands.run(partial(apply_edit, edit))
+            entry,
+            rules,
+            key.read_only,
+            apply_edit=lambda edit: errands.run(partial(apply_edit, edit)),
+            skip_update=partial(errands.run, partial(refusal_of, skip)) if skip else None,
         )
         sample.prepare_to_wait()
         with suppress(Closed):
@@ -277,6 +331,7 @@ class Emitter:
         small = header.form == VALUE and size < SMALLEST
         if small and type(value) is np.ndarray and value.dtype in dtypes.PLAIN:
             key.last_header, key.last_dtype = header, value.dtype
+            key.last_is_float = value.dtype.kind in "fc" and size > 0
         seq = 0
         try:
             if outbox.reserve(sample, size):

@@ -5,6 +5,7 @@
 - A name is in `quiet` only while all its gates are shut. A closed tap looks at nothing else.
 """
 
+import math
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,7 +25,7 @@ class Key:
 
     __slots__ = (
         *("name", "tapped", "read_only", "version", "gates", "shut", "fixed_mode"),
-        *("last_header", "last_dtype"),
+        *("last_header", "last_dtype", "last_is_float", "nan_time", "nan_step"),
     )
 
     def __init__(self, name: Name) -> None:
@@ -39,6 +40,9 @@ class Key:
         # Of the last small array that went out. The next one like it takes a short path.
         self.last_header: Header | None = None
         self.last_dtype: np.dtype[Any] | None = None
+        self.last_is_float = False
+        # When a NaN last went out under this key.
+        self.nan_time, self.nan_step = -math.inf, 0
 
 
 class GateSource:

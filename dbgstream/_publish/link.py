@@ -18,6 +18,7 @@ from .._wire.native.entries import Header
 from .._wire.native.ring import Ring
 from .._wire.tasks import Signal
 from .gates import GateTable
+from .hold import Hold, TrapState
 from .options import Options
 from .outbox import Outbox
 from .session import Session
@@ -40,19 +41,22 @@ class Link:
         options: Options,
         gates: GateTable,
         retained: RetainedNotes,
+        trap: TrapState,
         warn: Warner,
     ) -> None:
         self.address, self.position, self.options = address, position, options
-        self.gates, self._retained, self.warn = gates, retained, warn
+        self.gates, self._retained, self.trap, self.warn = gates, retained, trap, warn
         # Each URL numbers its own entries, and two may lead to one listener, which drops repeats.
         self.publisher = f"{options.publisher}-{position}" if position else options.publisher
         self.outbox = Outbox(options.max_bytes, self.wake)
         self.session = _OFFLINE
         self.ring: Ring | None = None
         self.failure: Error | None = None
-        self.tried = self.ended = False
+        self.tried = self.closing = self.ended = False
         # The sender waits on `work`, and everyone else on `changed`.
         self.work, self.changed = Signal(), Signal()
+        self.news = Signal()  # for changes of `trap`, apart from the stream of acknowledgements
+        self.shown_holds: set[Hold] = set()  # those whose end the listener has yet to hear of
         self.hurry_until = 0.0
         self._stuck_since: float | None = 0.0
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -156,6 +160,10 @@ class Link:
     async def wait_for_room(self) -> None:
         self.hurry()
         await self.wait(self.outbox.has_room)
+
+    async def say_goodbye(self) -> None:
+        self.closing = True
+        await self.session.say_goodbye()
 
     async def flush(self, while_connected: bool = False) -> None:
         self.outbox.mark_gap()

@@ -9,6 +9,7 @@ senders' loop, and the rest in any thread.
 """
 
 import asyncio
+import itertools
 import logging
 import os
 from collections.abc import Awaitable, Callable, Sequence
@@ -25,6 +26,7 @@ from .._wire.addresses import Address, parse_url
 from .._wire.native.entries import NOTE, Header
 from . import sender
 from .gates import GateTable
+from .hold import TrapState
 from .link import Link, RetainedNotes
 from .options import Options
 from .outbox import Counters
@@ -51,13 +53,15 @@ class LinkSet:
         self.state = State.NEW
         self.options, self.warn = options, Warner()
         self.gates = GateTable(len(addresses), self.warn)
+        self.trap = TrapState()
         self._retained: RetainedNotes = {}
         self._configured = [
-            Link(address, position, options, self.gates, self._retained, self.warn)
+            Link(address, position, options, self.gates, self._retained, self.trap, self.warn)
             for position, address in enumerate(addresses)
         ]
         self.urls = tuple(address.url for address in addresses)
         self.live = self._configured
+        self.before_close: list[Callable[[], object]] = []
         self._senders: list[asyncio.Task[None]] = []
 
     def check_open(self) -> None:
@@ -127,10 +131,10 @@ class LinkSet:
             await self._stop_senders()
             raise
 
-    async def _on_every_link(self, action: Callable[[Link], Awaitable[None]]) -> None:
+    async def _on_every_link(self, *actions: Callable[[Link], Awaitable[None]]) -> None:
         """All get their chance before the first error is raised."""
 
-        async def attempt(link: Link) -> None:
+        async def attempt(action: Callable[[Link], Awaitable[None]], link: Link) -> None:
             try:
                 await action(link)
             except Error as error:
@@ -138,8 +142,8 @@ class LinkSet:
 
         errors: list[Error] = []
         async with anyio.create_task_group() as group:
-            for link in self.live:
-                group.start_soon(attempt, link)
+            for action, link in itertools.product(actions, self.live):
+                group.start_soon(attempt, action, link)
         if errors:
             raise errors[0]
 
@@ -162,6 +166,19 @@ class LinkSet:
             )
         self._check_delivered()
 
+    async def deliver(self, links: list[Link], seconds: float) -> list[Link]:
+        """Those of `links` that acknowledge their queues in time. One that leaves is given up."""
+        delivered: list[Link] = []
+
+        async def flush(link: Link) -> None:
+            if link in links:
+                await link.flush(while_connected=True)
+                delivered.append(link)
+
+        with anyio.move_on_after(seconds), suppress(Error):
+            await self._on_every_link(flush)
+        return delivered
+
     def _check_delivered(self) -> None:
         losses = []
         for link in self.live:
@@ -172,13 +189,21 @@ class LinkSet:
         if losses:
             raise Undelivered(f"published tensors were not delivered: {', '.join(losses)}")
 
+    def prepare_to_close(self) -> None:
+        while self.before_close and self.state is State.OPEN:
+            try:
+                self.before_close.pop(0)()
+            except Exception as error:
+                self.warn(f"an adapter failed as the publisher closed: {error!r}")
+
     async def close(self, raises: bool) -> None:
         if self.state is not State.OPEN:
             return
         self.state = State.CLOSED
         try:
             with anyio.move_on_after(self.options.close_timeout, shield=True), suppress(Error):
-                await self._on_every_link(Link.flush)
+                # Side by side, since the flush may use up all the time that there is.
+                await self._on_every_link(Link.say_goodbye, Link.flush)
         finally:
             await self._stop_senders()
         try:

@@ -20,6 +20,7 @@ Protocol = Literal["auto", "native", "tfdbg"]
 class Options:
     run: str
     rank: int
+    launch: str
     connect_timeout: float
     close_timeout: float
     break_timeout: float
@@ -35,6 +36,7 @@ class Options:
 
     def __post_init__(self) -> None:
         check_text("run", self.run)
+        check_text("launch", self.launch)
         object.__setattr__(self, "rank", check_index("rank", self.rank))
         for name in ("connect_timeout", "close_timeout", "break_timeout"):
             check_seconds(name, getattr(self, name))

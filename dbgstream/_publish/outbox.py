@@ -65,8 +65,14 @@ class Outbox:
         self._in_flight: deque[Parcel] = deque()
         self._claims: dict[object, int] = {}
         self._note_bytes = self._gap = self._gap_step = 0
+        self._notes_put = self._tensors_retired = 0
         self._wake_at = math.inf
         self._abandoned = False
+
+    @property
+    def queued_tensors(self) -> int:
+        with self.lock:
+            return self.seq - self._notes_put - self._tensors_retired
 
     def has_room(self) -> bool:
         return self.queued_bytes < self.max_bytes
@@ -128,6 +134,7 @@ class Outbox:
                 parcel.flags[seq] = flags
             if is_note:
                 parcel.notes += 1
+                self._notes_put += 1
                 parcel.note_cost += cost
                 self._note_bytes += cost
             parcel.entries.append((header, seq, step, iteration, wall_time, data))
@@ -219,6 +226,7 @@ class Outbox:
             parcel = self._in_flight.popleft()
             self.sent += len(parcel.entries) - parcel.notes - len(parcel.lost)
             self.dropped += len(parcel.lost)
+            self._tensors_retired += len(parcel.entries) - parcel.notes
             self.lost_strict += sum(parcel.flags.get(n, 0) & STRICT for n in parcel.lost)
             self.queued_bytes -= parcel.cost
             self._note_bytes -= parcel.note_cost

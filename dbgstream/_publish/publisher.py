@@ -33,6 +33,7 @@ class Publisher(BasePublisher):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        self._links.prepare_to_close()
         await self._links.close(raises=error is None)
 
     async def ready(self) -> None:

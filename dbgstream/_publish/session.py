@@ -18,6 +18,7 @@ class Breakpoint(NamedTuple):
     rules: list[int]  # those that fired
     read_only: str  # why an edit could not take effect
     apply_edit: Callable[[Array], Awaitable[str | None]]  # returns why it could not
+    skip_update: Callable[[], Awaitable[str | None]] | None  # likewise; None if it never can
 
 
 class Session(GateSource):
@@ -25,6 +26,8 @@ class Session(GateSource):
 
     # Whether each run's metadata is wanted, or only a change in it.
     wants_every_run = False
+    # Whether a flush in the middle of a step leaves what the listener sees as it is.
+    flushes_midway = True
     ring: Ring | None = None
 
     def check(self, entry: Entry) -> None:
@@ -39,3 +42,6 @@ class Session(GateSource):
 
     async def pause(self, at: Breakpoint) -> None:
         """Waits at a breakpoint."""
+
+    async def say_goodbye(self) -> None:
+        """Waits until the listener knows that the job is closing, where it can be told."""

@@ -16,6 +16,7 @@ from .._core.errors import Error
 from .._listen import Listener
 from .control import ControlRoutes
 from .exchange import Workers, answer, refusal
+from .faults import FaultRoutes
 from .guard import Guard, has_token
 from .history import HistoryRoutes
 from .metrics import exposition
@@ -29,6 +30,7 @@ def make_app(listener: Listener, local: bool) -> Starlette:
     """`local` says that the page is bound to loopback, and so knows its own host names."""
     sessions, workers = Sessions(listener), Workers(2)
     control, history = ControlRoutes(listener, sessions, workers), HistoryRoutes(listener)
+    faults = FaultRoutes(listener)
     tensors = TensorRoutes(listener, sessions, workers)
 
     async def page(request: Request) -> Response:
@@ -57,6 +59,9 @@ def make_app(listener: Listener, local: bool) -> Starlette:
         "POST /api/pauses/{id:int}/revert": control.revert,
         "POST /api/pauses/{id:int}/resume": control.resume,
         "POST /api/pauses/{id:int}/step": control.step,
+        "POST /api/pauses/{id:int}/skip": control.skip,
+        "GET /api/faults/{id}": faults.describe,
+        "POST /api/faults/{id}": faults.decide,
         "GET /api/runs": history.runs,
         "GET /api/names": history.names,
         "GET /api/events": history.events,

@@ -32,6 +32,7 @@ class ControlRoutes:
         for pause in data["pauses"]:
             held = self._sessions.pause(pause["id"])
             pause |= {"editable": held.editable, "edits": held.edits}
+            pause |= {"read_only": held.pause.read_only, "can_skip": held.pause.can_skip}
         return answer({**data, "time": time.time()})
 
     async def session(self, request: Request) -> Session:
@@ -52,13 +53,17 @@ class ControlRoutes:
     async def resume(self, request: Request) -> Response:
         held = self._held(request)
         async with held.editing:
-            await held.pause.resume(value=held.draft)
-        return answer({})
+            is_confirmed = await held.pause.resume(value=held.draft)
+        return answer({} if is_confirmed else {"unconfirmed": True})
 
     async def step(self, request: Request) -> Response:
         held = self._held(request)
         async with held.editing:
-            await held.pause.step(value=held.draft)
+            is_confirmed = await held.pause.step(value=held.draft)
+        return answer({} if is_confirmed else {"unconfirmed": True})
+
+    async def skip(self, request: Request) -> Response:
+        await self._held(request).pause.skip()
         return answer({})
 
     async def edit(self, request: Request) -> Response:
@@ -95,7 +100,7 @@ class ControlRoutes:
     def _editable(self, request: Request) -> Held:
         held = self._held(request)
         if not held.editable:
-            raise Unsupported("this job cannot take an edited value for this tensor")
+            raise Unsupported(f"this tensor cannot be edited: {held.pause.read_only}")
         return held
 
 

@@ -103,6 +103,10 @@ class TensorRoutes:
         if pause is not None:
             found = Found(self._sessions.pause(pause).event)
             return await self._workers.run(request, lambda: use(found))
+        if query.text("fault") is not None:
+            fault = await self._listener._fault(query.required("fault"))
+            held = Found(await fault.tensor(query.required("name"), rank=query.number("rank")))
+            return await self._workers.run(request, lambda: use(held))
         recording = recording_of(self._listener)
         if self._expiry:
             self._expiry.cancel()

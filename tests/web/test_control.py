@@ -6,7 +6,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from dbgstream import connect_sync
 from dbgstream._web import serve_page
+from tests.trapped import be_held
 from tests.web.site import site, until
 
 BAD = np.array([[1, np.nan], [np.inf, 4]], "float32")
@@ -57,6 +59,26 @@ async def test_bad_rules_are_refused_by_name():
             response = await s.http.post("/api/rules", content=body)
             assert (response.status_code, words in response.json()["message"]) == (status, True)
         assert not (await s.listener.status()).rules
+
+
+async def test_a_fault_is_read_and_decided():
+    async with site() as s:
+        dbg = await asyncio.to_thread(connect_sync, s.listener.url)
+        held = asyncio.create_task(asyncio.to_thread(be_held, dbg))
+
+        async def faults():
+            return (await s.get("status"))["faults"]
+
+        (fault,) = await until(faults)
+        path = f"faults/{fault['id']}"
+        assert "exp overflowed" in (await s.get(path))["report"][0]
+        grid = await s.get("tensor/grid", fault=fault["id"], name="w")
+        assert grid["values"] == [[0, 1, 2], [3, 4, 5]]
+        assert (await s.http.post(f"/api/{path}", json={"decision": []})).status_code == 400
+        await s.post(path, decision="stop")
+        assert await held == "stop"
+        assert (await s.http.post(f"/api/{path}", json={"decision": "skip"})).status_code == 410
+        await asyncio.to_thread(dbg.close)
 
 
 async def test_edits_add_up_show_in_the_tensor_and_reach_the_job():

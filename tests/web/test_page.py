@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 import pytest_asyncio
 
-from dbgstream import Name, Rule
+from dbgstream import Name, Rule, connect_sync
 from dbgstream.graph import Executor, Graph, ops
 from tests.store.builders import record, stats_only, tensor
+from tests.trapped import be_held, finding
 from tests.web.chromium import find_chromium, launch
 from tests.web.site import DEADLINE, MODEL, model_step, site, train, until
 
@@ -537,3 +538,21 @@ async def test_a_hidden_tab_asks_for_nothing(browser):
         assert await page.evaluate("asked") == 0
         await page.evaluate(set_hidden, False)
         assert await page.evaluate("asked") > 0
+
+
+async def test_deciding_at_a_fault(browser):
+    async with site() as s, tab(browser, s.link) as page:
+        dbg = await asyncio.to_thread(connect_sync, s.listener.url)
+        held = asyncio.create_task(asyncio.to_thread(be_held, dbg, finding(summary="<b>exp</b>")))
+        banner = page.get_by_role("region", name="Held at a fault")
+        await expect(banner).to_contain_text("in the backward pass: <b>exp</b>")
+        await expect(banner).to_contain_text("s left to decide")
+        await banner.get_by_label("Tensor", exact=True).fill("w/grad")
+        await banner.get_by_role("button", name="Show").click()
+        await expect(banner).to_contain_text("first at [0, 1]")
+        await page.screenshot(path="/tmp/pubscratch/fault.png")
+        await banner.get_by_role("button", name="Stop the job").click()
+        assert await held == "stop"
+        await expect(page.get_by_text("The job stops.")).to_be_visible()
+        await expect(banner).to_have_count(0)
+        await asyncio.to_thread(dbg.close)

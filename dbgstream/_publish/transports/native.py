@@ -5,6 +5,7 @@ import socket
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 
 import anyio
@@ -12,17 +13,20 @@ import anyio
 from ..._core import limits
 from ..._core.dtypes import Array
 from ..._core.errors import Error, LimitExceeded, ProtocolError, RecordingError, Unavailable
+from ..._core.policies import POLICIES, TrapRequest
 from ..._core.rules import BREAK, ActiveRule, Gate, RuleSet, Trigger
 from ..._wire import proto
 from ..._wire.grpc.connection import Connection
-from ..._wire.grpc.stream import Stream
+from ..._wire.grpc.stream import Stream, Unimplemented
 from ..._wire.messages import parse, v1
 from ..._wire.native import calls
 from ..._wire.native.batch import Encoder, encode_names
 from ..._wire.tasks import breathe, race
 from ..gates import Key
+from ..hold import Hold, refusal_of
 from ..link import Link
 from ..session import HANDSHAKE_SECONDS, Breakpoint, Session
+from .native_holds import FaultCall
 
 # Ticks, not seconds: a job that blocks its own loop for an hour has not lost its listener.
 _SILENT_TICKS = 10
@@ -39,6 +43,8 @@ class NativeSession(Session):
         self._link, self._control, self._lingers = link, control, lingers
         self.ring = link.ring
         self._ticket: dict[str, str] = {}
+        self._attach: Stream | None = None
+        self._owes_goodbye = False
         self._by_id: dict[int, ActiveRule] = {}
         self._rules = RuleSet()
         self._rules_version = self._silent_ticks = 0
@@ -73,17 +79,19 @@ class NativeSession(Session):
             if handshake.cancelled_caught:
                 raise Unavailable("the listener did not answer the hello")
             with await dial() as data:
+                self._attach = attach
                 self._link.connect(self)
                 await race(
                     partial(self._publish, data),
                     partial(self._follow_rules, attach),
                     partial(self._keep_watch, attach),
+                    partial(self._follow_trap, attach),
                 )
 
     async def _greet(self, attach: Stream) -> None:
         options = self._link.options
         who = self._link.publisher, options.run, options.rank, socket.gethostname(), options.pid
-        hello = v1.Hello(calls.VERSION, *who)
+        hello = v1.Hello(calls.VERSION, *who, launch=options.launch)
         if self.ring:
             hello.ring_descriptor, hello.ring_secret = self.ring.descriptor, self.ring.secret
         await attach.send(bytes(v1.FromJob(hello, step=self._link.gates.step)))
@@ -91,6 +99,7 @@ class NativeSession(Session):
         if update.welcome is None:
             raise ProtocolError("the listener did not begin with a welcome")
         self._ticket = {calls.TICKET: update.welcome.ticket}
+        self._owes_goodbye = update.welcome.version > 1
         self.ring = self.ring if update.welcome.ring else None
         while not self._apply(update):
             update = await calls.receive(attach, v1.ToJob)
@@ -110,16 +119,87 @@ class NativeSession(Session):
         self._link.hurry()
         return True
 
-    async def _report(self, attach: Stream) -> None:
-        step, dropped = self._link.gates.step, self._link.outbox.dropped
-        await attach.send(bytes(v1.FromJob(None, self._rules_version, step, dropped)))
+    async def _report(self, attach: Stream, answer: v1.TrapAnswer | None = None) -> None:
+        link = self._link
+        progress = v1.FromJob(
+            rules_version=self._rules_version,
+            step=link.gates.step,
+            dropped=link.outbox.dropped,
+            queued=link.outbox.queued_tensors,
+            goodbye=link.closing,
+            trap=link.trap.policy or "",
+            skipped=link.trap.skipped,
+            answer=answer,
+        )
+        await attach.send(bytes(progress))
+
+    async def say_goodbye(self) -> None:
+        assert self._attach
+        link = self._link
+        with suppress(Unavailable):
+            await self._report(self._attach)
+            await link.changed.until(lambda: not self._owes_goodbye or link.session is not self)
 
     async def _follow_rules(self, attach: Stream) -> None:
         while (message := await attach.receive()) is not None:
             self._silent_ticks = 0
-            if message and self._apply(parse(v1.ToJob, message)):
+            if not message:
+                continue
+            update = parse(v1.ToJob, message)
+            if self._apply(update):
                 await self._report(attach)
+            if update.trap:
+                await self._report(attach, self._answer_trap_request(update.trap))
+            if update.goodbye:
+                self._owes_goodbye = False
+                self._link.changed.notify()
         raise Unavailable("the listener has closed")
+
+    def _answer_trap_request(self, request: v1.TrapRequest) -> v1.TrapAnswer:
+        handler, policy = self._link.trap.on_trap_request, request.on_fault
+        if handler is None:
+            return v1.TrapAnswer(request.id, no_model=True)
+        if policy is None or policy in POLICIES:
+            refusal = refusal_of(partial(handler, TrapRequest(request.on, policy)))
+        else:
+            refusal = f"its dbgstream does not know the policy {policy!r}"
+        return v1.TrapAnswer(request.id, refusal=calls.short_text(refusal or ""))
+
+    async def _follow_trap(self, attach: Stream) -> None:
+        """Tells the listener of each hold, and of each new policy."""
+        link = self._link
+        told: list[Hold] = []
+        async with anyio.create_task_group() as group:
+            while True:
+                holds, policy = list(link.trap.holds), link.trap.policy
+                for hold in holds:
+                    if hold not in told:
+                        group.start_soon(self._show_hold, hold)
+                told = holds
+                await link.news.wait()
+                if link.trap.policy != policy:
+                    with suppress(Unavailable):  # the reader ends the session
+                        await self._report(attach)
+
+    async def _show_hold(self, hold: Hold) -> None:
+        link = self._link
+        link.shown_holds.add(hold)
+        try:
+            while not hold.ended:
+                with (
+                    suppress(Unavailable),
+                    self._control.open(calls.INGEST + "Fault", self._ticket) as stream,
+                ):
+                    await FaultCall(stream, hold, link.news).run()
+                # A proxy may have cut the call alone.
+                await link.news.until(lambda: hold.ended, calls.HEARTBEAT_SECONDS)
+        except Unimplemented:
+            link.warn(f"{link.address.url} is too old to show a job that is held at a fault")
+        except Error as error:
+            link.warn(f"{link.address.url} cannot show the fault that holds the job: {error}")
+        finally:
+            link.shown_holds.discard(hold)
+            link.changed.notify()
 
     async def _keep_watch(self, attach: Stream) -> None:
         while self._silent_ticks < _SILENT_TICKS:
@@ -208,7 +288,7 @@ class NativeSession(Session):
                 refusal = None if edit is None else await at.apply_edit(edit)
                 if refusal:
                     with anyio.move_on_after(calls.HEARTBEAT_SECONDS):
-                        await stream.send(bytes(v1.Hold(refusal=refusal)))
+                        await stream.send(bytes(v1.Hold(refusal=calls.short_text(refusal))))
                 stream.end()  # with no refusal, this says that the edit was taken
         except Unavailable:
             pass
@@ -218,12 +298,18 @@ class NativeSession(Session):
     async def _hold(self, stream: Stream, at: Breakpoint) -> tuple[Array | None, bool]:
         """Waits for the release. Returns the edit, and whether to pause at the next tensor."""
         stream.limit = limits.CONTROL_MESSAGE_BYTES
-        fired = bytes(v1.Hold(rules=at.rules, read_only=at.read_only))
+        fired = bytes(
+            v1.Hold(rules=at.rules, read_only=at.read_only, can_skip=bool(at.skip_update))
+        )
         for message in calls.wrap_tensor(at.entry, 1):
             await stream.send(*message, fired)
         reader, edit = calls.TensorReader(), None
         while not (release := await calls.receive(stream, v1.Release)).done:
-            edit = reader.add(release.batch)
+            if not release.skip:
+                edit = reader.add(release.batch)
+            elif at.skip_update:
+                refusal = calls.short_text(await at.skip_update() or "")
+                await stream.send(bytes(v1.Hold(refusal=refusal)))
         if edit is None:
             return None, release.step
         tapped = at.entry.header

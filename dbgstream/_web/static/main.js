@@ -3,6 +3,7 @@
 import { linkWithToken, poll, signIn } from "./api.js";
 import { toggleTheme } from "./colors.js";
 import { attempt, byId, empty, h, hideTip, select, show, toast } from "./dom.js";
+import { mountFaults } from "./faults.js";
 import { count } from "./format.js";
 import { heldPause, mountPauses, pauseKey } from "./pauses.js";
 import { mountRules } from "./rules.js";
@@ -108,7 +109,7 @@ function connection(info) {
   if (!info) return ["idle", live.loaded ? "Waiting for a job" : "Connecting…"];
   const shown = info.jobs.find(({ rank }) => rank === job().rank) ?? info.jobs[0];
   if (!shown) return ["idle", "Recorded; no job connected"];
-  const paused = live.status.pauses.some(({ run }) => run === info.run);
+  const paused = [...live.status.pauses, ...live.status.faults].some(({ run }) => run === info.run);
   return paused
     ? ["held", `Paused at step ${count(shown.step)}`]
     : ["live", `Live at step ${count(shown.step)}`];
@@ -171,6 +172,7 @@ async function share() {
 mountTree();
 mountRules();
 mountPauses();
+mountFaults();
 on("status", () => {
   drawFrame();
   if (mountView()) refreshView();

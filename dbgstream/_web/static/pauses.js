@@ -97,14 +97,16 @@ function makeBanner(pause) {
 
   const release = attempt(async (how, lastTime) => {
     const edited = heldPause(pause.id)?.edits;
-    await post(`pauses/${pause.id}/${how}`);
+    const { unconfirmed } = await post(`pauses/${pause.id}/${how}`);
     if (lastTime) await Promise.all(live.status.rules.filter(isOwn).map(removeRule));
-    if (edited)
+    if (how === "skip") toast("The job goes on, and drops this step's update.");
+    else if (unconfirmed) toast("Your edit was sent, but the job has not confirmed that it took it.");
+    else if (edited)
       toast(`The job goes on with your edit of ${title(pause)}. History keeps the value that it sent.`);
     refreshStatus();
   });
 
-  const update = attempt(async ({ edits, editable }) => {
+  const update = attempt(async ({ edits, editable, read_only, can_skip }) => {
     form.element.hidden = !editable;
     const own = isOwnPause(pause);
     show(actions, [edits, own], () => [
@@ -116,6 +118,8 @@ function makeBanner(pause) {
         { onclick: () => release("step"), title: "Go on, and pause at the next tensor (n)" },
         "Step",
       ),
+      can_skip &&
+        h("button", { onclick: () => release("skip"), title: "Go on, and drop this step's update" }, "Skip the update"),
       own &&
         h(
           "button",
@@ -140,7 +144,7 @@ function makeBanner(pause) {
       badges(event.stats),
       h("span.mono", {}, spread(event.stats)),
       edits > 0 && h("span.badge.edited", {}, "edited"),
-      !editable && h("span.muted", {}, "This job cannot take an edit."),
+      !editable && h("span.muted", {}, `This tensor cannot be edited: ${read_only}.`),
     ]);
   });
 

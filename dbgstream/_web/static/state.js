@@ -10,7 +10,7 @@ export const announce = (topic) => changes.dispatchEvent(new Event(topic));
 export const live = {
   problem: null, // why the last request for the status failed
   loaded: false,
-  status: { urls: [], jobs: [], rules: [], pauses: [] },
+  status: { urls: [], jobs: [], rules: [], pauses: [], faults: [] },
   recorded: [],
 };
 

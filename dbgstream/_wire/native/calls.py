@@ -1,20 +1,23 @@
 """The native protocol's methods, and its small messages to and from our own types."""
 
+import json
 from collections.abc import Iterator
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, TypeVar
 
+from ..._core import limits
 from ..._core.arrays import Bytes
 from ..._core.errors import ProtocolError
 from ..._core.events import TensorEvent
+from ..._core.finding import Finding
 from ..._core.rules import ActiveRule, Rule, rule_fields
 from .. import proto
 from ..grpc.stream import Stream
 from ..messages import parse, v1
 from .batch import Decoder, Encoder, Message, Origin
-from .entries import RawEntry
+from .entries import RawEntry, json_object
 
-VERSION = 1
+VERSION = 2
 TICKET = "dbgstream-ticket"
 INGEST = "/dbgstream.v1.Ingest/"
 CONTROL = "/dbgstream.v1.Control/"
@@ -35,6 +38,20 @@ def convert(source: Any, kind: type[T], /, **given: Any) -> T:
 
 def rule_message(rule: Rule) -> v1.Rule:
     return convert(rule, v1.Rule) if isinstance(rule, ActiveRule) else v1.Rule(**rule_fields(rule))
+
+
+def encode_finding(finding: Finding) -> bytes:
+    """Without what only a replay needs, which can be large."""
+    return json.dumps(replace(finding, arguments={}, recipe={}).to_json()).encode()
+
+
+def decode_finding(data: bytes) -> Finding:
+    return Finding.from_json(json_object(data, "a finding"))
+
+
+def short_text(text: str) -> str:
+    """Someone else's words, fit to go into a message."""
+    return text[: limits.KIB].encode(errors="replace").decode()
 
 
 def wrap_tensor(entry: RawEntry, field: int) -> Iterator[Message]:

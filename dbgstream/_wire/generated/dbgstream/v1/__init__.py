@@ -7,12 +7,19 @@ __all__ = (
     "Ack",
     "Batch",
     "Empty",
+    "FaultList",
+    "FaultQuery",
+    "FaultReport",
+    "FaultRequest",
+    "FaultState",
+    "FaultStatus",
     "FromJob",
     "Header",
     "HeaderForm",
     "Hello",
     "Hold",
     "JobStatus",
+    "Lookup",
     "Name",
     "PauseStatus",
     "PauseUpdate",
@@ -25,9 +32,14 @@ __all__ = (
     "RuleId",
     "RunInfo",
     "RunList",
+    "SetTrapRequest",
     "Status",
     "Subscription",
     "ToJob",
+    "TrapAnswer",
+    "TrapRequest",
+    "TrapResult",
+    "TrapResults",
     "Welcome",
 )
 
@@ -147,6 +159,117 @@ default_message_pool.register_message("dbgstream.v1", "Empty", Empty)
 
 
 @dataclass(eq=False, repr=False)
+class FaultList(betterproto2.Message):
+    faults: "list[FaultStatus]" = betterproto2.field(1, betterproto2.TYPE_MESSAGE, repeated=True)
+
+
+default_message_pool.register_message("dbgstream.v1", "FaultList", FaultList)
+
+
+@dataclass(eq=False, repr=False)
+class FaultQuery(betterproto2.Message):
+    id: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+
+    name: "str" = betterproto2.field(2, betterproto2.TYPE_STRING)
+
+    rank: "int" = betterproto2.field(3, betterproto2.TYPE_UINT32)
+
+    decision: "str" = betterproto2.field(4, betterproto2.TYPE_STRING)
+
+
+default_message_pool.register_message("dbgstream.v1", "FaultQuery", FaultQuery)
+
+
+@dataclass(eq=False, repr=False)
+class FaultReport(betterproto2.Message):
+    """
+    The first holds the finding and the last the decision. Those between answer lookups.
+    """
+
+    batch: "bytes" = betterproto2.field(1, betterproto2.TYPE_BYTES)
+    """
+    part of the tensor
+    """
+
+    lookup: "int" = betterproto2.field(2, betterproto2.TYPE_UINT64)
+
+    refusal: "str" = betterproto2.field(3, betterproto2.TYPE_STRING)
+    """
+    why there is no tensor
+    """
+
+    not_found: "bool" = betterproto2.field(4, betterproto2.TYPE_BOOL)
+
+    finding: "bytes" = betterproto2.field(5, betterproto2.TYPE_BYTES)
+    """
+    JSON
+    """
+
+    seconds_left: "float" = betterproto2.field(6, betterproto2.TYPE_DOUBLE)
+
+    decision: "str" = betterproto2.field(7, betterproto2.TYPE_STRING)
+    """
+    how the job goes on; empty if it left by an error
+    """
+
+    ended: "bool" = betterproto2.field(8, betterproto2.TYPE_BOOL)
+
+
+default_message_pool.register_message("dbgstream.v1", "FaultReport", FaultReport)
+
+
+@dataclass(eq=False, repr=False)
+class FaultRequest(betterproto2.Message):
+    lookup: "Lookup | None" = betterproto2.field(1, betterproto2.TYPE_MESSAGE, optional=True)
+
+    decision: "str" = betterproto2.field(2, betterproto2.TYPE_STRING)
+
+
+default_message_pool.register_message("dbgstream.v1", "FaultRequest", FaultRequest)
+
+
+@dataclass(eq=False, repr=False)
+class FaultState(betterproto2.Message):
+    status: "FaultStatus | None" = betterproto2.field(1, betterproto2.TYPE_MESSAGE, optional=True)
+
+    finding: "bytes" = betterproto2.field(2, betterproto2.TYPE_BYTES)
+    """
+    JSON
+    """
+
+    ended: "bool" = betterproto2.field(3, betterproto2.TYPE_BOOL)
+
+    decision: "str" = betterproto2.field(4, betterproto2.TYPE_STRING)
+
+
+default_message_pool.register_message("dbgstream.v1", "FaultState", FaultState)
+
+
+@dataclass(eq=False, repr=False)
+class FaultStatus(betterproto2.Message):
+    id: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+
+    run: "str" = betterproto2.field(2, betterproto2.TYPE_STRING)
+
+    step: "int" = betterproto2.field(3, betterproto2.TYPE_SINT64)
+
+    ranks: "list[int]" = betterproto2.field(4, betterproto2.TYPE_UINT32, repeated=True)
+
+    publishers: "list[str]" = betterproto2.field(5, betterproto2.TYPE_STRING, repeated=True)
+
+    summary: "str" = betterproto2.field(6, betterproto2.TYPE_STRING)
+
+    since: "float" = betterproto2.field(7, betterproto2.TYPE_DOUBLE)
+
+    seconds_left: "float" = betterproto2.field(8, betterproto2.TYPE_DOUBLE)
+
+    launch: "str" = betterproto2.field(9, betterproto2.TYPE_STRING)
+
+
+default_message_pool.register_message("dbgstream.v1", "FaultStatus", FaultStatus)
+
+
+@dataclass(eq=False, repr=False)
 class FromJob(betterproto2.Message):
     """
     Progress, at least once a second.
@@ -162,6 +285,28 @@ class FromJob(betterproto2.Message):
     step: "int" = betterproto2.field(3, betterproto2.TYPE_SINT64)
 
     dropped: "int" = betterproto2.field(4, betterproto2.TYPE_UINT64)
+
+    goodbye: "bool" = betterproto2.field(5, betterproto2.TYPE_BOOL)
+    """
+    the job is closing its publisher
+    """
+
+    trap: "str" = betterproto2.field(6, betterproto2.TYPE_STRING)
+    """
+    the trap's policy, if it is on
+    """
+
+    skipped: "int" = betterproto2.field(7, betterproto2.TYPE_UINT64)
+    """
+    updates that the trap has dropped
+    """
+
+    answer: "TrapAnswer | None" = betterproto2.field(8, betterproto2.TYPE_MESSAGE, optional=True)
+
+    queued: "int" = betterproto2.field(9, betterproto2.TYPE_UINT64)
+    """
+    tensors that are not yet acknowledged
+    """
 
 
 default_message_pool.register_message("dbgstream.v1", "FromJob", FromJob)
@@ -207,6 +352,9 @@ default_message_pool.register_message("dbgstream.v1", "Header", Header)
 @dataclass(eq=False, repr=False)
 class Hello(betterproto2.Message):
     version: "int" = betterproto2.field(1, betterproto2.TYPE_UINT32)
+    """
+    2 added the goodbye, trap requests, faults and skips
+    """
 
     publisher: "str" = betterproto2.field(2, betterproto2.TYPE_STRING)
 
@@ -224,6 +372,11 @@ class Hello(betterproto2.Message):
     """
 
     ring_secret: "bytes" = betterproto2.field(8, betterproto2.TYPE_BYTES)
+
+    launch: "str" = betterproto2.field(9, betterproto2.TYPE_STRING)
+    """
+    the same for all ranks of one start of the job
+    """
 
 
 default_message_pool.register_message("dbgstream.v1", "Hello", Hello)
@@ -249,8 +402,11 @@ class Hold(betterproto2.Message):
 
     refusal: "str" = betterproto2.field(4, betterproto2.TYPE_STRING)
     """
-    The answer to an edit that the job could not apply. It half-closes once it has applied one.
+    The answer to a skip, empty if it is granted; or to an edit that the job could not apply.
+    The job half-closes once it has applied an edit.
     """
+
+    can_skip: "bool" = betterproto2.field(5, betterproto2.TYPE_BOOL)
 
 
 default_message_pool.register_message("dbgstream.v1", "Hold", Hold)
@@ -282,8 +438,26 @@ class JobStatus(betterproto2.Message):
 
     notices: "list[str]" = betterproto2.field(12, betterproto2.TYPE_STRING, repeated=True)
 
+    launch: "str" = betterproto2.field(13, betterproto2.TYPE_STRING)
+
+    lost: "bool" = betterproto2.field(14, betterproto2.TYPE_BOOL)
+
+    trap: "str | None" = betterproto2.field(15, betterproto2.TYPE_STRING, optional=True)
+
+    skipped: "int" = betterproto2.field(16, betterproto2.TYPE_UINT64)
+
 
 default_message_pool.register_message("dbgstream.v1", "JobStatus", JobStatus)
+
+
+@dataclass(eq=False, repr=False)
+class Lookup(betterproto2.Message):
+    id: "int" = betterproto2.field(1, betterproto2.TYPE_UINT64)
+
+    name: "str" = betterproto2.field(2, betterproto2.TYPE_STRING)
+
+
+default_message_pool.register_message("dbgstream.v1", "Lookup", Lookup)
 
 
 @dataclass(eq=False, repr=False)
@@ -363,6 +537,8 @@ class PauseUpdate(betterproto2.Message):
     why it is not editable
     """
 
+    can_skip: "bool" = betterproto2.field(7, betterproto2.TYPE_BOOL)
+
 
 default_message_pool.register_message("dbgstream.v1", "PauseUpdate", PauseUpdate)
 
@@ -428,6 +604,11 @@ class Release(betterproto2.Message):
     step: "bool" = betterproto2.field(3, betterproto2.TYPE_BOOL)
     """
     pause again at the next tensor
+    """
+
+    skip: "bool" = betterproto2.field(4, betterproto2.TYPE_BOOL)
+    """
+    on its own, before the rest: drop this step's update
     """
 
 
@@ -531,6 +712,16 @@ default_message_pool.register_message("dbgstream.v1", "RunList", RunList)
 
 
 @dataclass(eq=False, repr=False)
+class SetTrapRequest(betterproto2.Message):
+    request: "TrapRequest | None" = betterproto2.field(1, betterproto2.TYPE_MESSAGE, optional=True)
+
+    run: "str | None" = betterproto2.field(2, betterproto2.TYPE_STRING, optional=True)
+
+
+default_message_pool.register_message("dbgstream.v1", "SetTrapRequest", SetTrapRequest)
+
+
+@dataclass(eq=False, repr=False)
 class Status(betterproto2.Message):
     urls: "list[str]" = betterproto2.field(1, betterproto2.TYPE_STRING, repeated=True)
 
@@ -543,6 +734,8 @@ class Status(betterproto2.Message):
     record: "str | None" = betterproto2.field(5, betterproto2.TYPE_STRING, optional=True)
 
     record_error: "str | None" = betterproto2.field(6, betterproto2.TYPE_STRING, optional=True)
+
+    faults: "list[FaultStatus]" = betterproto2.field(8, betterproto2.TYPE_MESSAGE, repeated=True)
 
 
 default_message_pool.register_message("dbgstream.v1", "Status", Status)
@@ -579,8 +772,68 @@ class ToJob(betterproto2.Message):
     Set on the last message of a change; the job applies all of it then.
     """
 
+    goodbye: "bool" = betterproto2.field(5, betterproto2.TYPE_BOOL)
+    """
+    the job's has been heard
+    """
+
+    trap: "TrapRequest | None" = betterproto2.field(6, betterproto2.TYPE_MESSAGE, optional=True)
+
 
 default_message_pool.register_message("dbgstream.v1", "ToJob", ToJob)
+
+
+@dataclass(eq=False, repr=False)
+class TrapAnswer(betterproto2.Message):
+    id: "int" = betterproto2.field(1, betterproto2.TYPE_UINT64)
+
+    no_model: "bool" = betterproto2.field(2, betterproto2.TYPE_BOOL)
+    """
+    nothing in the job takes such requests
+    """
+
+    refusal: "str" = betterproto2.field(3, betterproto2.TYPE_STRING)
+
+
+default_message_pool.register_message("dbgstream.v1", "TrapAnswer", TrapAnswer)
+
+
+@dataclass(eq=False, repr=False)
+class TrapRequest(betterproto2.Message):
+    id: "int" = betterproto2.field(1, betterproto2.TYPE_UINT64)
+
+    on: "bool" = betterproto2.field(2, betterproto2.TYPE_BOOL)
+
+    on_fault: "str | None" = betterproto2.field(3, betterproto2.TYPE_STRING, optional=True)
+
+
+default_message_pool.register_message("dbgstream.v1", "TrapRequest", TrapRequest)
+
+
+@dataclass(eq=False, repr=False)
+class TrapResult(betterproto2.Message):
+    publisher: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+
+    run: "str" = betterproto2.field(2, betterproto2.TYPE_STRING)
+
+    rank: "int" = betterproto2.field(3, betterproto2.TYPE_UINT32)
+
+    outcome: "str" = betterproto2.field(4, betterproto2.TYPE_STRING)
+
+    reason: "str" = betterproto2.field(5, betterproto2.TYPE_STRING)
+
+    trap: "str | None" = betterproto2.field(6, betterproto2.TYPE_STRING, optional=True)
+
+
+default_message_pool.register_message("dbgstream.v1", "TrapResult", TrapResult)
+
+
+@dataclass(eq=False, repr=False)
+class TrapResults(betterproto2.Message):
+    results: "list[TrapResult]" = betterproto2.field(1, betterproto2.TYPE_MESSAGE, repeated=True)
+
+
+default_message_pool.register_message("dbgstream.v1", "TrapResults", TrapResults)
 
 
 @dataclass(eq=False, repr=False)

@@ -1,0 +1,22 @@
+"""Routes about jobs that the trap holds at a fault."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from .._listen import Listener
+from .exchange import answer, read_object
+
+
+class FaultRoutes:
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+
+    async def describe(self, request: Request) -> Response:
+        finding = (await self._listener._fault(request.path_params["id"])).finding
+        return answer({"finding": finding.to_json(), "report": finding.lines()})
+
+    async def decide(self, request: Request) -> Response:
+        arguments = await read_object(request, ["decision"])
+        fault = await self._listener._fault(request.path_params["id"])
+        await fault.decide(arguments.get("decision", ""))
+        return answer({})
