@@ -62,7 +62,7 @@ class LinkSet:
         self.urls = tuple(address.url for address in addresses)
         self.live = self._configured
         self.before_close: list[Callable[[], object]] = []
-        self._senders: list[asyncio.Task[None]] = []
+        self._senders: asyncio.Task[None] | None = None
 
     def check_open(self) -> None:
         if self.state is not State.OPEN:
@@ -120,8 +120,7 @@ class LinkSet:
             raise Closed("a publisher can be opened only once")
         for link in self.live:
             link.bind()
-            name = f"the sender for {link.address.url}"
-            self._senders.append(tasks.spawn(sender.serve(link, lingers), name))
+        self._senders = tasks.spawn(self._run_senders(lingers), "the senders")
         self.state = State.OPEN
         _open_sets.add(self)
         try:
@@ -130,6 +129,12 @@ class LinkSet:
         except BaseException:
             await self._stop_senders()
             raise
+
+    async def _run_senders(self, lingers: bool) -> None:
+        # A group repeats its cancellation, where a single one could be lost in a scope below.
+        async with anyio.create_task_group() as group:
+            for link in self.live:
+                group.start_soon(sender.serve, link, lingers)
 
     async def _on_every_link(self, *actions: Callable[[Link], Awaitable[None]]) -> None:
         """All get their chance before the first error is raised."""
@@ -214,9 +219,10 @@ class LinkSet:
             log.error("dbgstream: %s", error)
 
     async def _stop_senders(self) -> None:
+        assert self._senders
         self.state = State.CLOSED
         try:
-            await tasks.stop(*self._senders)
+            await tasks.stop(self._senders)
         finally:
             _open_sets.discard(self)
             for link in self.live:
