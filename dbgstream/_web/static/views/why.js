@@ -144,7 +144,7 @@ function report(finding, width) {
 
 const noFault = () =>
   empty(
-    "No fault found in this run",
+    "No fault seen in this run",
     h(
       "p",
       {},
@@ -153,9 +153,9 @@ const noFault = () =>
     h(
       "p",
       {},
-      "For PyTorch, ",
-      h("code", {}, "dbgstream run --trap train.py"),
-      " checks every module at every step.",
+      "That is no all-clear: ",
+      h("code", {}, "dbgstream why"),
+      " says which steps and ranks were checked, and what was not seen.",
     ),
     h(
       "div.row",
