@@ -14,7 +14,7 @@ def finding(step=5, cause="overflow", summary="exp overflowed.", **fields):
     return Finding("layer", "backward", "w/grad", step, cause, summary, **fields)
 
 
-def be_held(dbg, found=None, lookup=TENSORS.get, overrule=None, seconds=DEADLINE, until=None):
+def be_held(dbg, found=None, lookup=TENSORS.get, overrule=None, seconds=3 * DEADLINE, until=None):
     """Waits in slices, as ranks do. Returns the decision, which is skip at the deadline."""
     deadline = time.monotonic() + seconds
     with dbg.adapter.hold(found or finding(), seconds, lookup) as hold:

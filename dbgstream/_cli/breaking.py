@@ -82,9 +82,11 @@ def break_(
                 session.wait_for_faults(run, count)
             else:
                 filters = {key: value for key, value in rule_fields(rule).items() if key != "mode"}
-                pauses = stack.enter_context(entered(portal, client.breakpoints(**filters)))
-                portal.call(check_matches, client, rule)
-                session.wait_for_pauses(pauses, rule, count)
+                with entered(portal, client.breakpoints(**filters)) as pauses:
+                    portal.call(check_matches, client, rule)
+                    last_command = session.wait_for_pauses(pauses, rule, count)
+                if last_command == "continue":  # only now, or the job could pause again meanwhile
+                    session.wait(partial(session.follow_edited_step, rule))
         except KeyboardInterrupt:
             say()
             code = Code.INTERRUPTED
@@ -150,10 +152,11 @@ class _Session:
         seen, command = 0, ""
         while command not in ("quit", "stop") and (count is None or seen < count):
             say("Waiting for a fault. Ctrl-C leaves.")
-            command = self._attend_fault(self._wait(partial(self._next_fault, run)))
+            command = self._attend_fault(self.wait(partial(self._next_fault, run)))
             seen += 1
 
-    def wait_for_pauses(self, pauses: "Breakpoints", rule: Rule, count: int | None) -> None:
+    def wait_for_pauses(self, pauses: "Breakpoints", rule: Rule, count: int | None) -> str:
+        """Returns the last command."""
         from .._listen import Fault
 
         only = limits_of(rule)
@@ -168,22 +171,22 @@ class _Session:
                     f" ({only})" * bool(only),
                     ". Ctrl-C leaves.",
                 )
-            reached = self._wait(partial(self._next_stop, pauses, rule))
+            reached = self.wait(partial(self._next_stop, pauses, rule))
             if isinstance(reached, Fault):
                 command = self._attend_fault(reached)
             else:
                 command = self._attend_pause(reached, is_first=not seen)
                 seen += 1
-        if command == "continue":
-            self._wait(partial(self._follow_edited_step, rule))
+        return command
 
-    async def _follow_edited_step(self, rule: Rule) -> None:
+    async def follow_edited_step(self, rule: Rule) -> None:
         """Looks out for the trap's word on the last edit, until that step is over or held."""
         edit = self._last_edit
         with anyio.move_on_after(_EDITED_STEP_SECONDS), suppress(Unavailable):
             while edit:
                 status = await self._client.status()
-                is_over = status.faults or not any(
+                is_held = any(edit.publisher in fault.publishers for fault in status.faults)
+                is_over = is_held or not any(
                     job.publisher == edit.publisher
                     and job.trap
                     and job.connected
@@ -195,7 +198,7 @@ class _Session:
                 if is_over:
                     return
 
-    def _wait(self, wait: Callable[[], Awaitable[T]]) -> T:
+    def wait(self, wait: Callable[[], Awaitable[T]]) -> T:
         """Ctrl-C ends it."""
         waiting = self._portal.start_task_soon(wait)
         try:
@@ -220,7 +223,7 @@ class _Session:
             await anyio.sleep_forever()
 
         async def relay() -> None:
-            await self._follow_edited_step(rule)
+            await self.follow_edited_step(rule)
             await relay_notices(self._client, rule, self._notices)
             await anyio.sleep_forever()
 
@@ -390,7 +393,7 @@ async def _fault_ending(fault: "Fault") -> str:
     except (Unavailable, PauseEnded):
         return "the listener has left or restarted, and the job may still be held"
     if decision is None:
-        return "the job has left without a decision"
+        return "the job has ended or lost its connection, without a decision"
     return (
         f"the job is no longer held: its time ran out or someone else chose, and it was {decision}"
     )

@@ -221,7 +221,7 @@ class Traps:
 
 def _went_on(decision: Decision | None) -> str:
     if decision is None:
-        return "the job is no longer held, and has not confirmed a decision"
+        return "the job has ended or lost its connection, and has not confirmed a decision"
     return f"the job is no longer held: the decision was `{decision}`"
 
 

@@ -550,7 +550,6 @@ async def test_deciding_at_a_fault(browser):
         await banner.get_by_label("Tensor", exact=True).fill("w/grad")
         await banner.get_by_role("button", name="Show").click()
         await expect(banner).to_contain_text("first at [0, 1]")
-        await page.screenshot(path="/tmp/pubscratch/fault.png")
         await banner.get_by_role("button", name="Stop the job").click()
         assert await held == "stop"
         await expect(page.get_by_text("The job stops.")).to_be_visible()
