@@ -1,14 +1,24 @@
 """The table of commands."""
 
-import os
-import shlex
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
-from . import breaking, demo, diff, overview, run, serve, show, transfer, trap, watching, why
+from . import (
+    breaking,
+    demo,
+    diff,
+    overview,
+    run,
+    serve,
+    show,
+    transfer,
+    trap,
+    watching,
+    why,
+)
 from .exits import guarded
 from .terminal import safe, say
 
@@ -43,21 +53,14 @@ def _root(
 
 
 class _Command(TyperCommand):
-    """Guesses where a stray argument came from."""
+    """Escapes a stray argument, which Typer would print as it is."""
 
     allow_extra_args = True
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        stray = super().parse_args(ctx, args)
-        if not stray:
-            return stray
-        hint = ""
-        reads_recordings = any("--record" in option.opts for option in self.params)
-        if reads_recordings and len(stray) == 1 and os.path.isdir(stray[0]):
-            hint = f". For a recording, write --record {shlex.quote(stray[0])}"
-        elif all(map(os.path.lexists, stray)):
-            hint = ". If the shell expanded a pattern, quote it, as in '*'"
-        return ctx.fail(safe(f"unexpected argument {stray[0]!r}{hint}"))  # type: ignore[no-any-return]
+        if stray := super().parse_args(ctx, args):
+            ctx.fail(safe(f"unexpected argument {stray[0]!r}"))
+        return []
 
 
 _PASS_THROUGH = {

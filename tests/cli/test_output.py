@@ -67,12 +67,7 @@ def test_ctrl_c_while_it_loads_is_quiet(spawn, tmp_path):
     assert (child.wait(), child.text) == (130, "")
 
 
-def test_stray_arguments_that_are_paths_get_a_hint(record, tmp_path, monkeypatch):
-    record(Name("x"))
-    (tmp_path / "train.py").touch()
-    monkeypatch.chdir(tmp_path)
-    assert "as in '*'" in cli("tail", "runs", "train.py", code=2).stderr
-    assert "--record runs" in cli("status", "runs", code=2).stderr
+def test_a_stray_argument_is_named_and_escaped():
     assert cli("ls", "a", "b\x1b", code=2).stderr.endswith("unexpected argument 'b\\x1b'\n")
 
 
