@@ -4,7 +4,7 @@ The listener is a process of its own. Times in the browser run from the action t
 """
 
 import asyncio
-import re
+import json
 import signal
 import sys
 import tempfile
@@ -56,18 +56,16 @@ def record(directory):
 async def serving(directory):
     """Yields the URL for jobs and the page's link."""
     command = "from dbgstream._cli import main; main()"
-    options = ["--port", "0", "--http-port", "0", "--socket", f"{directory}/socket"]
+    options = ["--json", "--port", "0", "--http-port", "0", "--socket", f"{directory}/socket"]
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-c", command, "serve", "--record", f"{directory}/runs", *options),
         env={"DBGSTREAM_HOME": directory},
         stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.STDOUT,
+        stderr=asyncio.subprocess.DEVNULL,
     )
     try:
-        printed = (
-            await process.stdout.readuntil(b"token=") + await process.stdout.readline()
-        ).decode()
-        yield re.search(r"grpc://\S+", printed)[0], re.search(r"http://\S+", printed)[0]
+        printed = json.loads(await process.stdout.readline())
+        yield printed["urls"][0], printed["page"]
     finally:
         process.send_signal(signal.SIGINT)
         await process.communicate()

@@ -53,7 +53,9 @@ def test_every_file_is_checked():
     """grimp passes over a folder that lacks an `__init__.py`."""
     unchecked = set(files_of(PACKAGE)) - set(imports_of(PACKAGE))
     # Python runs this one at start-up, and nothing imports it.
-    assert unchecked <= {"dbgstream._launch.startup.sitecustomize"}
+    assert unchecked <= {
+        f"dbgstream._launch.startup.{name}" for name in ("attach", "sitecustomize")
+    }
 
 
 @pytest.mark.parametrize(

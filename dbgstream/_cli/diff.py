@@ -39,15 +39,21 @@ class _Sides:
     """Reads A and B, opening each source once, and a listener only if a side is in it."""
 
     def __init__(
-        self, stack: ExitStack, records: list[Path] | None, url: str | None, token: str | None
+        self,
+        stack: ExitStack,
+        records: list[Path] | None,
+        url: str | None,
+        token: str | None,
+        everywhere: bool,
     ) -> None:
         self._stack, self._where = stack, (records, url, token)
+        self._everywhere = everywhere
         self._has_named_source = bool(records or url)
         self._opened: dict[tuple[Path, ...], Source] = {}
 
     @cached_property
     def shared(self) -> "Source":
-        return self._stack.enter_context(open_source(*self._where))
+        return self._stack.enter_context(open_source(*self._where, everywhere=self._everywhere))
 
     def find(self, text: str, run: str | None) -> _Side:
         readings: list[tuple[str, int | None]] = [(text, None), (text.strip(), None)]
@@ -114,7 +120,8 @@ def diff(
 
     pairs = dict(map(_parse_pair, pair or ()))
     with ExitStack() as stack:
-        sides = _Sides(stack, record, url, token)
+        names_a_run = any(text and not text.strip().isdecimal() for text in (a, b, run))
+        sides = _Sides(stack, record, url, token, everywhere=names_a_run)
         left = sides.find(a, run) if a is not None else _Side(sides.shared, run, None)
         right = sides.find(b, run) if b is not None else _Side(left.source, None, None)
         if b is not None and left == right:

@@ -70,7 +70,7 @@ Url = Annotated[
     Option(
         "--url",
         metavar="URL",
-        help="The listener. Default: DBGSTREAM_URL, else the socket of `dbgstream serve`.",
+        help="The listener. Default: DBGSTREAM_URL, else all of yours on this machine.",
     ),
 ]
 Token = Annotated[

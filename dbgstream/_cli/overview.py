@@ -33,7 +33,7 @@ def status(
     """Show jobs, rules, pauses and recorded runs."""
     runs: list[RunInfo] = []
     lost: list[Note] = []
-    with open_source(record, url, token, fall_back=False) as source:
+    with open_source(record, url, token, everywhere=True) as source:
         live = source.status() if isinstance(source, LiveSource) else None
         try:
             runs, lost = source.runs(), source.notes(NoteKind.LOST)
@@ -172,7 +172,7 @@ def ls(
     as_json: Json = False,
 ) -> None:
     """List the tensors that jobs offer, opened or not."""
-    with open_source(record, url, token) as source:
+    with open_source(record, url, token, everywhere=True) as source:
         names = source.names(pattern, run=run, rank=rank)
         rules = source.status().rules if isinstance(source, LiveSource) else ()
         known = names or source.names()

@@ -26,6 +26,7 @@ from .._core.patterns import PatternIndex
 from .._core.rules import Rule
 from .._core.wording import counted
 from .describe import EventLines
+from .link import page_line
 from .options import Json, parse_path, parse_size, whole
 from .outlet import Outlet, OutletHandler
 from .terminal import Line, json_line, render
@@ -129,17 +130,18 @@ async def serve(
     as_json: Json = False,
 ) -> None:
     """Start a listener and its web page."""
-    from .._listen import Listener
+    from .._listen import Listener, registry
     from .._store.eviction import check_cap
     from .._wire.addresses import stored_token
     from .._wire.places import default_socket
 
     check_cap(max_size)
     rules = [Rule(pattern.strip(), "values") for pattern in watch or ()]
+    socket = (socket or default_socket()).absolute()
     listener = Listener(
         port,
         _bare(host),
-        socket=socket or default_socket(),
+        socket=socket,
         record=record,
         record_max_bytes=max_size if record else None,
         history=0 if record else max_size or _HISTORY_BYTES,
@@ -154,7 +156,7 @@ async def serve(
         async with anyio.create_task_group() as tasks, AsyncExitStack() as stack:
             link = None
             with _hint(
-                "Is `dbgstream serve` or `dbgstream run` running already? "
+                "Is `dbgstream serve` running already? "
                 "A second needs its own --port, --socket and --http-port."
             ):
                 await stack.enter_async_context(listener)
@@ -168,6 +170,7 @@ async def serve(
                 )
                 with _hint("Choose another --http-port, or pass --no-web."):
                     link = await stack.enter_async_context(page)
+            stack.enter_context(registry.announced(registry.Entry(os.getpid(), str(socket), link)))
             screen.announce(listener, link, record)
             _warn_if_exposed(listener)
             await stop.wait()
@@ -259,7 +262,7 @@ class _Screen:
     def announce(self, listener: "Listener", link: str | None, record: Path | None) -> None:
         lines: list[Line] = [["Listening on ", (url, "bold")] for url in listener.urls]
         if link:
-            lines.append(["Page at ", (link, "bold")])
+            lines.append(["Page at ", *page_line(link, sys.stdout)])
         if record:
             lines.append(["Recording to ", os.fspath(record)])
         data = {"urls": listener.urls, "page": link, "record": record}

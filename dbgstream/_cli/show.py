@@ -44,7 +44,7 @@ def show(
 ) -> None:
     """Show a tensor's statistics over steps, then its last value."""
     where = None if index is None else values.parse_index(index)
-    with open_source(record, url, token) as source:
+    with open_source(record, url, token, everywhere=run is not None) as source:
         tensor, attached = _resolve(source, name, run, rank)
         if attached and where is None:
             where = values.parse_index(attached)

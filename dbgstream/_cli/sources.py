@@ -19,16 +19,18 @@ import anyio
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
-from .._core.errors import InvalidArgument, Unauthorized, Unavailable
+from .._core.errors import InvalidArgument, RecordingError, Unauthorized, Unavailable
 from .._core.events import Name, Note, RunInfo, TensorEvent
 from .._core.selection import Selection
 from .._core.source import Source
 from .._core.status import Status
 from .._query.questions import Question
+from .._wire.addresses import chosen_url
 from .terminal import warn
 
 if TYPE_CHECKING:
     from .._listen import Client
+    from .._listen.discovery import Member
 
 T = TypeVar("T")
 
@@ -49,7 +51,8 @@ async def connect(url: str | None, token: str | None) -> AsyncIterator["Client"]
                 error.add_note("To trust a private authority, name its file in SSL_CERT_FILE.")
             else:
                 error.add_note(
-                    "Start a listener with `dbgstream serve`, or name another with --url."
+                    "Start a job with `dbgstream run` or a listener with `dbgstream serve`, "
+                    "or name a listener with --url."
                 )
             raise
         except Unauthorized as error:
@@ -60,11 +63,13 @@ async def connect(url: str | None, token: str | None) -> AsyncIterator["Client"]
 
 @contextmanager
 def open_source(
-    records: Sequence[Path] | None, url: str | None, token: str | None, *, fall_back: bool = True
-) -> Iterator[Source]:
+    records: Sequence[Path] | None, url: str | None, token: str | None, *, everywhere: bool = False
+) -> Iterator["Source"]:
     """The recordings if there are any, else the listener at `url`.
 
-    If none was named and none is running, it can `fall_back` on what `run` recorded here.
+    With neither, the user's live jobs and what `run` has recorded here, as one. Where this
+    directory has launches of its own, those started elsewhere count only with `everywhere`:
+    an answer about "the run" must not be about an unrelated job.
     """
     from .._store import Recording
 
@@ -75,17 +80,62 @@ def open_source(
             yield stack.enter_context(Recording(*records))
             return
         portal = stack.enter_context(start_blocking_portal())
+        is_named = url is not None or chosen_url() is not None
         source: Source
         try:
-            source = LiveSource(portal, stack.enter_context(entered(portal, connect(url, token))))
+            client = stack.enter_context(entered(portal, connect(url, token)))
         except Unavailable as error:
-            if not (fall_back and RUNS.is_dir()) or url or os.environ.get("DBGSTREAM_URL"):
+            if is_named or not RUNS.is_dir():
                 directory = RUNS if RUNS.is_dir() else "DIR"
                 error.add_note(f"To read a recording instead, pass --record {directory}")
                 raise
             warn(f"No listener is running; reading {RUNS}.")
             source = stack.enter_context(Recording(RUNS))
+        else:
+            if not is_named:
+                _choose_launches(client, everywhere)
+            source = LiveSource(portal, client)
         yield source
+
+
+def _choose_launches(client: "Client", everywhere: bool) -> None:
+    members = client._members
+    services = [member for member in members if not member.is_launch]
+    folders = _folders_beside(services)
+    elsewhere = [member for member in members if member.is_launch and not _is_from_here(member)]
+    has_own = folders or len(services) + len(elsewhere) < len(members)
+    if has_own and elsewhere and not everywhere:
+        members = [member for member in members if member not in elsewhere]
+        names = ", ".join(member.entry.run or "" for member in elsewhere if member.entry)
+        warn(f"Reading this directory's launches. For another, pass --run: {names}.")
+    if folders or members != client._members:
+        client._read_from(members, folders)
+
+
+def _is_from_here(member: "Member") -> bool:
+    started_here = member.entry is not None and member.entry.working_directory == os.getcwd()
+    record = member.status.record
+    return started_here or (record is not None and Path(record).parent == RUNS.resolve())
+
+
+def _folders_beside(services: Sequence["Member"]) -> list[Path]:
+    """This directory's launches, but for those that a lasting listener holds too."""
+    from .._store import Recording, launch_folders
+
+    def launches(directory: Path | str) -> set[str]:
+        with Recording(directory) as recording:
+            return {info.full_name for info in recording.runs()}
+
+    if not RUNS.is_dir():
+        return []
+    try:
+        folders = launch_folders(RUNS)
+        kept = [member.status.directory for member in services if member.status.directory]
+        held = {launch for directory in kept for launch in launches(directory)}
+        return [folder for folder in folders if not (held and launches(folder) <= held)]
+    except RecordingError as error:
+        warn(f"Leaving out {RUNS}: {error}")
+        return []
 
 
 @contextmanager

@@ -71,7 +71,7 @@ def export(
         raise InvalidArgument("export writes a file, not standard output: name one")
     if os.path.lexists(output) and not overwrite:
         raise InvalidArgument(f"{output} exists: choose another path, or pass --overwrite")
-    with open_source(record, url, token) as source:
+    with open_source(record, url, token, everywhere=run is not None) as source:
         if not source.names(pattern, run=run, rank=rank):
             raise no_match(pattern, source.names(), run, rank)
         everything = (pattern, step, nonfinite, slot, op, rank) == (

@@ -108,6 +108,9 @@ def _pick(rules: Sequence[ActiveRule], which: str | None, rule_id: int | None) -
             f"{typed} is both a rule's number and the pattern of rule {by_pattern[0].id}: "
             f"use --id {typed} or --id {by_pattern[0].id}"
         )
+    if len(by_number) > 1:
+        patterns = " or ".join(repr(rule.pattern) for rule in by_number)
+        raise InvalidArgument(f"several listeners have a rule {typed}: name {patterns}")
     if not by_number and not by_pattern:
         listed = ", ".join(f"{rule.id} ({rule.pattern!r})" for rule in rules[:20])
         raise NotFound(f"no rule is {typed!r}; there is {listed or 'none'}")

@@ -30,7 +30,7 @@ def why(
     """
     from .._diagnose.why import verdict as judge
 
-    with open_source(record, url, token) as source:
+    with open_source(record, url, token, everywhere=run is not None) as source:
         verdict = judge(source, run=run)
     finding = verdict.finding
     if as_json and finding:

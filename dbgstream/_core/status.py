@@ -78,7 +78,10 @@ class TrapAnswer:
 
 @dataclass(frozen=True, slots=True)
 class Status:
-    """`record` is the recording's directory, and `record_error` why it cannot be written."""
+    """`record` is the recording's directory, and `record_error` why it cannot be written.
+
+    `directory` is where a single listener keeps what arrives, be it a recording or a history.
+    """
 
     urls: tuple[str, ...]
     jobs: tuple[JobStatus, ...]
@@ -87,3 +90,4 @@ class Status:
     record: str | None
     record_error: str | None
     faults: tuple[FaultStatus, ...] = ()
+    directory: str | None = None

@@ -19,9 +19,15 @@ ADAPTERS = {"torch": "dbgstream.torch._discover"}
 
 logger = logging.getLogger("dbgstream")
 
+# What this process was given, and why adapters did not start, for `dbgstream attach` to report.
+installed: Settings | None = None
+failures: list[str] = []
+
 
 def install(settings: Settings) -> None:
     """A framework that is imported already has its adapter started at once."""
+    global installed
+    installed = settings
     for framework, adapter in ADAPTERS.items():
         wrapt.register_post_import_hook(functools.partial(_start, adapter, settings), framework)
 
@@ -30,6 +36,5 @@ def _start(adapter: str, settings: Settings, framework: ModuleType) -> None:
     try:
         importlib.import_module(adapter).start(settings)
     except Exception as error:  # it would surface in the program's own `import`
-        logger.error(
-            "dbgstream cannot attach to %s in %s: %s", framework.__name__, sys.prefix, error
-        )
+        failures.append(f"cannot attach to {framework.__name__} in {sys.prefix}: {error}")
+        logger.error("dbgstream %s", failures[-1])

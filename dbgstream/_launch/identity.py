@@ -31,6 +31,7 @@ from . import process_group, roll_call
 # Slurm numbers the steps that are not srun's, such as the shell of salloc, from the top.
 _SPECIAL_SLURM_STEPS = 0xFFFFFFF0
 _unnamed_runs = itertools.count()
+_adopted: dict[str, str] = {}
 
 
 def default_rank() -> int:
@@ -74,6 +75,16 @@ def local_launch(name: str, directory: Path) -> str:
     return _chosen_id() or _local_id(name, None, directory)
 
 
+def adopt(run: str, launch: str) -> None:
+    """As if DBGSTREAM_RUN and DBGSTREAM_LAUNCH were set, which could crash a job with threads."""
+    _adopted.update(DBGSTREAM_RUN=run, DBGSTREAM_LAUNCH=launch)
+
+
+def given() -> dict[str, str]:
+    """The run and the launch that `run` or `attach` gave this process."""
+    return {"run": _variable("DBGSTREAM_RUN"), "launch": _chosen_id()}
+
+
 def process_id(process: psutil.Process) -> str:
     """When it started, and enough of a hash to tell it from any other that started then."""
     started = process.create_time()
@@ -82,7 +93,7 @@ def process_id(process: psutil.Process) -> str:
 
 
 def _variable(name: str) -> str:
-    return os.environ.get(name, "").strip()
+    return _adopted.get(name) or os.environ.get(name, "").strip()
 
 
 def _number(*names: str) -> int | None:

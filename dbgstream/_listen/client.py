@@ -1,46 +1,46 @@
-"""A listener's methods, from another process."""
+"""The public client: of one listener, or of all that the user has on this host."""
 
-import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from functools import partial
+from itertools import islice
+from pathlib import Path
 from ssl import SSLContext
-from typing import Any, Self, SupportsBytes, cast
+from typing import TYPE_CHECKING, Self, TypeVar
 
 import anyio
 
-from .._core.arrays import Bytes
-from .._core.errors import Closed, Error, InvalidArgument, ProtocolError, Unauthorized, Unavailable
-from .._core.events import Name, Note, RunInfo, TensorEvent, check_seconds
+from .._core.errors import Closed, InvalidArgument, NotFound, Unavailable, Unsupported
+from .._core.events import Name, Note, RunInfo, TensorEvent
 from .._core.rules import ActiveRule, Rule
 from .._core.selection import Selection
 from .._core.status import Status
-from .._query.questions import Question, T
-from .._wire import proto, tasks
-from .._wire.addresses import default_url, parse_url, stored_token, token_for
-from .._wire.grpc.connection import Connection, connect
-from .._wire.grpc.stream import Stream
-from .._wire.messages import parse, v1
-from .._wire.native import calls as native
-from .._wire.native.batch import Decoder, Message
-from .._wire.native.entries import Entry
-from .answers import METHODS, question_message, read_answer
+from .._query.questions import Question
+from .._wire.addresses import chosen_url, default_url, parse_urls
+from . import discovery, merging
 from .control import Control
-from .control_messages import RULE_HEADER, query_message, read_status
+from .discovery import Member
 from .faults import TrapService
-from .pauses import Breakpoints, Pause
-from .subscriptions import OnFull, Subscription, weigh
-from .trap_calls import RemoteTraps
+from .pauses import Breakpoints
+from .remote import Remote
+from .subscriptions import OnFull, Subscription
+from .workers import Workers
 
-_ANSWER_SECONDS = 60.0
-_FAREWELL_SECONDS = 3.0
+if TYPE_CHECKING:
+    from .._store import Recording
+
+T = TypeVar("T")
+
+_EVENTS_AT_ONCE = 512
 
 
 class Client(Control):
     """Controls the listener at `url`. Use it in `async with`.
 
-    After a lost connection, subscriptions and breakpoints raise `Unavailable`, and the next
-    call connects again.
+    With no `url` and no DBGSTREAM_URL, it controls all the listeners that the user has on this
+    host when it is entered, as if they were one. After a lost connection, subscriptions and
+    breakpoints raise `Unavailable`, and the next call connects again.
     """
 
     def __init__(
@@ -51,221 +51,186 @@ class Client(Control):
         ssl: SSLContext | None = None,
         connect_timeout: float = 5,
     ) -> None:
-        check_seconds("connect_timeout", connect_timeout)
-        self._address = parse_url(default_url().split(",")[0] if url is None else url)
-        if self._address.scheme == "file":
-            raise InvalidArgument(f"{self.url} is a directory of dumps, not a listener")
-        self._token, self._ssl = token_for(self._address, token), ssl
-        self._connect_timeout = connect_timeout
-        self._shared: Connection | None = None
-        self._connections: set[Connection] = set()
-        self._is_open = False
+        self._make = partial(Remote, token=token, ssl=ssl, connect_timeout=connect_timeout)
+        self._timeout = connect_timeout
+        self._looks_around = url is None and chosen_url() is None
+        if url is None:
+            addresses = parse_urls(default_url())
+            url = next((a for a in addresses if a.scheme != "file"), addresses[0]).url
+        self._first = self._make(url)
+        self._members: list[Member] = []
+        # What queries read from the disk, or None if they go to the only listener.
+        self._directories: list[Path] | None = None
+        self._readers = Workers(1)
+        self._stack = AsyncExitStack()
 
     @property
     def url(self) -> str:
-        return self._address.url
+        """The listener's, or the first one's."""
+        return self._first.url
 
     async def __aenter__(self) -> Self:
-        self._is_open = True
-        try:
-            await self.status()
-        except BaseException as error:
-            await self.__aexit__()
-            if isinstance(error, Unauthorized) and self._token and self._token == stored_token():
-                raise Unauthorized(
-                    "the listener needs its token, which is not the one that `dbgstream serve` "
-                    "stored: pass token= (a Listener has it as .token), or set DBGSTREAM_TOKEN"
-                ) from None
-            raise
+        async with AsyncExitStack() as stack:
+            if self._looks_around:
+                self._members = await discovery.join_all(stack, self._make, self._timeout)
+            else:
+                self._members = [await discovery.join(stack, self._first)]
+            self._first, self._directories = self._members[0].remote, None
+            self._readers = Workers(4)
+            stack.push_async_callback(self._readers.close)
+            if len(self._members) > 1:
+                self._read_from(self._members)
+            self._stack = stack.pop_all()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        self._is_open = False
-        connections = list(self._connections)
-        for connection in connections:
-            connection.abort()
-        with anyio.CancelScope(shield=True):
-            for connection in connections:
-                await connection.wait_closed()
+        self._members, self._directories = [], None
+        await self._stack.aclose()
 
-    async def _dial(self) -> Connection:
-        if not self._is_open:
-            raise Closed("the client is not open: use it in `async with`")
-        with anyio.move_on_after(self._connect_timeout):
-            connection = await connect(self._address, self._ssl, self._token)
-            connection.on_change = self._connections.discard
-            self._connections.add(connection)
-            return connection
-        raise Unavailable(f"{self._address.target} did not answer in {self._connect_timeout:g} s")
+    def _read_from(self, members: Iterable[Member], others: Iterable[Path] = ()) -> None:
+        """Has queries read the recordings of these listeners, and `others`, as one."""
+        kept = [Path(m.status.directory) for m in members if m.status.directory]
+        self._directories = [*kept, *others]
 
-    async def _open(self, method: str, headers: dict[str, str] | None = None) -> Stream:
-        await tasks.let_others_settle()  # a loop that has stood still learns of a closed socket
-        if self._shared is None or self._shared.closed:
-            self._shared = await self._dial()
-        return self._shared.open(native.CONTROL + method, headers)
+    async def _each(self, call: Callable[[Remote], Awaitable[T]]) -> dict[Remote, T]:
+        """The answers of the listeners that are still there. A launch's ends with its job."""
+        answers: dict[Remote, T] = {}
+        failure: Exception = Closed("the client is not open: use it in `async with`")
+        for member in self._members:
+            try:
+                answers[member.remote] = await call(member.remote)
+            except Unavailable as error:
+                failure = error
+        if not answers:
+            raise failure
+        return answers
 
-    async def _answer(self, stream: Stream) -> Bytes | None:
-        with anyio.move_on_after(_ANSWER_SECONDS):
-            return await stream.receive()
-        raise self._silent()
-
-    def _silent(self) -> Unavailable:
-        return Unavailable(f"{self._address.target} did not answer in {_ANSWER_SECONDS:g} s")
-
-    async def _call(
-        self, method: str, requests: Iterable[Message], headers: dict[str, str] | None = None
-    ) -> Bytes:
-        with await self._open(method, headers) as stream:
-            for request in requests:
-                with anyio.move_on_after(_ANSWER_SECONDS) as scope:
-                    await stream.send(*request)
-                if scope.cancelled_caught:
-                    raise self._silent()
-            stream.end()
-            return await self._first_answer(stream)
-
-    async def _first_answer(self, stream: Stream) -> Bytes:
-        answer = await self._answer(stream)
-        if answer is None:
-            raise ProtocolError("the listener ended the call without an answer")
-        return answer
+    def _renumber(self, remote: Remote) -> merging.Renumber:
+        remotes = [member.remote for member in self._members]
+        return lambda number: number * len(remotes) + remotes.index(remote)
 
     async def status(self) -> Status:
-        return read_status(parse(v1.Status, await self._call("GetStatus", [[]])))
-
-    async def runs(self) -> list[RunInfo]:
-        answer = parse(v1.RunList, await self._call("Runs", [[]]))
-        return [native.convert(run, RunInfo) for run in answer.runs]
+        if len(self._members) <= 1:
+            return await self._first.status()
+        parts = await self._each(Remote.status)
+        return merging.merged_status({self._renumber(r): part for r, part in parts.items()})
 
     async def _trap_services(self) -> list[TrapService]:
-        return [RemoteTraps(self.url, self._call, self._items)]
+        remotes = await self._each(Remote.status) if len(self._members) > 1 else [self._first]
+        return [service for remote in remotes for service in await remote._trap_services()]
 
     async def _watch(self, rule: Rule) -> ActiveRule:
-        answer = await self._call("Watch", [[bytes(native.rule_message(rule))]])
-        return native.convert(parse(v1.Rule, answer), ActiveRule)
+        added: dict[Remote, ActiveRule] = {}
+
+        async def add(remote: Remote) -> None:
+            added[remote] = await remote._watch(rule)
+
+        try:
+            await self._each(add)
+        except BaseException:
+            with anyio.move_on_after(self._timeout, shield=True):
+                for remote, active in added.items():
+                    await remote._unwatch(active.id, active)
+            raise
+        unconfirmed = tuple(job for active in added.values() for job in active.unconfirmed)
+        return replace(next(iter(added.values())), unconfirmed=unconfirmed)
 
     async def _unwatch(self, number: int, expected: ActiveRule | None) -> None:
-        request = v1.RuleId(number, native.rule_message(expected) if expected else None)
-        await self._call("Unwatch", [[bytes(request)]])
-
-    async def _items(self, method: str, query: SupportsBytes) -> AsyncIterator[Any]:
-        # A connection of its own: an abandoned iterator must not use up the shared window.
-        with await self._dial() as connection, connection.open(native.CONTROL + method) as stream:
-            await stream.send(bytes(query))
-            stream.end()
-            decoder = Decoder()
-            while (message := await self._answer(stream)) is not None:
-                names, items = decoder.decode(message)
-                for item in names or items:
-                    yield item
-
-    async def _names(self, selection: Selection) -> list[Name]:
-        return [name async for name in self._items("Names", query_message(selection))]
-
-    def _select(self, selection: Selection) -> AsyncIterator[TensorEvent]:
-        return self._items("Events", query_message(selection))
-
-    async def _notes(self, kind: str | None, selection: Selection) -> list[Note]:
-        return [note async for note in self._items("Notes", query_message(selection, kind))]
-
-    async def _ask(self, question: Question[T]) -> T:
-        items = self._items(METHODS[type(question)], question_message(question))
-        return cast(T, read_answer(question, [item async for item in items]))
-
-    @asynccontextmanager
-    async def _lasting(self, method: str, request: bytes) -> AsyncIterator[tuple[Stream, Bytes]]:
-        """A call on a connection of its own, so that control never waits behind its data."""
-        with await self._dial() as connection, connection.open(native.CONTROL + method) as stream:
-            await stream.send(request)
-            yield stream, await self._first_answer(stream)
-
-    @asynccontextmanager
-    async def _following(
-        self,
-        stream: Stream,
-        feed: Subscription | Breakpoints,
-        read: Callable[[], Coroutine[Any, Any, None]],
-    ) -> AsyncIterator[None]:
-        async def follow() -> None:
-            try:
-                await read()
-            except Error as error:
-                feed._end(error if self._is_open else None)
-            except Exception as error:  # or it would pass for the regular end
-                feed._end(Unavailable(f"reading from the listener failed: {error!r}"))
-                raise
-            finally:
-                feed._end()
-
-        reader = tasks.spawn(follow(), "reading from the listener")
-        try:
-            yield
-            feed._end()
-            stream.end()
-            await asyncio.wait([reader], timeout=_FAREWELL_SECONDS)  # until its rule is gone
-        finally:
-            feed._end()
-            await tasks.stop(reader)
+        if len(self._members) <= 1:
+            return await self._first._unwatch(number, expected)
+        if expected is None:
+            meant = [rule for rule in (await self.status()).rules if rule.id == number]
+            if len(meant) > 1:
+                raise InvalidArgument(f"several listeners have a rule {number}: pass the rule")
+            if not meant:
+                raise NotFound(f"there is no rule {number}")
+            expected = meant[0]
+        await self._each(partial(_remove_copy, expected))
 
     @asynccontextmanager
     async def _subscribe(
         self, wanted: Rule, opens_gates: bool, max_bytes: int, on_full: OnFull
     ) -> AsyncIterator[Subscription]:
-        request = v1.Subscription(native.rule_message(wanted), opens_gates, max_bytes, on_full)
-        async with self._lasting("Subscribe", bytes(request)) as (stream, first):
-            subscription = Subscription(Rule("*"), max_bytes, on_full, tasks.Signal())
-            if rule := parse(v1.Batch, first).rule:
-                subscription.rule = native.convert(rule, ActiveRule)
-            read = partial(self._read_events, stream, subscription)
-            async with self._following(stream, subscription, read):
-                yield subscription
-
-    async def _read_events(self, stream: Stream, subscription: Subscription) -> None:
-        decoder = Decoder()
-        while (message := await stream.receive()) is not None:
-            dropped = decoder.dropped
-            events = [item for item in decoder.decode(message)[1] if isinstance(item, TensorEvent)]
-            subscription.dropped += decoder.dropped - dropped
-            subscription._push(events, weigh(events))
-            await asyncio.sleep(0)
-            await subscription._room.until(lambda: not subscription._holds_back)
+        async with AsyncExitStack() as stack:
+            parts = await self._each(
+                lambda remote: stack.enter_async_context(
+                    remote._subscribe(wanted, opens_gates, max_bytes, on_full)
+                )
+            )
+            if len(self._members) == 1:
+                yield parts[self._first]
+            else:
+                merged = merging.merged_subscription(list(parts.values()), max_bytes, on_full)
+                yield await stack.enter_async_context(merged)
 
     @asynccontextmanager
     async def _breakpoints(self, rule: Rule) -> AsyncIterator[Breakpoints]:
-        request = bytes(native.rule_message(rule))
-        async with self._lasting("Breakpoints", request) as (stream, first):
-            feed = Breakpoints(native.convert(parse(v1.PauseUpdate, first).rule, ActiveRule))
-            async with self._following(stream, feed, partial(self._read_pauses, stream, feed)):
-                yield feed
+        async with AsyncExitStack() as stack:
+            parts = await self._each(lambda r: stack.enter_async_context(r._breakpoints(rule)))
+            if len(self._members) == 1:
+                yield parts[self._first]
+            else:
+                feeds = {self._renumber(remote): feed for remote, feed in parts.items()}
+                yield await stack.enter_async_context(merging.merged_breakpoints(feeds))
 
-    async def _read_pauses(self, stream: Stream, feed: Breakpoints) -> None:
-        reader = native.TensorReader()
-        while (message := await stream.receive()) is not None:
-            update = parse(v1.PauseUpdate, message)
-            if update.ended:
-                feed._withdraw(update.id)
-            elif event := reader.add(update.batch):
-                reader, release = native.TensorReader(), partial(self._release, feed, update.id)
-                if not feed._ended:
-                    skip = partial(self._skip, feed, update.id) if update.can_skip else None
-                    feed._offer(Pause(update.id, event, _read_only(update), release, skip))
+    async def _read(self, query: Callable[["Recording"], T]) -> T:
+        """Not through each listener: only one reader can tell which launch a name means."""
+        from .._store import Recording
 
-    async def _skip(self, feed: Breakpoints, number: int) -> None:
-        request = v1.ResumeRequest(number, v1.Release(done=True, skip=True))
-        await self._call("Resume", [[bytes(request)]], {RULE_HEADER: str(feed.rule.id)})
-        feed._withdraw(number)
+        def read() -> T:
+            # A history goes with its listener.
+            directories = [path for path in self._directories or () if path.is_dir()]
+            if not directories:
+                raise Unsupported("these listeners keep nothing: give them record= or history=")
+            with Recording(*directories) as recording:
+                return query(recording)
 
-    async def _release(
-        self, feed: Breakpoints, number: int, edit: Entry | None, step: bool
-    ) -> bool:
-        pause = proto.integer(1, number)
-        parts = native.wrap_tensor(edit, 1) if edit else ()
-        requests: list[Message] = [[pause, proto.head(2, sum(map(len, p))), *p] for p in parts]
-        requests.append([bytes(v1.ResumeRequest(number, v1.Release(done=True, step=step)))])
-        answer = await self._call("Resume", requests, {RULE_HEADER: str(feed.rule.id)})
-        feed._withdraw(number)
-        return not parse(v1.Resumed, answer).unconfirmed
+        return await self._readers.run(read)
+
+    async def runs(self) -> list[RunInfo]:
+        if self._directories is None:
+            return await self._first.runs()
+        return await self._read(lambda recording: recording.runs())
+
+    async def _names(self, selection: Selection) -> list[Name]:
+        if self._directories is None:
+            return await self._first._names(selection)
+        names: list[Name] = []
+        if self._directories:
+            pattern, run, rank = selection.pattern, selection.run, selection.rank
+            names = await self._read(lambda recording: recording.names(pattern, run=run, rank=rank))
+        for member in self._members:
+            if member.status.directory is None:
+                names += await member.remote._names(selection)
+        return names
+
+    def _select(self, selection: Selection) -> AsyncIterator[TensorEvent]:
+        if self._directories is None:
+            return self._first._select(selection)
+        return self._read_events(selection)
+
+    async def _read_events(self, selection: Selection) -> AsyncIterator[TensorEvent]:
+        events = await self._read(lambda recording: recording.select(selection))
+        count = 1 if selection.values else _EVENTS_AT_ONCE
+        while page := await self._readers.run(lambda: list(islice(events, count))):
+            for event in page:
+                yield event
+
+    async def _notes(self, kind: str | None, selection: Selection) -> list[Note]:
+        if self._directories is None:
+            return await self._first._notes(kind, selection)
+        run, rank, steps = selection.run, selection.rank, selection.steps
+        return await self._read(lambda r: r.notes(kind, run=run, rank=rank, step=steps))
+
+    async def _ask(self, question: Question[T]) -> T:
+        if self._directories is None:
+            return await self._first._ask(question)
+        return await self._read(question.answer)
 
 
-def _read_only(update: v1.PauseUpdate) -> str | None:
-    return None if update.editable else update.read_only or "the job cannot take a value"
+async def _remove_copy(rule: ActiveRule, remote: Remote) -> None:
+    """That listener's copy of the rule, which may have another number."""
+    copies = [r for r in (await remote.status()).rules if merging.same_wish(r, rule)]
+    if copies:
+        copy = next((r for r in copies if r.id == rule.id), copies[0])
+        await remote._unwatch(copy.id, copy)

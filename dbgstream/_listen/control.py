@@ -3,11 +3,11 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from typing import Any, NoReturn, TypeVar
 
 from .._core import limits
-from .._core.errors import Closed, InvalidArgument, NotFound, PauseEnded
+from .._core.errors import Closed, InvalidArgument, NotFound, PauseEnded, Unavailable
 from .._core.events import Name, Note, RunInfo, TensorEvent, check_choice, check_index, check_text
 from .._core.policies import POLICIES, Policy, TrapRequest
 from .._core.rules import ActiveRule, Mode, Rule
@@ -138,12 +138,13 @@ class Control(ABC):
             check_text("run", run)
         seen: set[str] = set()
         while services := await self._trap_services():
-            listed = {
-                status.id: service
-                for service in services
-                for status in await service.list_faults()
-                if run in (None, status.run, full_name(status.run, status.launch))
-            }
+            listed = {}
+            for service in services:
+                # One launch's listener may end, with its job, while others go on.
+                with suppress(Unavailable) if len(services) > 1 else nullcontext():
+                    for status in await service.list_faults():
+                        if run in (None, status.run, full_name(status.run, status.launch)):
+                            listed[status.id] = service
             for identifier, service in listed.items():
                 if identifier not in seen:
                     with suppress(PauseEnded):  # while the caller was busy with another

@@ -94,6 +94,7 @@ class Listener(Control):
                 raise InvalidArgument(f"rules must be Rule objects, not {type(rule).__name__}")
             self._hub.rulebook.add(rule)
         self._recording: Recording | None = None
+        self._directory: str | None = None
         self._readers = Workers(4)
         self._resources: AsyncExitStack | None = None
         self._is_open = False
@@ -173,6 +174,7 @@ class Listener(Control):
         if directory is None:
             directory = stack.enter_context(temporary_directory())
             size = max(self._history, FEWEST_BYTES)
+        self._directory = str(directory)
         # Entered in the worker, so that a cancelled start still closes what it opened.
         files, writer = stack.enter_context(ExitStack()), Workers(1)
         stack.push_async_callback(writer.close)
@@ -223,6 +225,7 @@ class Listener(Control):
             str(self._record) if self._record else None,
             hub.intake.record_error,
             faults=tuple(hub.traps.statuses()),
+            directory=self._directory,
         )
 
     async def _trap_services(self) -> list[TrapService]:

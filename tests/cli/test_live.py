@@ -67,7 +67,7 @@ def test_with_no_listener_it_reads_what_run_recorded_here(tmp_path, monkeypatch)
     builders.record(tmp_path / "dbgstream-runs", [event("loss", 0.5)])
     result = cli("show", "loss")
     assert "0.5" in result.stdout and "reading dbgstream-runs" in result.stderr
-    assert "--record dbgstream-runs" in cli("status", code=3).stderr
+    assert [run["run"] for run in cli_json("status")["runs"]] == ["train"]
     monkeypatch.setenv("DBGSTREAM_URL", str(tmp_path / "none"))
     cli("show", "loss", code=3)
 

@@ -29,7 +29,13 @@ def test_every_command_has_a_section():
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_flag_is_listed_and_explained(name):
-    actual = flags(" ".join(flag for option in COMMANDS[name].params for flag in option.opts))
+    actual = flags(
+        " ".join(
+            flag
+            for option in COMMANDS[name].params
+            for flag in [*option.opts, *option.secondary_opts]
+        )
+    )
     synopsis = re.search(r"```text\n(.*?)```", SECTIONS[name], re.S)[1]
     assert flags(synopsis) == actual
     own = flags(first_column(SECTIONS[name]))

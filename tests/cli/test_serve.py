@@ -26,7 +26,8 @@ def publish(name, value, url=None, times=1):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_addresses_then_a_clean_stop(serve, short_home, tmp_path, number):
     server = serve("--watch", "lo*", web=True, env={"TMPDIR": str(tmp_path)})
-    server.expect(r"Page at http://127\.0\.0\.1:\d+/\?token=\S+\n")
+    page = server.expect(r"Page at (http://127\.0\.0\.1:\d+/) \(`dbgstream link`.*\n")[1]
+    assert re.fullmatch(rf"{page}\?token=\S+\n", cli("link").stdout)
     addresses = re.findall(r"(\w+)://(\S+)", server.text[server.text.index("Listening") :])
     assert [scheme for scheme, _ in addresses] == ["grpc", "unix", "http"]
     publish("other", 1.0)
@@ -122,7 +123,8 @@ def test_tls(serve, tmp_path, monkeypatch):
     pem = tmp_path / "server.pem"
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
     server = serve("--tls-cert", pem, "--token", "secret", web=True)
-    server.expect(r"https://127\.0\.0\.1:\d+/\?token=secret")
+    page = server.expect(r"(https://127\.0\.0\.1:\d+/) ")[1]
+    assert cli("link").stdout == f"{page}?token=secret\n"
     assert server.url.startswith("grpcs://")
     flags = ["--url", server.url, "--token", "secret"]
     assert "certificate" in cli("status", *flags, code=3).stderr

@@ -130,7 +130,8 @@ def test_its_own_listener_has_a_page_even_if_the_usual_port_is_taken():
             stack.enter_context(socket.create_server(("127.0.0.1", 6065)))
         command = dbgstream_command("run", "-c", "input()")
         job = stack.enter_context(started(command, stdin=PIPE, stderr=PIPE))
-        link = next(line for line in job.stderr if "page at" in line).split()[-1]
+        next(line for line in job.stderr if "page at" in line)
+        link = cli("link").stdout.strip()
         address = urlsplit(link)
         assert (address.hostname, address.port != 6065) == ("127.0.0.1", True)
         opener = build_opener(ProxyHandler({}), HTTPCookieProcessor())
@@ -177,7 +178,7 @@ def test_a_recording_is_made_even_when_another_listener_runs(station):
     code = "import dbgstream, json, os; print(json.loads(os.environ['DBGSTREAM_ATTACH'])['urls'])"
     environment = os.environ | {"DBGSTREAM_TOKEN": station.listener.token}
     result = cli("run", "--url", station.url, "--record", "mine", "-c", code, env=environment)
-    assert result.stdout.startswith(f"['{station.url}', 'unix://")
+    assert result.stdout.startswith("['unix://") and result.stdout.endswith(f"'{station.url}']\n")
     dbgstream.Recording("mine").close()
 
 

@@ -735,6 +735,11 @@ class Status(betterproto2.Message):
 
     record_error: "str | None" = betterproto2.field(6, betterproto2.TYPE_STRING, optional=True)
 
+    directory: "str | None" = betterproto2.field(7, betterproto2.TYPE_STRING, optional=True)
+    """
+    of the recording, or of the history
+    """
+
     faults: "list[FaultStatus]" = betterproto2.field(8, betterproto2.TYPE_MESSAGE, repeated=True)
 
 

@@ -1,0 +1,147 @@
+"""The options that `run` and `attach` share, and the verdict that both end with."""
+
+import shlex
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from .._core.errors import Error, InvalidArgument
+from .._core.rules import Rule
+from .._launch.settings import Settings
+from .options import parse_path, whole
+from .sources import RUNS as RUNS
+from .sources import open_source
+from .terminal import warn
+from .why import conclude
+
+if TYPE_CHECKING:
+    from .hosting import Hosting, Launch
+
+
+class PolicyName(StrEnum):
+    CONTINUE = "continue"
+    SKIP = "skip"
+    PAUSE = "pause"
+    STOP = "stop"
+
+
+Trap = Annotated[
+    bool, Option("--trap/--no-trap", help="Report the first NaN, and save what led to it.")
+]
+OnFault = Annotated[
+    PolicyName,
+    Option(
+        "--on-fault",
+        metavar="POLICY",
+        case_sensitive=False,
+        help="At a NaN: continue, skip the update, pause before it, or stop and save.",
+    ),
+]
+FirstStep = Annotated[
+    int, whole("--first-step", "The number of the first step, for a resumed job.")
+]
+Watches = Annotated[
+    list[str] | None,
+    Option("--watch", metavar="PATTERN", help="Record these values from the first step."),
+]
+Record = Annotated[
+    Path | None,
+    Option(
+        "--record",
+        metavar="DIR",
+        parser=parse_path,
+        help=f"Make this launch's folder in here. Default: ./{RUNS}.",
+    ),
+]
+Urls = Annotated[
+    str | None,
+    Option(
+        "--url",
+        metavar="URL",
+        help="Send to this listener. Default: DBGSTREAM_URL, else `dbgstream serve` if it runs.",
+    ),
+]
+RunName = Annotated[
+    str | None,
+    Option("--run", metavar="RUN", help="The run's name. Default: the script's, and the time."),
+]
+Uncompile = Annotated[
+    bool, Option("--uncompile", help="Suspend torch.compile while a module is watched.")
+]
+CompiledWatches = Annotated[
+    bool, Option("--compiled-watches", help="Compile watch points into torch.compile's modules.")
+]
+
+
+@dataclass(frozen=True)
+class JobOptions:
+    """Those options that are for the job, and not for its listener."""
+
+    trap: bool
+    on_fault: PolicyName
+    first_step: int
+    uncompile: bool
+    compiled_watches: bool
+
+    def __post_init__(self) -> None:
+        if not self.trap and self.on_fault != PolicyName.CONTINUE:
+            raise InvalidArgument(f"--on-fault {self.on_fault} needs the trap: drop --no-trap")
+
+    def settings(self, hosting: "Hosting") -> Settings:
+        return Settings(
+            urls=tuple(hosting.urls),
+            trap=self.trap,
+            on_fault=self.on_fault.value,
+            first_step=self.first_step,
+            uncompile=self.uncompile,
+            compiled_watches=self.compiled_watches,
+            directory=str(hosting.folder.absolute()) if hosting.folder else None,
+        )
+
+
+def script_of(command: list[str]) -> str:
+    return next((word for word in command if word.endswith(".py")), command[0])
+
+
+def rules(patterns: list[str] | None) -> list[Rule]:
+    return [Rule(pattern.strip(), "values") for pattern in patterns or ()]
+
+
+def conclude_launch(launch: "Launch", hosting: "Hosting", trap: bool) -> None:
+    """Repeats the verdict at the end, where it is seen. It never costs the job its exit code."""
+    if trap and (hosting.folder or hosting.service):
+        with suppress(OSError):  # the terminal may have gone
+            try:
+                _conclude(launch, hosting)
+            except Error as error:
+                warn(f"dbgstream: there is no verdict, for the result cannot be read: {error}")
+
+
+def _conclude(launch: "Launch", hosting: "Hosting") -> None:
+    records = [hosting.folder] if hosting.folder else None
+    where = []
+    if hosting.root not in (None, RUNS):
+        where = ["--record", str(hosting.root)]
+    elif hosting.service and launch.url:
+        where = ["--url", hosting.service]
+    with open_source(records, hosting.service, None) as source:
+        # A launch that restarted is several, and its script may name runs of its own.
+        runs = source.runs()
+        if hosting.service:
+            runs = [info for info in runs if info.launch.partition(".restart")[0] == launch.id]
+        if not runs:
+            warn(
+                f"dbgstream: nothing was recorded as {launch.run}: the program called no PyTorch "
+                "model, or it took the name of another node. `dbgstream status` lists the runs."
+            )
+        for info in runs:
+            # A default name ends with its launch's id, and so can mean no later launch.
+            is_unique = len(runs) == 1 and info.run.endswith(launch.id)
+            name = info.run if is_unique else info.full_name
+            if len(runs) > 1:
+                warn(f"dbgstream: {name}:")
+            conclude(source, name, shlex.join(["dbgstream", "why", "--run", name, *where]))
