@@ -7,6 +7,7 @@ import typer
 from typer.core import TyperCommand
 
 from . import (
+    attach,
     breaking,
     demo,
     diff,
@@ -74,6 +75,7 @@ _COMMANDS: dict[str, Callable[..., Any]] = {
     "demo": demo.demo,
     "serve": serve.serve,
     "run": run.run,
+    "attach": attach.attach,
     "link": link.link,
     "status": overview.status,
     "ls": overview.ls,
