@@ -27,7 +27,7 @@ class DType:
             return np.dtype(object)
         # ml_dtypes takes longer to import than all the rest, and most jobs never need it.
         stored = self.name.removeprefix("q")
-        kind: type = getattr(np, stored, None) or getattr(import_module("ml_dtypes"), stored)
+        kind: type = np.sctypeDict.get(stored) or getattr(import_module("ml_dtypes"), stored)
         return np.dtype(kind)
 
 

@@ -1,157 +1,174 @@
-"""What a tap needs from the values it is given, whichever library they come from.
+"""What a tap needs from a value, whichever library it comes from.
 
-PyTorch and JAX are never imported here: whoever holds one of their tensors has done that.
+Each library has one module that implements `Framework`, and a row in `_TENSOR_CLASSES`. That
+module is imported when the first of its tensors is seen, so no library is imported here.
+Lists, tuples and deques may mix libraries, and are taken apart here.
 """
 
 import sys
 from collections import deque
-from typing import Any
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from importlib import import_module
+from typing import Any, Protocol
 
 import numpy as np
 
-from . import arrays, dtypes
+from . import arrays, edits, numpy_values, stats
 from .arrays import Shape
 from .dtypes import Array
-from .errors import Unsupported
+from .errors import InvalidArgument, Unsupported
+from .stats import Stats
 
+# A library, the class of its tensors, and the module that implements `Framework` for them.
+_TENSOR_CLASSES = [
+    ("torch", "Tensor", "dbgstream.torch._values"),
+    ("jax", "Array", "dbgstream.jax._values"),
+]
+_SEQUENCES = list, tuple, deque
+_SCALARS = frozenset(numpy_values.SCALARS)
+_CHANGED = "the tapped value changed its shape during the pause"
+# Ends the reason why a sparse or nested tensor has no value.
 NOT_DENSE = "is not made dense"
-SEQUENCES = list, tuple, deque
-SCALARS = {bool, int, float, complex, str, bytes}
 
 
-def describe(value: Any) -> tuple[str, Shape | None]:
+class Framework(Protocol):
+    """No method changes the value, or talks to another process of the job."""
+
+    def describe(self, value: Any) -> tuple[str, Shape | None]:
+        """Dtype name and shape, as far as known. Never raises, copies or waits for a device."""
+
+    def is_on_device(self, value: Any) -> bool:
+        """Whether `summarize` is cheaper than `to_array`, which would take a large transfer."""
+
+    def summarize(self, value: Any) -> Stats:
+        """Statistics computed where the value lives, with one small read and bounded memory."""
+
+    def to_array(self, value: Any) -> tuple[str, Array]:
+        """Dtype name and a normalized host array, perhaps a view. Raises `Unsupported`."""
+
+    def restore(self, original: Any, edited: Array) -> Any:
+        """`edited` as the type of `original`, on its device."""
+
+
+def describe(value: object) -> tuple[str, Shape | None]:
     """Dtype name and shape, or "" and None. Never raises, copies or waits for a device."""
-    if isinstance(value, bool | int | float | complex | str | bytes):
-        value = np.asarray(value)
-    if isinstance(value, np.ndarray | np.generic):
-        try:
-            return dtypes.name_of(value.dtype), value.shape
-        except Unsupported:
-            return str(value.dtype), value.shape
-    if is_a(value, "torch", "Tensor"):
-        value = local_shard(value)
-    elif not is_a(value, "jax", "Array"):
-        return "", None
-    dtype = str(value.dtype).removeprefix("torch.")
     try:
-        if getattr(value, "is_nested", False):  # only its number of parts is a size
-            return dtype, (value.size(0),)
-        plain = all(isinstance(size, int) for size in value.shape)
-        return dtype, tuple(value.shape) if plain else None
-    except (RuntimeError, ValueError):  # a lazy parameter has no shape yet
-        return dtype, None
+        return _framework_of(value).describe(value)
+    except Unsupported:
+        return "", None
 
 
-def to_array(value: Any) -> tuple[str, Array]:
+def device_stats(value: object) -> Stats | None:
+    """Statistics from the value's device, or None if they are better taken from `to_array`."""
+    # Also if the device has no memory to spare, or no kernel for the dtype.
+    with suppress(Unsupported, RuntimeError, TypeError, ValueError):
+        framework = _framework_of(value)
+        if framework.is_on_device(value):
+            return framework.summarize(value)
+    return None
+
+
+def summarize(value: object) -> Stats:
+    """Statistics by the cheaper route. Raises `Unsupported`."""
+    return device_stats(value) or stats.summarize(to_array(value)[1])
+
+
+def to_array(value: object) -> tuple[str, Array]:
     """Dtype name and a normalized host array, perhaps a view. Raises `Unsupported`."""
-    if type(value) is not np.ndarray:
-        try:
-            if is_a(value, "torch", "Tensor"):
-                return _from_torch(local_shard(value))
-            if is_a(value, "jax", "Array"):
-                value = _from_jax(value)
-            elif isinstance(value, SEQUENCES):
-                return _from_items(_without_torch(value) if "torch" in sys.modules else value)
-        except (BufferError, RuntimeError, TypeError, ValueError) as error:
-            raise Unsupported(str(error).partition("\n")[0]) from None
-    return arrays.normalize(value)
+    if type(value) is np.ndarray:
+        return arrays.normalize(value)
+    try:
+        if isinstance(value, _SEQUENCES):
+            return _from_items(_on_host(value))
+        return _framework_of(value).to_array(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise Unsupported(str(error).partition("\n")[0]) from None
 
 
-def is_borrowed(value: Any) -> bool:
-    """Whether `to_array` gives a view whose memory the job can free, by resizing `value`."""
-    return is_a(value, "torch", "Tensor") and bool(value.is_cpu)
+def restore(original: object, edited: Array) -> Any:
+    """`edited` as the type of `original`, on its device. Raises if that cannot hold it."""
+    if isinstance(original, _SEQUENCES):
+        return _restore_items(original, edited)
+    return _framework_of(original).restore(original, edited)
 
 
-def local_shard(tensor: Any) -> Any:
-    """The part of a torch tensor that this process holds. Anything more takes a collective."""
-    return getattr(tensor, "_local_tensor", tensor)
+def _framework_of(value: object) -> Framework:
+    for library, tensor_class, module in _TENSOR_CLASSES:
+        if isinstance(value, getattr(sys.modules.get(library), tensor_class, ())):
+            framework = _load(module)
+            if isinstance(framework, str):
+                raise Unsupported(f"this version of {library} cannot be read: {framework}")
+            return framework
+    return numpy_values
 
 
-def is_freed(tensor: Any) -> bool:
-    """Whether a dense torch tensor has less memory than its shape, so that a read could crash."""
-    if not (tensor.numel() and (tensor.is_cpu or tensor.is_cuda)):
-        return False
-    last = tensor.numel() - 1
-    if not tensor.is_contiguous():
-        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    needed = (tensor.storage_offset() + last + 1) * tensor.itemsize
-    return bool(tensor.untyped_storage().nbytes() < needed)
+@cache
+def _load(module: str) -> Framework | str:
+    """The implementation, or why it does not load."""
+    try:
+        return import_module(module)
+    except (AttributeError, ImportError) as error:
+        return str(error)
 
 
-def to_torch(array: Array) -> Any:
-    """A copy of a numeric array as a torch tensor, bit for bit."""
-    torch = sys.modules["torch"]
-    if not array.size:
-        return torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device="cpu")
-    octets = torch.from_numpy(array.flatten().view(np.uint8))
-    return octets.view(getattr(torch, array.dtype.name)).reshape(array.shape)
+def _on_host(item: Any) -> Any:
+    """Left to itself, NumPy would read the tensors in a list with none of their checks."""
+    if not isinstance(item, _SEQUENCES):
+        framework = _framework_of(item)
+        return item if framework is numpy_values else framework.to_array(item)[1]
+    if _SCALARS.issuperset(map(type, item)):
+        return item
+    return [_on_host(part) for part in item]
 
 
-def is_a(value: Any, library: str, kind: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get(library), kind, ()))
-
-
-def _from_items(items: Any) -> tuple[str, Array]:
+def _from_items(items: Sequence[object]) -> tuple[str, Array]:
     dtype, array = arrays.normalize(items)
     if dtype != "string" and not _holds_exactly(array, items):
         raise Unsupported(f"its items would share the dtype {dtype}, which rounds some: tap each")
     return dtype, array
 
 
-def _holds_exactly(array: Array, item: Any) -> bool:
-    if not isinstance(item, SEQUENCES):
-        if (given := np.asarray(item)).dtype == array.dtype:
+def _holds_exactly(array: Array, item: object) -> bool:
+    if not isinstance(item, _SEQUENCES):
+        given = np.asarray(item)
+        if given.dtype == array.dtype:
             return True
         with np.errstate(all="ignore"):
             back = (array if given.dtype.kind == "c" else array.real).astype(given.dtype)
         return bool(((back == given) | (given != given)).all())
-    if not SCALARS.issuperset(kinds := set(map(type, item))):
+    kinds = set(map(type, item))
+    if not _SCALARS.issuperset(kinds):
         return all(_holds_exactly(array[at, ...], part) for at, part in enumerate(item))
     if int not in kinds or array.dtype.kind in "iu":
         return True
     return all(x == y for x, y in zip(item, array.tolist(), strict=True) if type(x) is int)
 
 
-def _without_torch(item: Any) -> Any:
-    """NumPy would call `numpy()` on the tensors in a list."""
-    if is_a(item, "torch", "Tensor"):
-        return _from_torch(local_shard(item))[1]
-    if isinstance(item, SEQUENCES) and not SCALARS.issuperset(map(type, item)):
-        return [_without_torch(part) for part in item]
-    return item
+def _restore_items(original: Sequence[object], edited: Array) -> object:
+    parts = list(original)
+    if edited.shape[:1] != (len(parts),):
+        raise InvalidArgument(_CHANGED)
+    if edited.dtype != object and _SCALARS.issuperset(map(type, parts)):
+        items = list(map(numpy_values.restore_scalar, parts, edited.tolist()))
+    else:
+        items = [restore(part, _narrowed(part, edited[at, ...])) for at, part in enumerate(parts)]
+    if isinstance(original, deque):
+        return deque(items, original.maxlen)
+    if isinstance(original, tuple):
+        with suppress(TypeError):  # a subclass may take other arguments
+            return getattr(original, "_make", type(original))(items)
+        return tuple(items)
+    return items
 
 
-def _from_torch(tensor: Any) -> tuple[str, Array]:
-    torch = sys.modules["torch"]
-    if tensor.is_nested:
-        raise Unsupported(f"a nested tensor has no single shape, and {NOT_DENSE}")
-    if tensor.layout != torch.strided:
-        layout = str(tensor.layout).removeprefix("torch.")
-        raise Unsupported(f"a {layout} tensor {NOT_DENSE}")
-    if tensor.is_meta:
-        raise Unsupported("a meta tensor has no data")
-    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        raise Unsupported("a tensor inside a torch.func transform has no data of its own")
-    if tensor.is_quantized:
-        raise Unsupported("a quantized tensor is not its integers alone: tap its dequantize()")
-    name = str(tensor.dtype).removeprefix("torch.")
-    storage = dtypes.named(name).numpy
-    assert storage is not None
-    if torch._is_functional_tensor(tensor):
-        raise Unsupported("a functionalized tensor has no data of its own")
-    if is_freed(tensor):
-        raise Unsupported("its memory has been freed, as sharding does between uses")
-    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
-    if storage.isbuiltin != 1:  # torch hands NumPy only NumPy's own dtypes
-        tensor = tensor.view(torch.uint8 if storage.itemsize == 1 else torch.int16)
-    # `numpy()` forbids resizing the tensor's memory for good, and sharded training resizes it.
-    # Autograd's stand-in for an all-zero gradient has no memory to view.
-    is_plain = type(tensor) is torch.Tensor and not tensor._is_zerotensor()
-    array = np.from_dlpack(tensor) if is_plain else tensor.clone().numpy()
-    return name, array.view(storage)
-
-
-def _from_jax(array: Any) -> Array:
-    if isinstance(array, sys.modules["jax"].core.Tracer):
-        raise Unsupported("a traced JAX value has no data yet: use dbgstream.jax.tap")
-    return np.asarray(array)
+def _narrowed(item: object, edited: Array) -> Array:
+    """The listener has checked the edit only against the dtype that all the items share."""
+    dtype, shape = describe(item)
+    if shape is None or type(item) in _SCALARS or edited.dtype == object:
+        return edited
+    if shape != edited.shape:
+        raise InvalidArgument(_CHANGED)
+    is_real = edited.dtype.kind == "c" and "complex" not in dtype and not edited.imag.any()
+    return edits.convert(edited.real if is_real else edited, dtype)

@@ -1,8 +1,13 @@
-"""Summary statistics, in blocks that stay in the processor's cache."""
+"""Summary statistics, taken block by block and then pooled.
+
+On the host, a block stays in the processor's cache and its values choose the cheapest exact
+route. On a device, no value may be looked at before the end, so every block takes the same one.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +17,10 @@ _BLOCK = 1 << 16
 # Below this size float64 costs no more than the calls do.
 _FLOAT32_FROM = 1 << 13
 _ONES = np.ones(_BLOCK, np.float32)
+# Elements. Reducing a block takes room for about four copies of it in float64.
+DEVICE_BLOCK = 1 << 21
+# Up to this many bytes, one copy to the host is cheaper than the kernels.
+SMALL_READ = 1 << 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,18 +48,49 @@ class Stats:
 
 def summarize(array: Array) -> Stats:
     """Statistics of a normalized array. Extra memory is one block, whatever its layout."""
-    if array.dtype == object or not array.size:
-        return Stats(array.size, 0, 0, 0, 0, *[math.nan] * 5)
     total = _Total()
-    with np.errstate(all="ignore"):
-        for block in _blocks(array):
-            total.add(block)
-    counts = (array.size, total.nan, total.neg_inf, total.pos_inf, total.zeros)
-    if not total.finite:
-        return Stats(*counts, *[math.nan] * 5)
-    low, high = total.low, total.high
-    mean = min(max(total.mean, low), high)
-    return Stats(*counts, low, high, mean, total.std, max(abs(low), abs(high)))
+    if array.dtype != object and array.size:
+        with np.errstate(all="ignore"):
+            for block in _blocks(array):
+                total.add(block)
+    return total.stats(array.size)
+
+
+def reduce_on_device(xp: Any, block: Any) -> Any:
+    """A row of numbers for `pool_rows`, computed without a read.
+
+    `xp` is a namespace like NumPy's, and `block` its array of float64 or complex128, not empty.
+    """
+    if block.dtype == xp.complex128:
+        block = xp.where(xp.isnan(block), math.nan, xp.abs(block))
+    is_finite = xp.isfinite(block)
+    kinds = xp.isnan(block), block == -math.inf, block == math.inf, block == 0, is_finite
+    counts = [xp.sum(kind, dtype=xp.float64) for kind in kinds]
+    low = xp.min(xp.where(is_finite, block, math.inf))
+    high = xp.max(xp.where(is_finite, block, -math.inf))
+    # Keeps sums and squares in range. A power of two rounds nothing.
+    absmax, one = xp.maximum(-low, high), xp.ones_like(low)
+    scale = xp.where(absmax > 1e100, one * 2.0**-600, one)
+    scale = xp.where(absmax < 1e-100, one * 2.0**600, scale)
+    block = xp.where(is_finite, block * scale, 0.0)
+    centre = xp.sum(block) / counts[-1]
+    block = xp.where(is_finite, block - centre, 0.0)
+    return xp.stack([*counts, low, high, scale, centre, xp.sum(block), xp.sum(block * block)])
+
+
+def pool_rows(count: int, rows: Iterable[Sequence[float]]) -> Stats:
+    """Statistics of a tensor of `count` elements, from `reduce_on_device` of all its blocks."""
+    total = _Total()
+    for nan, neg_inf, pos_inf, zeros, finite, low, high, scale, centre, offsets, squares in rows:
+        total.nan += int(nan)
+        total.neg_inf += int(neg_inf)
+        total.pos_inf += int(pos_inf)
+        total.zeros += int(zeros)
+        if finite:
+            offset = offsets / finite
+            std = math.sqrt(max(squares / finite - offset * offset, 0.0))
+            total.pool(int(finite), low, high, (centre + offset) / scale, std / scale)
+    return total.stats(count)
 
 
 def _blocks(array: Array) -> Iterator[Array]:
@@ -87,15 +127,28 @@ class _Total:
             return
         if low <= 0 <= high:
             self.zeros += int(np.count_nonzero(block == 0))
-        self.low, self.high = min(self.low, low), max(self.high, high)
         mean, std = (low, 0.0) if low == high else _moments(block, low, high)
-        # Pooled without squaring or subtracting anything that could overflow.
-        new = block.size / (self.finite + block.size)
+        self.pool(block.size, low, high, mean, std)
+
+    def pool(self, count: int, low: float, high: float, mean: float, std: float) -> None:
+        """Adds finite elements, without squaring or subtracting anything that could overflow."""
+        self.low, self.high = min(self.low, low), max(self.high, high)
+        new = count / (self.finite + count)
         old = 1 - new
         apart = math.sqrt(old * new) * 2 * (mean / 2 - self.mean / 2)
         self.std = math.hypot(math.sqrt(old) * self.std, math.sqrt(new) * std, apart)
         self.mean = old * self.mean + new * mean
-        self.finite += block.size
+        self.finite += count
+
+    def stats(self, count: int) -> Stats:
+        counts = count, self.nan, self.neg_inf, self.pos_inf, self.zeros
+        if not self.finite:
+            return Stats(*counts, *[math.nan] * 5)
+        low, high = self.low, self.high
+        if low == high:
+            return Stats(*counts, low, high, low, 0.0, abs(low))
+        mean = min(max(self.mean, low), high)
+        return Stats(*counts, low, high, mean, self.std, max(abs(low), abs(high)))
 
 
 def _moments(block: Array, low: float, high: float) -> tuple[float, float]:

@@ -19,8 +19,8 @@ from .._core.arrays import Bytes
 from .._core.dtypes import Array
 from .._core.errors import Closed, Error, InvalidArgument
 from .._core.events import EVIDENCE, IDENTITY, check_index, check_text
+from .._core.frameworks import restore
 from .._core.notes import NoteKind
-from .._core.restoring import restore
 from .._core.rules import BREAK, CLOSED, VALUES, Gate
 from .._core.stats import summarize
 from .._wire.native.entries import NOTE, STATS, VALUE, Entry, Header, pack_note

@@ -41,17 +41,31 @@ class Sample:
     def prepare_to_wait(self) -> None:
         """Other tasks run meanwhile, and may free the memory under a view."""
         array = self._array
-        if array is not None and not array.flags.owndata and frameworks.is_borrowed(self.value):
+        # NumPy keeps its own memory alive. Other libraries can free theirs in place.
+        if array is not None and not (array.flags.owndata or isinstance(self.value, np.ndarray)):
             self._array = array.copy()
 
     def stats(self) -> Stats | None:
+        self._ask_device()
         if self._stats is None and (array := self.array()) is not None:
             self._stats = summarize(array)
         return self._stats
 
+    def _ask_device(self) -> None:
+        """Takes the statistics without a copy to the host, where that is cheaper."""
+        if self._stats is None and self._array is None and not self.problem:
+            self._stats = frameworks.device_stats(self.value)
+
     def describe(self, name: Name, device: str, strength: int) -> tuple[Header, int]:
         """The header of its entry, and the size of the entry's bytes."""
-        key, array = (name.name, name.slot, name.op, device), self.array()
+        key = name.name, name.slot, name.op, device
+        if strength == STATS:
+            self._ask_device()
+            if self._stats and self._array is None:
+                dtype, shape = frameworks.describe(self.value)
+                header = Header(*key, dtype, shape or (), entries.STATS, STATS_ONLY)
+                return header, entries.STATS_BYTES
+        array = self.array()
         if array is None:
             dtype, shape = frameworks.describe(self.value)
             arrays.check_shape(shape or ())
@@ -66,13 +80,13 @@ class Sample:
         return Header(*key, self._dtype, array.shape), size
 
     def snapshot(self, header: Header, ring: Ring | None = None) -> Bytes | Slot:
-        array = self._array
-        if array is None:
-            return b""
         if header.form == entries.STATS:
             stats = self.stats()
             assert stats
             return entries.pack_stats(stats)
+        array = self._array
+        if array is None:
+            return b""
         large = array.nbytes >= SMALLEST and array.dtype != np.object_
         if ring and large and (slot := ring.store(array)):
             return slot

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._core.frameworks import is_freed
+from ._compat import is_freed
 from ._leaves import numbers_of
 from ._silence import compiler_has_run, listed
 from ._sites import GRAD, Call, Site, Slot

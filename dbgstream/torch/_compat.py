@@ -29,6 +29,31 @@ def local_shard(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def innermost(tensor: Tensor) -> tuple[Tensor, bool]:
+    """What PyTorch's distributed wrappers hold, and whether a collective is still writing it."""
+    collectives = sys.modules.get("torch.distributed._functional_collectives")
+    is_pending = False
+    while type(tensor) is not Tensor:
+        wrapper: Any = tensor
+        if isinstance(tensor, getattr(collectives, "AsyncCollectiveTensor", ())):
+            tensor, is_pending = wrapper.elem, is_pending or not wrapper.completed
+        elif (tensor := local_shard(wrapper)) is wrapper:
+            break
+    return tensor, is_pending
+
+
+def wait_for_collective(tensor: Tensor) -> None:
+    """Starts none. The wrapper is not told, so the job still makes its own wait."""
+    _torch.ops._c10d_functional.wait_tensor(tensor)
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hides ops from modes, transforms and subclasses. An op on a wrapper would crash in here."""
+    with _C.DisableTorchFunction(), _C._DisableTorchDispatch(), _C._DisableFuncTorch():
+        yield
+
+
 def is_freed(tensor: Tensor) -> bool:
     """Whether a dense tensor has less memory than its shape, so that a read could crash."""
     if not (tensor.numel() and (tensor.is_cpu or tensor.is_cuda)):

@@ -17,7 +17,7 @@ from .._core import limits
 from .._core.errors import Error, NotFound, Unsupported
 from .._core.events import EVIDENCE
 from .._core.finding import Exhibit, Finding
-from .._core.frameworks import to_array, to_torch
+from .._core.frameworks import to_array
 from .._core.source import Source
 from .._core.stats import summarize
 from ._blame import Verdict, input_name
@@ -26,6 +26,7 @@ from ._leaves import numbers_of
 from ._silence import listed
 from ._sites import GRAD, Site
 from ._tape import INPUT, PARAMETER, Probe, Tape
+from ._values import to_torch
 
 if TYPE_CHECKING:
     from .._publish import SyncPublisher

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._core.frameworks import local_shard
+from ._compat import local_shard
 
 _DEPTH = 8
 _functorch = torch._C._functorch

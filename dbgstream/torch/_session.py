@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .._core.events import Name
-from .._core.frameworks import describe, local_shard
+from .._core.frameworks import describe
 from ._clock import Clock
+from ._compat import local_shard
 from ._harmless import tracer
 from ._leaves import leaves, replaced
 from ._silence import Silence

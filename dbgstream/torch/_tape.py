@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .._core.frameworks import is_freed
+from ._compat import is_freed
 from ._leaves import numbers_of, parts, version_of
 from ._norms import norm_of, norms_of, read_norms
 from ._sites import Call

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._core.frameworks import local_shard, to_array
-from .._core.restoring import restore
+from .._core.frameworks import restore, to_array
+from ._compat import local_shard
 from ._harmless import harmless, stack
 from ._silence import Silence
 from ._sites import GRAD, Call, Hook, Site, Slot

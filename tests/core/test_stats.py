@@ -5,23 +5,17 @@ import numpy as np
 import pytest
 
 from dbgstream._core.stats import summarize
+from tests.core.reference import AWKWARD, check_stats
 from tests.support import ML_DTYPES, NUMPY_DTYPES, random_bits
 
 
-def check(array, tolerance=1e-5):
-    with np.errstate(all="ignore"):
-        wide = np.abs(array.astype("D")) if array.dtype.kind == "c" else array.astype("d")
-    stats, finite = summarize(array), wide[np.isfinite(wide)]
-    assert (stats.count, stats.nan, stats.zeros) == (
-        wide.size,
-        np.isnan(wide).sum(),
-        (wide == 0).sum(),
-    )
-    assert (stats.neg_inf, stats.pos_inf) == ((wide == -np.inf).sum(), (wide == np.inf).sum())
-    assert (stats.min, stats.max, stats.absmax) == (finite.min(), finite.max(), abs(finite).max())
-    scaled, scale = finite / stats.absmax, stats.absmax
-    assert stats.std == pytest.approx(scaled.std() * scale, rel=tolerance, abs=0)
-    assert stats.mean == pytest.approx(scaled.mean() * scale, rel=1e-6, abs=tolerance * stats.std)
+def check(array):
+    check_stats(summarize(array), array)
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_awkward_values_agree_with_numpy_in_float64(name):
+    check(AWKWARD[name])
 
 
 @pytest.mark.parametrize("dtype", [d for d in NUMPY_DTYPES + ML_DTYPES if "complex" not in d])

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import dbgstream
+from tests.jax.support import enable_x64
 
 pytestmark = pytest.mark.peer("jax")
 closed = pytest.mark.dbgstream(watch=[])
@@ -143,7 +144,7 @@ def test_several_devices_and_the_last_step_before_exit(dbg_listener, dbg_tensors
 @closed
 async def test_an_edit_keeps_all_64_bits(jax, tap):
     def program():
-        with jax.enable_x64():
+        with enable_x64():
             return jax.jit(lambda x: tap("x", x + 1))(np.int64(0))
 
     assert await edited(program, "x", 2**62 + 1) == 2**62 + 1

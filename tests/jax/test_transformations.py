@@ -1,9 +1,11 @@
 """What arrives under each transformation, against values worked out in NumPy."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import dbgstream
+from tests.jax.support import enable_x64
 from tests.support import PLAIN_DTYPES
 
 pytestmark = pytest.mark.peer("jax")
@@ -120,11 +122,12 @@ def test_every_dtype_crosses_bit_for_bit(jax, tap, dbg_tensors):
     values = {}
     # XLA has no 6-bit types on the processor.
     for dtype in (dtype for dtype in PLAIN_DTYPES if "float6_" not in dtype.name):
-        bits = 1 if dtype == np.bool_ else min(jax.dtypes.itemsize_bits(dtype), 8)
+        limits = ml_dtypes.iinfo if "int" in dtype.name else ml_dtypes.finfo
+        bits = 1 if dtype == np.bool_ else min(limits(dtype).bits, 8)
         values[dtype.name] = random.integers(0, 1 << bits, 33 * dtype.itemsize, np.uint8).view(
             dtype
         )
-    with jax.enable_x64():
+    with enable_x64():
         results = jax.jit(lambda values: tap("x", values))(values)
     for name, value in values.items():
         for found in (dbg_tensors[f"x/{name}"], np.asarray(results[name])):
