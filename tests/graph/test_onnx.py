@@ -7,10 +7,19 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from dbgstream import Client, Error, InvalidArgument, ProtocolError, Unsupported
+from dbgstream import (
+    Client,
+    Error,
+    InvalidArgument,
+    Listener,
+    ProtocolError,
+    Publisher,
+    Unsupported,
+)
 from dbgstream.graph import Executor, Graph, Watch
 from tests.graph.scripts import report_of
 from tests.graph.watching import session
+from tests.support import soon
 
 pytestmark = pytest.mark.peer("onnx", "onnxruntime")
 HEADER = '<ir_version: 10, opset_import: ["": 21, "mine": 1]>'
@@ -105,6 +114,21 @@ async def test_inner_tensors_keep_dtypes_that_numpy_lacks(write, code, dtype):
     )
     assert small.dtype == getattr(ml_dtypes, dtype)
     assert small.astype("f").tolist() == y.tolist() == [1, -2, 3]
+
+
+async def test_an_exports_modules_wait_for_a_late_listener_and_in_no_queue(write, tmp_path):
+    def add_scopes(graph):
+        graph.node[0].metadata_props.add(key="pkg.torch.onnx.name_scopes", value="['', 'fc', 'y']")
+
+    graph = Graph.load(write("g (float x) => (float y) { y = Neg(x) }", edit=add_scopes))
+    async with Publisher(f"unix://{tmp_path}/s") as publisher:
+        assert await soon(Executor(graph, publisher).run("y", {"x": 1})) == -1
+        assert publisher.counters().queued_bytes == 0  # or closing would wait for a listener
+        async with Listener(None, socket=tmp_path / "s", history=64 << 20) as listener:
+            await publisher.ready()
+            await publisher.flush()
+            (note,) = await listener.notes("modules")
+    assert note.data == {"": [["y"]], "fc": [["y"]]}
 
 
 async def test_text_is_bytes_between_nodes(write):

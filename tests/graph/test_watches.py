@@ -17,6 +17,7 @@ from dbgstream import (
     Unsupported,
 )
 from dbgstream.graph import Executor, Graph, Registry, Watch, ops
+from dbgstream.graph.runtime._run import SLICE_SECONDS
 from tests.graph.watching import session
 from tests.support import eventually, free_port, soon
 
@@ -220,6 +221,21 @@ async def test_a_late_listener_reaches_a_job_that_awaits_only_short_runs(graph):
         async with Listener(port) as listener, listener.subscribe("x", mode="values") as events:
             await running
             assert (await soon(anext(events))).value.tolist() == [1, 2]
+
+
+async def test_overlapping_runs_keep_the_steps_that_their_callers_set(graph):
+    async def run_at(step):
+        live.publisher.step(step)
+        await executor.run("y", {"x": [0, step]}, watches=Watch("y", gated=False))
+
+    async with session() as live:
+        executor = Executor(graph, live.publisher)
+        await run_at(0)
+        await live.received()
+        time.sleep(2 * SLICE_SECONDS)  # so that the next run owes the loop a turn
+        await asyncio.gather(*map(run_at, (10, 20, 30)))
+        events = await live.received()
+    assert {event.step: event.value.item() for event in events} == {10: 10, 20: 20, 30: 30}
 
 
 async def test_an_ungated_watch_waits_for_a_listener_and_names_the_one_that_never_came(

@@ -93,15 +93,7 @@ class Executor:
         plan, gates = self._prepared[key] = kept or await asyncio.to_thread(self._prepare, key)
         if len(self._prepared) > _PLANS_KEPT:
             del self._prepared[next(iter(self._prepared))]
-        step = 0
-        if gates:
-            gates.declare()
-            await self._meet_listeners(gates)
-            if builder.onnx.modules and not self._has_sent_modules:
-                gates.publisher.note(NoteKind.MODULES, builder.onnx.modules)
-                self._has_sent_modules = True
-            step = self._take_step(gates.publisher)
-            await gates.publisher.begin_run(*([x.name for x in xs] for xs in (fed, wanted, ends)))
+        step = await self._begin(gates, fed, wanted, ends) if gates else 0
         results = list(map(_result, wanted, await Run(plan, gates, step).finish(fed)))
         return results[0] if isinstance(fetches, Tensor) else results
 
@@ -112,15 +104,26 @@ class Executor:
         watches = [Watch("*")] if key.watches is None else key.watches
         return plan, Gates(self.publisher, plan, watches)
 
-    async def _meet_listeners(self, gates: Gates) -> None:
-        """Gated watches wait for nobody. Ungated ones would, so their first run starts late."""
+    async def _begin(self, gates: Gates, *parts: Iterable[Output | Node]) -> int:
+        """Tells listeners of a run by its feeds, fetches and targets, and returns its step."""
+        publisher, modules = gates.publisher, builder_of(self.graph).onnx.modules
+        gates.declare()
+        # Gated watches wait for nobody. Ungated ones would, so their first run starts late.
         if gates.needs_every_url and not self._has_waited:
-            await gates.publisher.ready()
+            await publisher.ready()
             self._has_waited = True
-        elif perf_counter() > self._next_turn:
-            # A short run never yields. A job made of them must still connect and get its rules.
+        if modules and not self._has_sent_modules:
+            publisher.note(NoteKind.MODULES, modules)
+            self._has_sent_modules = True
+        if self._advance_step and _last_steps.get(publisher) == publisher.current_step:
+            publisher.step()
+        step = _last_steps[publisher] = publisher.current_step
+        await publisher.begin_run(*([x.name for x in part] for part in parts))
+        # A short run never yields. A job made of them must still connect and get its rules.
+        if perf_counter() > self._next_turn:
             await let_others_settle()
             self._next_turn = perf_counter() + SLICE_SECONDS
+        return step
 
     def _fed(self, feeds: Mapping[Tensor, object]) -> dict[Output, object]:
         if not isinstance(feeds, Mapping):
@@ -135,12 +138,6 @@ class Executor:
             except Error as error:
                 raise InvalidArgument(f"cannot feed {output.name!r}: {error}") from None
         return fed
-
-    def _take_step(self, publisher: Publisher) -> int:
-        if self._advance_step and _last_steps.get(publisher) == publisher.current_step:
-            publisher.step()
-        _last_steps[publisher] = publisher.current_step
-        return publisher.current_step
 
 
 def _feed_value(output: Output, value: object) -> object:
