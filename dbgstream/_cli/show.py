@@ -71,7 +71,8 @@ def show(
             print_history(source, selection, iteration, rows, event.step)
     say()
     if iteration is None and found.occurrence < found.occurrences - 1:
-        say("This is the worst of several in its step; --iteration picks another.")
+        which = "the worst" if event.stats and event.stats.nonfinite else "one"
+        say(f"This is {which} of several in its step; --iteration picks another.")
     _print_event(event, where)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 
 from .._core.errors import NotFound
 from .._core.events import EVIDENCE, IDENTITY, Name, TensorEvent
@@ -23,7 +24,7 @@ def tensor_meant(text: str, offered: Sequence[Name]) -> TensorRef | None:
     for reading in readings(text):
         if reading in tensors:
             return reading
-    for tensor in sorted(tensors, key=usual_first):
+    for tensor in sorted((each for each in tensors if each.op != EVIDENCE), key=usual_first):
         if text in (tensor.name, f"{tensor.name}:{tensor.slot}"):
             return tensor
     return None
@@ -31,7 +32,8 @@ def tensor_meant(text: str, offered: Sequence[Name]) -> TensorRef | None:
 
 def usual_first(tensor: TensorRef) -> tuple[bool, int, str]:
     """Sorts the tensors of one name: values before other debug ops, then by slot."""
-    return tensor.op not in (IDENTITY, EVIDENCE), tensor.slot, tensor.op
+    op = IDENTITY if tensor.op == EVIDENCE else tensor.op
+    return op != IDENTITY, tensor.slot, op
 
 
 def has_evidence(selection: Selection) -> bool:
@@ -40,22 +42,22 @@ def has_evidence(selection: Selection) -> bool:
 
 
 def events_of(source: Source, selection: Selection) -> Iterator[TensorEvent]:
-    """The selected events and their evidence, without values and with no limit."""
-    selection = replace(selection, values=False, limit=None)
+    """The selected events and their evidence, without values."""
+    selection = replace(selection, values=False)
     if selection.op != IDENTITY:
         return source.select(selection)
-    events = source.select(replace(selection, op=None))
-    return (event for event in events if event.op in (IDENTITY, EVIDENCE))
+    offered = source.names(
+        selection.name or selection.pattern, run=selection.run, rank=selection.rank
+    )
+    any_op = replace(selection, op=None)
+    if all(name.op in (IDENTITY, EVIDENCE) for name in offered):
+        return source.select(any_op)
+    events = source.select(replace(any_op, limit=None))
+    return islice((event for event in events if event.op in (IDENTITY, EVIDENCE)), selection.limit)
 
 
 def first_of(source: Source, selection: Selection) -> TensorEvent | None:
-    """The first of `events_of`. The source is told to stop there, which spares a listener work."""
-    op = None if selection.op == IDENTITY else selection.op
-    for event in source.select(replace(selection, op=op, values=False, limit=1)):
-        if selection.op == IDENTITY and event.op not in (IDENTITY, EVIDENCE):
-            return next(events_of(source, selection), None)
-        return event
-    return None
+    return next(events_of(source, replace(selection, limit=1)), None)
 
 
 def jobs_offering(source: Source, selection: Selection) -> list[Selection]:

@@ -95,13 +95,17 @@ def newest_step(source: Source, selection: Selection) -> list[TensorEvent]:
 
 
 def most_telling(events: Sequence[TensorEvent]) -> int:
-    """The place of the first worst event, or if all are finite, of the newest."""
+    """The place of the first worst event, or if all are finite, of the newest.
+
+    Among equals, one that has its value comes first.
+    """
     places = range(len(events))
-    worst = max(places, key=lambda place: badness(events[place]))
+    has_value = [event.missing == NOT_LOADED for event in events]
+    worst = max(places, key=lambda place: (badness(events[place]), has_value[place]))
     if any(badness(events[worst])):
         return worst
-    order = [usual_first(TensorRef.of(event))[:2] for event in events]
-    return min(reversed(places), key=order.__getitem__)
+    tensors = [usual_first(TensorRef.of(event)) for event in events]
+    return min(reversed(places), key=lambda place: (tensors[place], not has_value[place]))
 
 
 def locate(

@@ -1,7 +1,6 @@
 """Routes about many tensors: names, recorded statistics, and what `why` and `diff` make of them."""
 
 from dataclasses import fields, replace
-from itertools import islice
 from operator import attrgetter
 from typing import Any
 
@@ -65,11 +64,9 @@ class HistoryRoutes:
             op=query.text("op"),
             nonfinite=bool(query.number("nonfinite", 0, 1)),
             reverse=bool(query.number("reverse", 0, 1)),
+            limit=query.amount("limit", 1000, 10_000),
         )
-        limit = query.amount("limit", 1000, 10_000)
-        return await self._workers.answer(
-            request, lambda: list(islice(events_of(recording, selection), limit))
-        )
+        return await self._workers.answer(request, lambda: list(events_of(recording, selection)))
 
     async def series(self, request: Request) -> Response:
         query, recording = Parameters(request), recording_of(self._listener)

@@ -186,3 +186,14 @@ async def test_empty_answers_and_mistakes_cross_the_wire(faces):
                 await control.find("x", step=4)
             with pytest.raises(InvalidArgument, match="buckets must be"):
                 await control.history("x", buckets=0)
+
+
+async def test_another_debug_op_is_not_the_tensor_and_a_value_beats_statistics(faces):
+    async with faces(
+        tensor("x", [1.0], seq=0),
+        stats_only("x", [2.0], seq=1),
+        tensor("x", [0], seq=2, op="DebugNanCount"),
+    ) as all_:
+        assert await all_.values("x") == [[1]] * 6
+        newest = await all_.page.get("events", name="x", op=IDENTITY, reverse=1, limit=1)
+        assert [event["seq"] for event in newest] == [1]

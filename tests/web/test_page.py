@@ -404,6 +404,15 @@ async def test_names_stay_text_in_every_view(browser, tmp_path):
             await expect(page.locator("#workspace :is(img, b, u, s)")).to_have_count(0)
 
 
+async def test_diff_marks_agreement_that_it_could_not_verify(browser, tmp_path):
+    weight = np.arange(9.0).reshape(3, 3)
+    record(tmp_path, [stats_only("w", weight, run="a"), stats_only("w", weight.T, run="b")]).close()
+    async with site(record=tmp_path) as s, tab(browser, s.link) as page:
+        await click(page, "Diff", "link")
+        await expect(page.locator(".notice.inf .verdict")).to_have_text("unverified")
+        await expect(page.locator("table .verdict")).to_contain_text("unverified")
+
+
 async def test_ten_thousand_names_and_a_large_value(browser, tmp_path):
     names = [f"layers.{i // 100}.unit{i % 100}" for i in range(10_000)]
     value = np.ones((1500, 1500), "float32")
