@@ -175,7 +175,7 @@ def ls(
     with open_source(record, url, token, everywhere=True) as source:
         names = source.names(pattern, run=run, rank=rank)
         rules = source.status().rules if isinstance(source, LiveSource) else ()
-        known = names or source.names()
+        known = names or source.names(run=run) or source.names()
         runs = _newest_first(source, names)
     if as_json:
         print_json(names)

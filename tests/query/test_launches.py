@@ -41,3 +41,8 @@ def test_a_folder_that_cannot_be_read_may_hold_another_rank(launches, tmp_path):
     (tmp_path / "node1" / "index.sqlite").write_bytes(b"not an index" * 100)
     result = diff(Recording(tmp_path), tolerance=1)
     assert result.unverified == ("lost",) and "node1" in str(result)
+
+
+def test_ls_knows_the_newest_launch_by_its_full_name(launches):
+    said = cli("ls", "y", "--run", "train@new", *launches, code=1).stderr
+    assert "no tensor matches 'y'" in said
