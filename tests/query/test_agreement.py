@@ -9,6 +9,7 @@ import pytest
 
 from dbgstream import Client, InvalidArgument, Name, NotFound
 from dbgstream._core.events import EVIDENCE, IDENTITY
+from dbgstream._listen.remote import Remote
 from tests.cli.support import cli, cli_json
 from tests.store.builders import record, stats_only, tensor
 from tests.web.site import site
@@ -126,14 +127,14 @@ async def test_show_folds_a_long_history_at_the_listener(faces, monkeypatch):
     series = [tensor("x", [step, step + 2.0], step=step) for step in range(5000, 8000)]
     async with faces(tensor("other", 0.0), *series) as all_:
         sent = []
-        items = Client._items
+        items = Remote._items
 
         async def counting(*arguments):
             async for item in items(*arguments):
                 sent.append(item)
                 yield item
 
-        monkeypatch.setattr(Client, "_items", counting)
+        monkeypatch.setattr(Remote, "_items", counting)
         recorded, live = await all_.show("x", "--rows", 3, run=cli)
         assert recorded.stdout == live.stdout
         assert re.search(r"^6000-6999 +6000 +7001 +6500 +288\.7$", live.stdout, re.M)
