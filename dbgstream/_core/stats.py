@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from .dtypes import Array
+from .pooling import Moments, pool
 
 _BLOCK = 1 << 16
 # Below this size float64 costs no more than the calls do.
@@ -131,14 +132,12 @@ class _Total:
         self.pool(block.size, low, high, mean, std)
 
     def pool(self, count: int, low: float, high: float, mean: float, std: float) -> None:
-        """Adds finite elements, without squaring or subtracting anything that could overflow."""
+        """Adds finite elements."""
         self.low, self.high = min(self.low, low), max(self.high, high)
-        new = count / (self.finite + count)
-        old = 1 - new
-        apart = math.sqrt(old * new) * 2 * (mean / 2 - self.mean / 2)
-        self.std = math.hypot(math.sqrt(old) * self.std, math.sqrt(new) * std, apart)
-        self.mean = old * self.mean + new * mean
-        self.finite += count
+        if self.finite:
+            whole = pool(Moments(self.finite, self.mean, self.std), Moments(count, mean, std))
+            mean, std = float(whole.mean), float(whole.std)
+        self.finite, self.mean, self.std = self.finite + count, mean, std
 
     def stats(self, count: int) -> Stats:
         counts = count, self.nan, self.neg_inf, self.pos_inf, self.zeros

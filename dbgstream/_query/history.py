@@ -8,7 +8,7 @@ import numpy as np
 
 from .._core.dtypes import Array
 from .._core.events import TensorEvent
-from .._core.pooling import pool_moments
+from .._core.pooling import Moments, pool_groups
 from .._core.selection import Selection
 from .._store import Recording
 from .._store.blocks import COUNT_FIELDS, MOMENT_FIELDS
@@ -105,6 +105,6 @@ def _pooled(unsorted: History, cuts: Buckets) -> History:
     order = np.argsort(unsorted.first_step, kind="stable")
     parts = History(**{field: column[order] for field, column in vars(unsorted).items()})
     _, starts = np.unique(cuts.of(parts.first_step), return_index=True)
-    mean, std = pool_moments(parts.count - parts.nonfinite, parts.mean, parts.std, starts)
+    whole = pool_groups(Moments(parts.count - parts.nonfinite, parts.mean, parts.std), starts)
     rest = {key: pool.reduceat(getattr(parts, key), starts) for key, pool in _POOLED_BY.items()}
-    return History(mean=mean, std=std, **rest)
+    return History(mean=whole.mean, std=whole.std, **rest)
