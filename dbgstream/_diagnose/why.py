@@ -162,9 +162,10 @@ def _other_faults(source: Source, runs: list[RunInfo], chosen: RunInfo) -> tuple
     reported = {note.run for note in source.notes(NoteKind.TRAP)}
     others = [info for info in reversed(runs) if info is not chosen]
     for info in others[:_OLDER_RUNS_SCANNED]:
-        if info.events and info.run not in reported:
-            if any(EventReader(source, info.run, rank).first_fault() for rank in info.ranks):
-                reported.add(info.run)
+        if not info.events or info.run in reported:
+            continue
+        if any(EventReader(source, info.run, rank).first_fault() for rank in info.ranks):
+            reported.add(info.run)
     return tuple(info.run for info in others if info.run in reported)
 
 
