@@ -146,6 +146,8 @@ def _local_id(name: str, rank: int | None, directory: Path) -> str:
     if rank is None:
         return family
     given = _id_from_launcher(me)
+    if not given and _variable("WORLD_SIZE") == "1":
+        return family
     rendezvous = map(_variable, ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE"))
     key = _with_restart(repr([name, given or list(rendezvous)]))
     try:

@@ -78,7 +78,7 @@ def forget(entry: Entry) -> None:
         return
     with suppress(OSError):
         for path, found in _files():
-            if found == entry:
+            if (found.pid, found.socket) == (entry.pid, entry.socket):
                 path.unlink()
         remove_socket(Path(entry.socket))
 
