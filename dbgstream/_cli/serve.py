@@ -113,7 +113,7 @@ async def serve(
         bool,
         Option(
             "--allow-tensorflow",
-            help="Beyond loopback, admit TensorFlow, which cannot send a token.",
+            help="Admit TensorFlow, which has no token, from other users and hosts.",
         ),
     ] = False,
     break_timeout: Annotated[

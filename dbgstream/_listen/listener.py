@@ -25,7 +25,7 @@ from .._wire.addresses import DEFAULT_PORT, Address, check_token, is_loopback, n
 from .._wire.grpc.server import Handler, Server
 from .._wire.native import calls as native
 from .._wire.tfdbg import events as tfdbg
-from .access import require_token
+from .access import require_own_user, require_token
 from .control import Control
 from .control_service import ControlService
 from .faults import Fault, TrapService
@@ -156,9 +156,10 @@ class Listener(Control):
         hub = self._hub
         ours = NativeService(hub, self._shared_memory).handlers()
         theirs = TfdbgService(hub, self._readers, self._recording).handlers()
-        if self._is_exposed:
-            ours = require_token(ours, self._token)
-            theirs = theirs if self._allow_tensorflow else require_token(theirs, self._token)
+        guard = require_token if self._is_exposed else require_own_user
+        ours = guard(ours, self._token)
+        if not self._allow_tensorflow:
+            theirs = guard(theirs, self._token)
         control = require_token(
             ControlService(self, self._event_pages, hub).handlers(), self._token
         )

@@ -96,7 +96,7 @@ class Remote(Control):
 
     async def _open(self, method: str, headers: dict[str, str] | None = None) -> Stream:
         await tasks.let_others_settle()  # a loop that has stood still learns of a closed socket
-        if self._shared is None or self._shared.closed:
+        if self._shared is None or not self._shared.takes_calls:
             self._shared = await self._dial()
         return self._shared.open(native.CONTROL + method, headers)
 

@@ -11,7 +11,8 @@ from .._core.events import TensorEvent
 from .._core.policies import DECISIONS, POLICIES, Decision, TrapRequest
 from .._core.status import FaultStatus, TrapAnswer
 from .._wire.grpc.server import Handler
-from .._wire.grpc.stream import Stream, Unimplemented
+from .._wire.grpc.statuses import Unimplemented
+from .._wire.grpc.stream import Stream
 from .._wire.messages import parse, v1
 from .._wire.native import calls
 from .._wire.native.batch import Encoder, Message

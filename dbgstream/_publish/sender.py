@@ -11,8 +11,8 @@ import anyio
 from .._core import limits
 from .._core.errors import Error, Unavailable, Unsupported
 from .._wire.addresses import token_for
-from .._wire.grpc.connection import Connection, backoff, connect
-from .._wire.grpc.stream import Unimplemented
+from .._wire.grpc.connection import Channel, Connection, backoff, connect
+from .._wire.grpc.statuses import Unimplemented
 from .._wire.native.ring import Ring
 from .link import Link
 from .session import HANDSHAKE_SECONDS
@@ -73,7 +73,8 @@ async def _connect_once(link: Link, lingers: bool) -> None:
     with await _dial(link) as connection:
         if link.options.protocol != "tfdbg":
             try:
-                await NativeSession(link, connection, lingers).run(partial(_dial, link))
+                with Channel(connection, partial(_dial, link)) as control:
+                    await NativeSession(link, control, lingers).run(partial(_dial, link))
             except Unimplemented:
                 if link.options.protocol == "native":
                     raise Unimplemented("the listener does not speak the native protocol") from None

@@ -22,9 +22,7 @@ AWKWARD = {
     "constant": np.full(3500, 0.1),
     "whole blocks of NaN": np.concatenate([np.full(2500, np.nan), _NORMAL[:998], [np.inf, 0]]),
     "nothing finite": np.resize([np.nan, np.inf, -np.inf], 3500),
-    "complex": np.array(
-        [3 + 4j, 0, complex(np.nan, np.inf), -np.inf, 3e38 + 3e38j], "F"
-    ),
+    "complex": np.array([3 + 4j, 0, complex(np.nan, np.inf), -np.inf, 3e38 + 3e38j], "F"),
     "scalar": np.array(-2.5, "f"),
     "empty": np.zeros((0, 3), "f"),
 }

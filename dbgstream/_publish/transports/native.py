@@ -16,8 +16,9 @@ from ..._core.errors import Error, LimitExceeded, ProtocolError, RecordingError,
 from ..._core.policies import POLICIES, TrapRequest
 from ..._core.rules import BREAK, ActiveRule, Gate, RuleSet, Trigger
 from ..._wire import proto
-from ..._wire.grpc.connection import Connection
-from ..._wire.grpc.stream import Stream, Unimplemented
+from ..._wire.grpc.connection import Channel, Connection
+from ..._wire.grpc.statuses import Unimplemented
+from ..._wire.grpc.stream import Stream
 from ..._wire.messages import parse, v1
 from ..._wire.native import calls
 from ..._wire.native.batch import Encoder, encode_names
@@ -39,7 +40,7 @@ _STEP = Trigger(BREAK)
 class NativeSession(Session):
     accepts_any_entry = True
 
-    def __init__(self, link: Link, control: Connection, lingers: bool) -> None:
+    def __init__(self, link: Link, control: Channel, lingers: bool) -> None:
         self._link, self._control, self._lingers = link, control, lingers
         self.ring = link.ring
         self._ticket: dict[str, str] = {}
@@ -72,7 +73,7 @@ class NativeSession(Session):
         )
 
     async def run(self, dial: Callable[[], Awaitable[Connection]]) -> None:
-        with self._control.open(calls.INGEST + "Attach") as attach:
+        with await self._control.open(calls.INGEST + "Attach") as attach:
             attach.limit = limits.CONTROL_MESSAGE_BYTES
             with anyio.move_on_after(HANDSHAKE_SECONDS) as handshake:
                 await self._greet(attach)
@@ -188,7 +189,7 @@ class NativeSession(Session):
             while not hold.ended:
                 with (
                     suppress(Unavailable),
-                    self._control.open(calls.INGEST + "Fault", self._ticket) as stream,
+                    await self._control.open(calls.INGEST + "Fault", self._ticket) as stream,
                 ):
                     await FaultCall(stream, hold, link.news).run()
                 # A proxy may have cut the call alone.
@@ -276,7 +277,7 @@ class NativeSession(Session):
         self._link.hurry()
         where = f"a pause at {at.entry.header.name!r}"
         try:
-            with self._control.open(calls.INGEST + "Pause", self._ticket) as stream:
+            with await self._control.open(calls.INGEST + "Pause", self._ticket) as stream:
                 with anyio.move_on_after(self._link.options.break_timeout) as patience:
                     edit, steps = await self._hold(stream, at)
                 if patience.cancelled_caught:

@@ -1,4 +1,8 @@
-"""HTTP/2 connections, and how a client makes one."""
+"""HTTP/2 connections, and how a client makes one.
+
+After a graceful GOAWAY, as from a proxy that reloads, the calls that the server has taken go on
+for as long as they last, and new ones need another connection.
+"""
 
 import asyncio
 import logging
@@ -6,7 +10,7 @@ import mmap
 import os
 import socket
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
 from ssl import SSLContext, create_default_context
 from typing import Any
@@ -14,22 +18,27 @@ from typing import Any
 from grpclib import protocol
 from grpclib.config import Configuration
 from h2.config import H2Configuration
+from h2.connection import H2Connection
+from h2.errors import ErrorCodes
 from h2.events import RemoteSettingsChanged
 from h2.exceptions import H2Error
 from h2.settings import SettingCodes
+from hyperframe.frame import GoAwayFrame, RstStreamFrame
 
 from ..._core import limits
 from ..._core.errors import Unavailable
 from .. import forks
 from ..addresses import Address
+from ..owners import peer_user
 from ..places import is_our_choice
 from ..tasks import Signal
 from .frames import Joiner
-from .stream import Stream
+from .stream import KEEPALIVE_HEADER, Stream
 
 log = logging.getLogger("dbgstream")
 
 Accept = Callable[[Stream], None]
+_KEEPALIVE_SECONDS = 2.0
 _WINDOW = 16 * limits.MIB
 _FRAME = 256 * limits.KIB
 _CONFIG = Configuration(http2_connection_window_size=4 * _WINDOW, http2_stream_window_size=_WINDOW)
@@ -59,6 +68,13 @@ class _Calls(protocol.AbstractHandler):
         self._owner.abort()
 
 
+class _ServerH2(H2Connection):
+    def _handle_data_on_closed_stream(self, *arguments: Any) -> Any:
+        """h2 would reset a finished call a second time, and nginx then fails the call."""
+        frames, events = super()._handle_data_on_closed_stream(*arguments)
+        return [frame for frame in frames if not isinstance(frame, RstStreamFrame)], events
+
+
 class Connection(protocol.H2Protocol, asyncio.BufferedProtocol):
     """A server's end if it has `on_call`, and a client's otherwise."""
 
@@ -75,6 +91,9 @@ class Connection(protocol.H2Protocol, asyncio.BufferedProtocol):
         super().__init__(_Calls(self), config, settings)
         self.changed = Signal()
         self.greeted = self.closed = False
+        self._is_draining = False
+        self._peer_user: int | None = None
+        self._keepalive: asyncio.TimerHandle | None = None
         self.on_change: Callable[[Connection], None] = lambda _: None
         self.request_headers: list[tuple[str, str]] = []
         self.server_address = ""
@@ -88,6 +107,8 @@ class Connection(protocol.H2Protocol, asyncio.BufferedProtocol):
         forks.not_for_children.add(self._socket)
         if not self._is_unix:
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            if self._on_call:  # now, since a socket that its job has closed has no owner
+                self._peer_user = peer_user(self._socket)
         super().connection_made(transport)
         self.processor.processors[RemoteSettingsChanged] = self._on_settings
         h2 = self.connection._connection
@@ -99,8 +120,36 @@ class Connection(protocol.H2Protocol, asyncio.BufferedProtocol):
         )
         # h2 would take large frames only from the read after the one with the peer's ack.
         h2.max_inbound_frame_size = _FRAME
+        if self._on_call:
+            h2.__class__ = _ServerH2  # grpclib has made it already
+        else:
+            h2._frame_dispatch_table[GoAwayFrame] = self._on_goaway
         self.connection.flush()
+        self._keep_alive()
         self.on_change(self)
+
+    def _streams(self) -> dict[int, Any]:
+        return {number: inner.wrapper for number, inner in self.processor.streams.items()}
+
+    def _keep_alive(self) -> None:
+        for stream in self._streams().values():
+            stream.keep_alive()
+        loop = asyncio.get_running_loop()
+        self._keepalive = loop.call_later(_KEEPALIVE_SECONDS, self._keep_alive)
+
+    def _on_goaway(self, frame: GoAwayFrame) -> Any:
+        """h2 would refuse every frame after it. Returns frames to send and events, as h2 does."""
+        if frame.error_code != ErrorCodes.NO_ERROR:
+            return self.connection._connection._receive_goaway_frame(frame)
+        self._is_draining = True
+        for number, stream in self._streams().items():
+            if number > frame.last_stream_id:
+                stream.cancel(Unavailable("the server was going away, and did not take the call"))
+        return [], []
+
+    @property
+    def takes_calls(self) -> bool:
+        return not (self._is_draining or self.connection.is_closing())
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return _scratch.buffer
@@ -119,6 +168,8 @@ class Connection(protocol.H2Protocol, asyncio.BufferedProtocol):
 
     def connection_lost(self, exc: BaseException | None) -> None:
         self.closed = True
+        if self._keepalive:
+            self._keepalive.cancel()
         super().connection_lost(exc)
         self.connection.resume_writing()
         forks.not_for_children.discard(self._socket)
@@ -142,11 +193,12 @@ class Connection(protocol.H2Protocol, asyncio.BufferedProtocol):
         stream.headers, stream.is_unix = headers, self._is_unix
         if not self._is_unix:
             stream.peer_host = (self._transport.get_extra_info("peername") or [""])[0]
+            stream.peer_user = self._peer_user
         self._on_call(stream)
 
     def open(self, method: str, headers: Mapping[str, str] | None = None) -> Stream:
         """Starts a call. Use the result in a `with` block."""
-        if self.connection.is_closing():
+        if not self.takes_calls:
             raise Unavailable(f"Connection lost ({self.server_address})")
         h2 = self.connection._connection
         request = [(":method", "POST"), (":path", method), *self.request_headers]
@@ -166,6 +218,36 @@ class Connection(protocol.H2Protocol, asyncio.BufferedProtocol):
 
     def __exit__(self, *exception: object) -> None:
         self.abort()
+
+
+class Channel:
+    """Starts calls on a connection, or on a new one if its server has begun to go away."""
+
+    def __init__(self, first: Connection, dial: Callable[[], Awaitable[Connection]]) -> None:
+        self._first, self._dial = first, dial
+        self._later: list[Connection] = []
+        self._is_closed = False
+
+    async def open(self, method: str, headers: Mapping[str, str] | None = None) -> Stream:
+        for connection in (self._first, *self._later):
+            if connection.takes_calls:
+                return connection.open(method, headers)
+        if self._first.closed or self._is_closed:
+            raise Unavailable(f"Connection lost ({self._first.server_address})")
+        connection = await self._dial()
+        self._later = [each for each in self._later if not each.closed] + [connection]
+        if self._is_closed:
+            connection.abort()
+        return connection.open(method, headers)
+
+    def __enter__(self) -> "Channel":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """The first connection stays its owner's to close."""
+        self._is_closed = True
+        for connection in self._later:
+            connection.abort()
 
 
 async def connect(address: Address, ssl: SSLContext | None, token: str | None) -> Connection:
@@ -193,8 +275,10 @@ async def connect(address: Address, ssl: SSLContext | None, token: str | None) -
         (":authority", address.target if address.host else "localhost"),
         ("te", "trailers"),
         ("content-type", "application/grpc"),
-        *([("authorization", f"Bearer {token}")] if token else []),
+        (KEEPALIVE_HEADER, "1"),
     ]
+    if token:
+        connection.request_headers.append(("authorization", f"Bearer {token}"))
     return connection
 
 

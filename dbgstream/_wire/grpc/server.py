@@ -23,7 +23,8 @@ from .. import forks, tasks
 from ..addresses import Address
 from ..places import is_our_choice
 from .connection import Connection
-from .stream import Stream, Unimplemented
+from .statuses import Unimplemented
+from .stream import Stream
 
 log = logging.getLogger("dbgstream")
 

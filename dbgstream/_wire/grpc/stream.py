@@ -14,8 +14,6 @@ from contextlib import suppress
 from typing import Any
 
 from grpclib import protocol
-from grpclib.const import Status
-from grpclib.metadata import decode_grpc_message, encode_grpc_message
 from h2.errors import ErrorCodes
 from h2.exceptions import H2Error
 
@@ -23,40 +21,15 @@ from ..._core import errors, limits
 from ..._core.arrays import Bytes
 from ..tasks import Signal
 from .frames import data_head
+from .statuses import Unimplemented, check_is_grpc, check_trailers, trailers_for
 
 _PREFIX = struct.Struct(">?I")
 _MOST_PARTS = 32
 _RESPONSE = [(":status", "200"), ("content-type", "application/grpc")]
-
-
-class Unimplemented(errors.Unsupported):
-    """The server has no such method."""
-
-
-class Refused(errors.ProtocolError):
-    """The server ended the call with a status that is none of ours."""
-
-
-_STATUSES: dict[type[errors.Error], Status] = {
-    errors.InvalidArgument: Status.INVALID_ARGUMENT,
-    errors.ProtocolError: Status.INVALID_ARGUMENT,
-    errors.NotFound: Status.NOT_FOUND,
-    errors.Unsupported: Status.FAILED_PRECONDITION,
-    errors.PauseEnded: Status.FAILED_PRECONDITION,
-    errors.LimitExceeded: Status.RESOURCE_EXHAUSTED,
-    errors.Lagged: Status.RESOURCE_EXHAUSTED,
-    errors.Unauthorized: Status.UNAUTHENTICATED,
-    errors.RecordingError: Status.UNAVAILABLE,
-    errors.Unavailable: Status.UNAVAILABLE,
-    errors.Closed: Status.UNAVAILABLE,
-    Unimplemented: Status.UNIMPLEMENTED,
-}
-_BY_NAME = {kind.__name__: kind for kind in _STATUSES} | {"Closed": errors.Unavailable}
-_FOREIGN = {
-    str(Status.UNIMPLEMENTED.value): Unimplemented,
-    str(Status.UNAVAILABLE.value): errors.Unavailable,
-    str(Status.CANCELLED.value): errors.Unavailable,
-}
+# A proxy ends a call that is idle in either direction. Between our own peers, which say so with
+# this header, an idle call carries a message of one unused field, and its reader skips it.
+KEEPALIVE_HEADER = "dbgstream-keepalive"
+_KEEPALIVE = b"\xf8\xff\xff\xff\x0f\x00"
 
 
 def _cut(queue: deque[Bytes], size: int) -> list[Bytes]:
@@ -78,9 +51,10 @@ class Stream:
 
     def __init__(self, inner: protocol.Stream, release: Callable[[], None], *, server: bool):
         self.limit = limits.MESSAGE_BYTES
-        self.headers: dict[str, str] = {}
+        self.headers: dict[str, str] = {}  # the peer's
         self.is_unix = False
         self.peer_host = ""
+        self.peer_user: int | None = None  # see `owners.peer_user`
         self.server_address = ""  # at a client's end
         self.changed = Signal()
         self._inner, self._release, self._server = inner, release, server
@@ -91,6 +65,8 @@ class Stream:
         self._size: int | None = None
         self._ended = self._closed = False
         self._answered = not server
+        self._awaits_response = not server
+        self._is_idle = self._has_ended_sending = False
         self._lost: str | None = None
         self._interruption: errors.Error | None = None
         self._sending = asyncio.Lock()
@@ -128,6 +104,19 @@ class Stream:
 
     def poll(self) -> Bytes | None:
         """The next message, if all of it is here."""
+        self._read_response_headers()
+        while (message := self._poll_any()) is not None:
+            if len(message) != len(_KEEPALIVE) or message != _KEEPALIVE:
+                return message
+        return None
+
+    def _read_response_headers(self) -> None:
+        if self._awaits_response and self._inner.headers:
+            self.headers = dict(self._inner.headers)
+            check_is_grpc(self.headers, self.server_address)
+            self._awaits_response = False
+
+    def _poll_any(self) -> Bytes | None:
         if self._size is None:
             if self._buffered < _PREFIX.size:
                 return None
@@ -180,15 +169,11 @@ class Stream:
         return errors.Unavailable(f"{self._lost or 'Connection lost'}{where}")
 
     def _check_end(self) -> None:
+        self._read_response_headers()
         if not self._ended:
             raise self._loss()
         if not self._server:
-            status = dict(self._inner.trailers or self._inner.headers or ())
-            code = status.get("grpc-status", "missing")
-            if code != "0":
-                kind = _BY_NAME.get(status.get("dbgstream-error", "")) or _FOREIGN.get(code)
-                text = decode_grpc_message(status.get("grpc-message", ""))
-                raise kind(text) if kind else Refused(f"gRPC status {code}: {text}")
+            check_trailers(dict(self._inner.trailers or self._inner.headers or ()))
         if self._buffered or self._size is not None:
             raise errors.ProtocolError("truncated message: the stream ended inside it")
 
@@ -196,7 +181,8 @@ class Stream:
 
     def _check_writable(self) -> None:
         if self._ended and not self._server:
-            self._check_end()
+            self._read_response_headers()
+            check_trailers(dict(self._inner.trailers or self._inner.headers or ()))
             raise errors.Unavailable("the server ended the call")
         if self._lost or self._connection.is_closing():
             raise self._loss()
@@ -230,6 +216,7 @@ class Stream:
 
     def _write_frame(self, size: int, pieces: list[Bytes]) -> None:
         """A DATA frame. h2 would copy it four times, and needs only its windows kept right."""
+        self._is_idle = False
         self._connection.flush()
         self._h2.outbound_flow_control_window -= size
         self._h2.streams[self._id].outbound_flow_control_window -= size
@@ -238,10 +225,26 @@ class Stream:
     def _answer(self) -> None:
         if not self._answered:
             self._answered = True
-            self._h2.send_headers(self._id, _RESPONSE)
+            agreed = [(KEEPALIVE_HEADER, "1")] if KEEPALIVE_HEADER in self.headers else []
+            self._h2.send_headers(self._id, _RESPONSE + agreed)
+
+    def keep_alive(self) -> None:
+        """Called at intervals. Writes only if nothing was written since the last, and it can."""
+        was_idle, self._is_idle = self._is_idle, True
+        if not was_idle or self._has_ended_sending or self._sending.locked() or self.lost:
+            return
+        if KEEPALIVE_HEADER not in (self.headers or dict(self._inner.headers or ())):
+            return
+        message = _PREFIX.pack(False, len(_KEEPALIVE)) + _KEEPALIVE
+        if self._inner.closable and self._connection.write_ready.is_set():
+            self._answer()
+            if self._h2.local_flow_control_window(self._id) >= len(message):
+                self._write_frame(len(message), [message])
+                self._is_idle = True
 
     def end(self) -> None:
         """A client's half-close. If the call is already over, `receive` says why."""
+        self._has_ended_sending = True
         if self._inner.closable:
             with suppress(H2Error):
                 self._h2.end_stream(self._id)
@@ -249,14 +252,7 @@ class Stream:
 
     def finish(self, error: BaseException | None = None) -> None:
         """A server's last word."""
-        trailers = [("grpc-status", "0")]
-        if error is not None:
-            kind = next((kind for kind in type(error).__mro__ if kind in _STATUSES), None)
-            trailers = [
-                ("grpc-status", str(_STATUSES[kind].value if kind else Status.INTERNAL.value)),
-                ("grpc-message", encode_grpc_message(str(error)[:1000])),
-                ("dbgstream-error", kind.__name__ if kind else ""),
-            ]
+        trailers = trailers_for(error)
         if self._inner.closable:
             with suppress(H2Error):
                 headers = trailers if self._answered else _RESPONSE + trailers
