@@ -23,7 +23,7 @@ from .._core.frameworks import restore
 from .._core.notes import NoteKind
 from .._core.rules import BREAK, CLOSED, VALUES, Gate
 from .._core.stats import summarize
-from .._wire.native.entries import NOTE, STATS, VALUE, Entry, Header, pack_note
+from .._wire.native.entries import NOTE, VALUE, Entry, Header, pack_note
 from .._wire.native.ring import SMALLEST, Slot
 from .errands import Errands
 from .gates import Key
@@ -67,12 +67,6 @@ class _Stamp(NamedTuple):
 
     def entry(self, header: Header, seq: int, data: Bytes | Slot) -> Entry:
         return Entry(header, seq, self.step, self.iteration, self.wall_time, data)
-
-
-class _Queued(NamedTuple):
-    link: Link
-    sample: Sample
-    header: Header
 
 
 class Emitter:
@@ -121,12 +115,14 @@ class Emitter:
             step = gates.step
         elif type(step) is not int or not 0 <= step < 1 << 62:
             return False
-        if key.last_is_float:
-            largest = value.item(value.argmax())
-            if largest != largest and self._rush.patience(key, step):
-                return False
+        now, rush = time.time(), self._rush
+        is_searched = key.last_is_float and not (
+            header.shape and rush.rest_from <= now < rush.rest_to
+        )
+        if is_searched and rush.finds_in_small(value) and rush.patience(key, step):
+            return False
         outbox = self._links.live[0].outbox
-        return outbox.put(header, step, iteration, time.time(), value.tobytes(), flags) > 0
+        return outbox.put(header, step, iteration, now, value.tobytes(), flags) > 0
 
     async def tap(self, call: Call, value: Any) -> Any:
         if self._links.state is not _OPEN:
@@ -176,7 +172,7 @@ class Emitter:
                 sample.array()  # a bad value is refused before any wait
         failure: Error | None = None
         may_be_edited = False
-        unsent: list[_Queued] = []
+        rushed: list[Link] = []
         # First the URLs that need no wait, so that a dead or paused one holds up no other.
         for may_wait in (False, True):
             later = []
@@ -192,7 +188,7 @@ class Emitter:
                     if may_be_edited and not may_wait and gate.may_break(stamp.step):
                         later.append(link)  # its condition is about the edited value
                         continue
-                    result = await self._deliver(link, gate, key, sample, stamp, may_wait, unsent)
+                    result = await self._deliver(link, gate, key, sample, stamp, may_wait, rushed)
                 except Error as error:
                     if strict:
                         failure = failure or error
@@ -207,24 +203,13 @@ class Emitter:
             links = sorted(later, key=lambda link: not link.connected)
         if failure:
             raise failure
-        if unsent and call.op != EVIDENCE:
-            await self._rush_nan(key, unsent, stamp.step)
+        if rushed and call.op != EVIDENCE:
+            await self._rush_nan(key, rushed, stamp.step)
         return sample.value
 
-    async def _rush_nan(self, key: Key, unsent: list[_Queued], step: int) -> None:
-        """If what a tap has just queued holds a NaN, may wait until it is delivered."""
-        _, sample, header = unsent[0]
-        if header.form == STATS:
-            stats = sample.stats()
-            has_nan = stats is not None and stats.nan > 0
-        elif header.form == VALUE and ("float" in header.dtype or "complex" in header.dtype):
-            array = sample.array()
-            has_nan = array is not None and self._rush.finds_nan(array)
-        else:
-            return
-        seconds = self._rush.patience(key, step) if has_nan else 0
+    async def _rush_nan(self, key: Key, links: list[Link], step: int) -> None:
+        seconds = self._rush.patience(key, step)
         if seconds:
-            links = [queued.link for queued in unsent if queued.link.session.flushes_midway]
             started = time.monotonic()
             with suppress(Closed):
                 await self.on_loop(self._links.deliver(links, seconds))
@@ -238,11 +223,11 @@ class Emitter:
         sample: Sample,
         stamp: _Stamp,
         may_wait: bool,
-        unsent: list[_Queued],
+        rushed: list[Link],
     ) -> Sample | None:
         """The sample, edited or not; or None if that takes a wait which is not allowed yet.
 
-        Adds to `unsent` what it has queued for a listener that is there.
+        Adds the link to `rushed` if it has queued a NaN that could be delivered now.
         """
         strength = gate.decide(stamp.step, sample.stats) if gate.fixed is None else gate.fixed
         if stamp.flags & UNGATED:
@@ -265,8 +250,8 @@ class Emitter:
             sample.prepare_to_wait()
             await self.on_loop(link.wait_for_room())
         if strength != BREAK:
-            if seq and link.connected:
-                unsent.append(_Queued(link, sample, header))
+            if seq and link.session.flushes_midway and self._rush.finds_in(sample, header):
+                rushed.append(link)
             return sample
         return await self._pause(link, gate, key, sample, header, seq, stamp)
 

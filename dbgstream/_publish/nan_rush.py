@@ -7,11 +7,14 @@ tensor which always has one does not use up the share of one that has just gone 
 import time
 
 from .._core.dtypes import Array
+from .._wire.native.entries import STATS, Header
 from .._wire.native.ring import SMALLEST
 from .gates import Key
+from .sample import Sample
 
 _SERIES_SECONDS = 1.0
 _LARGEST_SCAN = 1 << 24  # elements
+_SMALL_SCANS_A_SECOND = 10_000
 
 
 class _Budget:
@@ -31,25 +34,45 @@ class _Budget:
         self._left = self.left() - (time.monotonic() - since)
 
 
+def _has_nan(array: Array) -> bool:
+    largest = array.item(array.argmax() if array.ndim else 0)  # NaN wins, and gives no warning
+    return bool(largest != largest)
+
+
 class NanRush:
     def __init__(self) -> None:
         self._scanning = _Budget(burst=0.01, share=0.01)
         self._waiting = _Budget(burst=0.5, share=0.005)
+        self._small_scans = 0
+        # Between these wall times, the short path searches only scalars.
+        self.rest_from = self.rest_to = 0.0
 
-    def finds_nan(self, array: Array) -> bool:
-        """Looks through a float array. A large one is passed over if there is no time for it."""
-        is_large = array.nbytes >= SMALLEST
-        if (
-            not array.size
-            or array.size > _LARGEST_SCAN
-            or (is_large and self._scanning.left() <= 0)
-        ):
+    def finds_in(self, sample: Sample, header: Header) -> bool:
+        """Whether what was queued has a NaN. A large value is passed over if there is no time."""
+        if header.form == STATS:
+            stats = sample.stats()
+            return stats is not None and stats.nan > 0
+        array = sample.array() if "float" in header.dtype or "complex" in header.dtype else None
+        if array is None or not 0 < array.size <= _LARGEST_SCAN:
+            return False
+        if array.nbytes < SMALLEST:
+            return _has_nan(array)
+        if self._scanning.left() <= 0:
             return False
         started = time.monotonic()
-        largest = array.item(array.argmax())  # NaN wins, in one pass and with no warning
-        if is_large:
-            self._scanning.spend(started)
-        return bool(largest != largest)
+        has_nan = _has_nan(array)
+        self._scanning.spend(started)
+        return has_nan
+
+    def finds_in_small(self, array: Array) -> bool:
+        """For the short path, where a search is a fifth of the tap. Its caller keeps the rests."""
+        self._small_scans += 1
+        if self._small_scans >= _SMALL_SCANS_A_SECOND:
+            now = time.time()
+            if not self.rest_from <= now < self.rest_to:  # scalars do not make a rest longer
+                self.rest_from, self.rest_to = now, max(self.rest_from, self.rest_to) + 1
+            self._small_scans = 0
+        return _has_nan(array)
 
     def patience(self, key: Key, step: int) -> float:
         """The seconds that this NaN may wait. After any but 0, call `waited`."""

@@ -26,8 +26,8 @@ class Session(GateSource):
 
     # Whether each run's metadata is wanted, or only a change in it.
     wants_every_run = False
-    # Whether a flush in the middle of a step leaves what the listener sees as it is.
-    flushes_midway = True
+    # Whether it can be flushed in the middle of a step. Over tfdbg that would begin another run.
+    flushes_midway = False
     ring: Ring | None = None
 
     def check(self, entry: Entry) -> None:

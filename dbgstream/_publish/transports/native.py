@@ -38,7 +38,7 @@ _STEP = Trigger(BREAK)
 
 
 class NativeSession(Session):
-    accepts_any_entry = True
+    accepts_any_entry = flushes_midway = True
 
     def __init__(self, link: Link, control: Channel, lingers: bool) -> None:
         self._link, self._control, self._lingers = link, control, lingers

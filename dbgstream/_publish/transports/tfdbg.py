@@ -34,7 +34,6 @@ _OPEN, _BREAKING = Gate([Trigger(VALUES)]), Gate([Trigger(BREAK)])
 
 class TfdbgSession(Session):
     wants_every_run = True
-    flushes_midway = False  # the next stream would pass for another run
 
     def __init__(self, link: Link, connection: Connection) -> None:
         self._link, self._connection = link, connection
