@@ -13,6 +13,8 @@ from .gates import Key
 from .sample import Sample
 
 _SERIES_SECONDS = 1.0
+_STEP_SECONDS = 0.5
+_WAITING_SHARE = 0.005
 _LARGEST_SCAN = 1 << 24  # elements
 _SMALL_SCANS_A_SECOND = 10_000
 
@@ -30,8 +32,8 @@ class _Budget:
         self._time = now
         return self._left
 
-    def spend(self, since: float) -> None:
-        self._left = self.left() - (time.monotonic() - since)
+    def spend(self, seconds: float) -> None:
+        self._left = self.left() - seconds
 
 
 def _has_nan(array: Array) -> bool:
@@ -42,7 +44,9 @@ def _has_nan(array: Array) -> bool:
 class NanRush:
     def __init__(self) -> None:
         self._scanning = _Budget(burst=0.01, share=0.01)
-        self._waiting = _Budget(burst=0.5, share=0.005)
+        self._waiting = _Budget(burst=2, share=_WAITING_SHARE)
+        # Once a NaN has spread, a step has hundreds. They must leave time for later steps.
+        self._step, self._waiting_in_step = -1, _Budget(_STEP_SECONDS, _WAITING_SHARE)
         self._small_scans = 0
         # Between these wall times, the short path searches only scalars.
         self.rest_from = self.rest_to = 0.0
@@ -59,9 +63,9 @@ class NanRush:
             return _has_nan(array)
         if self._scanning.left() <= 0:
             return False
-        started = time.monotonic()
+        started = time.thread_time()
         has_nan = _has_nan(array)
-        self._scanning.spend(started)
+        self._scanning.spend(time.thread_time() - started)
         return has_nan
 
     def finds_in_small(self, array: Array) -> bool:
@@ -82,6 +86,10 @@ class NanRush:
             seconds = self._waiting.left()
         elif step > key.nan_step + 1:  # it may come and go all the time: that gets only half
             seconds = self._waiting.left() - self._waiting.burst / 2
+        if seconds > 0:
+            if step != self._step:
+                self._step, self._waiting_in_step = step, _Budget(_STEP_SECONDS, _WAITING_SHARE)
+            seconds = min(seconds, self._waiting_in_step.left())
         if seconds > 0.002:  # less would not get it out
             return seconds
         key.nan_time, key.nan_step = now, step
@@ -89,4 +97,5 @@ class NanRush:
 
     def waited(self, key: Key, step: int, since: float) -> None:
         key.nan_time, key.nan_step = time.monotonic(), step
-        self._waiting.spend(since)
+        self._waiting.spend(key.nan_time - since)
+        self._waiting_in_step.spend(key.nan_time - since)

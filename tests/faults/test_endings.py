@@ -20,7 +20,7 @@ dbg.ready()
 for step in range(20):
     dbg.step(step)
     dbg.tap("mask", np.full(2, np.nan))
-    x = np.nan if step in (3, 19) else 1.0
+    x = np.nan if step == 19 else 1.0
     dbg.tap("loss", {value})
 os.kill(os.getpid(), signal.SIGKILL)
 """
@@ -63,7 +63,7 @@ async def test_a_crash_right_after_a_nan_keeps_it_and_is_marked(tmp_path, value,
     assert [job.lost for job in (await listener.status()).jobs] == [True]
     assert lost(tmp_path) == [("crash", 3, 19)]
     with Recording(tmp_path) as recording:
-        assert [event.step for event in recording.events("loss", nonfinite=True)] == [3, 19]
+        assert [event.step for event in recording.events("loss", nonfinite=True)] == [19]
 
 
 async def test_only_the_first_nan_of_a_series_waits(listener, monkeypatch):
@@ -80,8 +80,8 @@ async def test_only_the_first_nan_of_a_series_waits(listener, monkeypatch):
             pub.step(step)
             await pub.tap("healthy", np.array([1, np.inf]))
             await pub.tap("empty", np.ones(0))
-            await pub.tap("x", np.full(2, np.nan if step >= 10 else 1))
-    assert waits == [10]
+            await pub.tap("x", np.full(2, np.nan if step == 3 or step >= 10 else 1))
+    assert waits == [3, 10]
 
 
 async def test_children_of_multiprocessing_flush_and_say_goodbye(listener, tmp_path):
