@@ -133,8 +133,8 @@ def abandon_tasks(record):
 
     from dbgstream._store import Recorder
 
-    writing, write = threading.Event(), Recorder.write
-    Recorder.write = write_slowly
+    writing, write = threading.Event(), Recorder.write_batches
+    Recorder.write_batches = write_slowly
     asyncio.run(main())
     say([thread.name for thread in threading.enumerate()])
 

@@ -49,7 +49,7 @@ async def test_watch_follows_the_recording_and_the_shutdown(tmp_path, monkeypatc
             answers = channel.unary_stream(WATCH)(b"", DEADLINE)
             assert await asyncio.to_thread(next, answers) == SERVING
             with monkeypatch.context() as patch:
-                patch.setattr(Recorder, "write", fail)
+                patch.setattr(Recorder, "write_batches", fail)
                 await publisher.publish("x", 1)
                 assert await asyncio.to_thread(next, answers) == NOT_SERVING
                 assert await asyncio.to_thread(channel.unary_unary(CHECK), b"") == NOT_SERVING

@@ -125,7 +125,7 @@ async def test_health_fails_while_the_recording_cannot_be_written(tmp_path, monk
             return (await s.http.get("/healthz")).status_code == status
 
         with monkeypatch.context() as patch:
-            patch.setattr(Recorder, "write", full_disk)
+            patch.setattr(Recorder, "write_batches", full_disk)
             await publisher.publish("x", 1.0)
             await until(lambda: health_is(503))
             assert "dbgstream_recording_failed 1.0" in (await s.http.get("/metrics")).text
