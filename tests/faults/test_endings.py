@@ -105,8 +105,13 @@ async def test_jobs_that_close_or_outlast_the_listener_or_know_no_goodbye_are_no
             await hasty.ready()
         staying = await asyncio.to_thread(connect_sync, listener.url, close_timeout=0)
         await asyncio.to_thread(staying.publish, "x", 1.0)
+        await asyncio.to_thread(staying.flush)
+        unheard = await asyncio.to_thread(connect_sync, listener.url, close_timeout=10 * DEADLINE)
+        await asyncio.to_thread(unheard.ready)
+        await asyncio.to_thread(unheard.flush)
+        unheard.close()  # the listener's loop stands still meanwhile
     staying.close()
-    assert [job.lost for job in (await listener.status()).jobs] == [False] * 3
+    assert [job.lost for job in (await listener.status()).jobs] == [False] * 4
     assert lost(tmp_path) == []
 
 

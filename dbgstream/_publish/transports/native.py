@@ -34,6 +34,8 @@ _SILENT_TICKS = 10
 # A sender thread takes the interpreter from the job for each batch, so it lets them fill.
 _LINGER_SECONDS = 0.02
 _LINGER_BYTES = 256 * limits.KIB
+# A listener that is slower than this finds the goodbye in its socket later.
+_GOODBYE_SECONDS = 0.25
 _STEP = Trigger(BREAK)
 
 
@@ -139,7 +141,9 @@ class NativeSession(Session):
         link = self._link
         with suppress(Unavailable):
             await self._report(self._attach)
-            await link.changed.until(lambda: not self._owes_goodbye or link.session is not self)
+            await link.changed.until(
+                lambda: not self._owes_goodbye or link.session is not self, _GOODBYE_SECONDS
+            )
 
     async def _follow_rules(self, attach: Stream) -> None:
         while (message := await attach.receive()) is not None:
