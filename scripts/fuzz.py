@@ -32,10 +32,12 @@ with atheris.instrument_imports(["dbgstream"]) if __name__ == "__main__" else nu
     from dbgstream._wire.addresses import parse_url
     from dbgstream._wire.grpc.frames import Joiner, data_head
     from dbgstream._wire.messages import parse, v1
-    from dbgstream._wire.native import batch
-    from dbgstream._wire.native import calls as native
+    from dbgstream._wire.native import batch, calls
     from dbgstream._wire.tfdbg import debug_nodes
-    from dbgstream._wire.tfdbg import events as tfdbg
+    from dbgstream._wire.tfdbg.decoding import Decoder
+    from dbgstream._wire.tfdbg.encoding import encode_graph, encode_metadata, encode_tensor
+    from dbgstream._wire.tfdbg.metadata import core_metadata
+    from dbgstream._wire.tfdbg.service import READ_ONLY, decode_reply, encode_reply
     from dbgstream.graph import Graph, ops
     from dbgstream.graph.formats._graphdef_reader import read_graph
 
@@ -82,9 +84,9 @@ def batches(data):
 
 
 def events(data):
-    decoder, accepted = tfdbg.Decoder(), []
+    decoder, accepted = Decoder(), []
     with suppress(Error):
-        tfdbg.decode_reply(data)
+        decode_reply(data)
     with suppress(Error):
         for message in data.split(NEXT):
             accepted += decoder.decode(message)
@@ -115,7 +117,7 @@ def requests(data):
     with suppress(Error):
         read_query(parse(v1.Query, data))
     with suppress(Error):
-        bytes(native.rule_message(Rule(**rule_fields(parse(v1.Rule, data)))))
+        bytes(calls.rule_message(Rule(**rule_fields(parse(v1.Rule, data)))))
     for kind in (v1.FromJob, v1.ToJob, v1.Subscription, v1.ResumeRequest, v1.Status):
         with suppress(Error):
             bytes(parse(kind, data))
@@ -160,13 +162,13 @@ def seed_batches():
 
 def seed_events():
     for event in itertools.islice(sample_items(), 2):
-        (message,) = map(b"".join, tfdbg.encode_tensor(event, 5, {}))
+        (message,) = map(b"".join, encode_tensor(event, 5, {}))
         yield message
         first = message.replace(b'"numChunks": 1', b'"numChunks": 2')
         yield first + NEXT + first.replace(b'"chunkIndex": 0', b'"chunkIndex": 1')
-    yield from map(b"".join, tfdbg.encode_graph(b"graph", "/cpu:0", 5))
-    yield b"".join(tfdbg.encode_metadata(tfdbg.core_metadata(1, {}), 5))
-    yield tfdbg.encode_reply([(tfdbg.READ_ONLY, ("a", 0, "DebugIdentity"))])
+    yield from map(b"".join, encode_graph(b"graph", "/cpu:0", 5))
+    yield b"".join(encode_metadata(core_metadata(1, {}), 5))
+    yield encode_reply([(READ_ONLY, ("a", 0, "DebugIdentity"))])
 
 
 def seed_frames():

@@ -130,8 +130,7 @@ def pieces(array: Array) -> Iterator[tuple[int, Array]]:
     """Offsets in C order, and the numbers there: views, if the array is in that order."""
     if array.dtype == object:
         return
-    flat = (
-        array.flat if array.ndim <= _FLAT_RANK and not array.flags.c_contiguous else array.ravel()
-    )
+    is_raveled = array.flags.c_contiguous or array.ndim > _FLAT_RANK
+    flat = array.ravel() if is_raveled else array.flat
     for start in range(0, array.size, _PIECE):
         yield start, flat[start : start + _PIECE]

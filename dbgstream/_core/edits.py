@@ -34,12 +34,14 @@ def from_python(numbers: Any, dtype: str) -> Array:
         # NumPy makes floats of a mixed list, which rounds its large integers.
         given = np.asarray(numbers, object)
         with suppress(OverflowError, ValueError):
-            if ((exact := given.astype(storage)).astype(object) == given).all():
+            exact = given.astype(storage)
+            if (exact.astype(object) == given).all():
                 return exact
     return convert(array, dtype)
 
 
 def convert(array: Array, dtype: str) -> Array:
+    """`array` as `dtype`. Raises `InvalidArgument` if that would do more than round."""
     storage = dtypes.named(dtype).numpy
     if storage is None or object in (storage, array.dtype) or array.dtype.kind in "SU":
         if dtype != "string":
@@ -47,11 +49,14 @@ def convert(array: Array, dtype: str) -> Array:
         return arrays.normalize(array if array.dtype.kind in "OSU" else array.astype(object))[1]
     if array.dtype.kind == "c" and storage.kind != "c":
         raise InvalidArgument(f"{dtype} cannot hold complex numbers")
+    if array.dtype == storage:
+        return array
     with np.errstate(all="ignore"):
-        for _, block in arrays.pieces(array) if array.dtype != storage else ():
-            if (lost := _changed(block, block.astype(storage))).any():
+        for _, block in arrays.pieces(array):
+            lost = _changed(block, block.astype(storage))
+            if lost.any():
                 raise InvalidArgument(f"{dtype} cannot hold {block[lost][0]}")
-        return array.astype(storage, copy=False)
+        return array.astype(storage)
 
 
 def _changed(given: Array, converted: Array) -> Array:

@@ -16,7 +16,7 @@ from .._wire import proto
 from .._wire.grpc.server import Handler
 from .._wire.grpc.stream import Stream
 from .._wire.messages import v1
-from .._wire.native import calls as native
+from .._wire.native import calls
 from .._wire.native.batch import Encoder, Message, encode_dropped, encode_names
 from .._wire.native.entries import to_entry
 from .._wire.tasks import race
@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 async def _request(stream: Stream, kind: type[T]) -> T:
     stream.limit = limits.CONTROL_MESSAGE_BYTES
-    return await native.receive(stream, kind)
+    return await calls.receive(stream, kind)
 
 
 async def _query(stream: Stream) -> Selection:
@@ -70,19 +70,19 @@ class ControlService:
             **trap_handlers(self._hub.traps),
             **{name: partial(self._answer, kind) for kind, name in METHODS.items()},
         }
-        return {native.CONTROL + name: method for name, method in methods.items()}
+        return {calls.CONTROL + name: method for name, method in methods.items()}
 
     async def _watch(self, stream: Stream) -> None:
         rule = Rule(**rule_fields(await _request(stream, v1.Rule)))
 
         async def add() -> None:
-            await stream.send(bytes(native.rule_message(await self._listener._watch(rule))))
+            await stream.send(bytes(calls.rule_message(await self._listener._watch(rule))))
 
         await race(add, partial(stream.changed.until, lambda: stream.lost))
 
     async def _unwatch(self, stream: Stream) -> None:
         request = await _request(stream, v1.RuleId)
-        expected = native.convert(request.expected, ActiveRule) if request.expected else None
+        expected = calls.convert(request.expected, ActiveRule) if request.expected else None
         await self._listener._unwatch(request.id, expected)
         await stream.send()
 
@@ -96,7 +96,7 @@ class ControlService:
         options["mode"] = options["mode"] if request.opens_gates else None
         async with self._listener.subscribe(**options) as subscription:
             rule = subscription.rule
-            await stream.send(proto.blob(13, bytes(native.rule_message(rule))) if rule else b"")
+            await stream.send(proto.blob(13, bytes(calls.rule_message(rule))) if rule else b"")
             await race(partial(self._send_events, stream, subscription), stream.receive)
 
     async def _send_events(self, stream: Stream, subscription: Subscription) -> None:
@@ -109,7 +109,7 @@ class ControlService:
     async def _breakpoints(self, stream: Stream) -> None:
         rule = Rule(**{**rule_fields(await _request(stream, v1.Rule)), "mode": "break"})
         async with self._listener._breakpoints(rule) as feed:
-            await stream.send(bytes(v1.PauseUpdate(rule=native.rule_message(feed.rule))))
+            await stream.send(bytes(v1.PauseUpdate(rule=calls.rule_message(feed.rule))))
             await race(partial(self._send_pauses, stream, feed), stream.receive)
 
     async def _send_pauses(self, stream: Stream, feed: Breakpoints) -> None:
@@ -130,13 +130,13 @@ class ControlService:
                         can_skip=pause.can_skip,
                     )
                 )
-                for message in native.wrap_tensor(to_entry(pause.event), 2):
+                for message in calls.wrap_tensor(to_entry(pause.event), 2):
                     await stream.send(fields, *message)
             else:
                 await feed._changed.wait()
 
     async def _resume(self, stream: Stream) -> None:
-        reader = native.TensorReader()
+        reader = calls.TensorReader()
         edit: TensorEvent | None = None
         while True:
             request = await _request(stream, v1.ResumeRequest)
@@ -178,5 +178,5 @@ class ControlService:
         await _send_all(stream, Encoder().encode_items(items))
 
     async def _runs(self, stream: Stream) -> None:
-        runs = [native.convert(run, v1.RunInfo) for run in await self._listener.runs()]
+        runs = [calls.convert(run, v1.RunInfo) for run in await self._listener.runs()]
         await stream.send(bytes(v1.RunList(runs)))

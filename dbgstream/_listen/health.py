@@ -9,7 +9,7 @@ from .._core.errors import LimitExceeded, NotFound, ProtocolError, Unavailable
 from .._wire.grpc.server import Handler
 from .._wire.grpc.stream import Stream
 from .._wire.messages import health
-from .._wire.native import calls as native
+from .._wire.native import calls
 
 WATCH = "/grpc.health.v1.Health/Watch"
 _SERVICES = ("", "tensorflow.EventListener", "dbgstream.v1.Ingest", "dbgstream.v1.Control")
@@ -20,22 +20,22 @@ _State = health.HealthCheckResponseServingStatus
 async def _service_asked_for(stream: Stream) -> str:
     stream.limit = limits.NAME_BYTES
     with anyio.move_on_after(_REQUEST_SECONDS):
-        return (await native.receive(stream, health.HealthCheckRequest)).service
+        return (await calls.receive(stream, health.HealthCheckRequest)).service
     raise Unavailable("no request came")
 
 
 def _rationed(handler: Handler) -> Handler:
     """These calls need no token, so they must not use up the streams that jobs need."""
-    calls: set[Stream] = set()
+    running: set[Stream] = set()
 
     async def handle(stream: Stream) -> None:
-        if len(calls) >= limits.HEALTH_CALLS:
+        if len(running) >= limits.HEALTH_CALLS:
             raise LimitExceeded(f"the listener is at its health call limit {limits.HEALTH_CALLS}")
-        calls.add(stream)
+        running.add(stream)
         try:
             await handler(stream)
         finally:
-            calls.remove(stream)
+            running.remove(stream)
 
     return handle
 
@@ -59,7 +59,7 @@ def health_handlers(is_open: Callable[[], bool], is_well: Callable[[], bool]) ->
             if answer(service) != last:
                 await stream.send(last := answer(service))
             elif is_open():
-                await stream.changed.wait(native.HEARTBEAT_SECONDS)
+                await stream.changed.wait(calls.HEARTBEAT_SECONDS)
             else:
                 return
 

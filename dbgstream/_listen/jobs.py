@@ -10,7 +10,7 @@ from .._core.notes import NoteKind
 from .._core.status import JobStatus
 from .._wire.messages import v1
 from .._wire.native.calls import short_text
-from .._wire.tfdbg.events import whole_number
+from .._wire.tfdbg.metadata import whole_number
 
 _MOST_JOBS = 2000
 _MOST_NOTICES = 50

@@ -23,8 +23,8 @@ from .._query.questions import Question, T
 from .._wire import tasks
 from .._wire.addresses import DEFAULT_PORT, Address, check_token, is_loopback, new_token
 from .._wire.grpc.server import Handler, Server
-from .._wire.native import calls as native
-from .._wire.tfdbg import events as tfdbg
+from .._wire.native import calls
+from .._wire.tfdbg.service import SERVICE
 from .access import require_own_user, require_token
 from .control import Control
 from .control_service import ControlService
@@ -34,7 +34,7 @@ from .hub import Hub
 from .native import NativeService
 from .pauses import Breakpoints, Pause
 from .subscriptions import OnFull, Subscription, weigh
-from .tfdbg import TfdbgService
+from .tfdbg.service import tfdbg_handlers
 from .workers import Workers
 
 if TYPE_CHECKING:
@@ -155,7 +155,7 @@ class Listener(Control):
     def _handlers(self) -> dict[str, Handler]:
         hub = self._hub
         ours = NativeService(hub, self._shared_memory).handlers()
-        theirs = TfdbgService(hub, self._readers, self._recording).handlers()
+        theirs = tfdbg_handlers(hub, self._readers, self._recording)
         guard = require_token if self._is_exposed else require_own_user
         ours = guard(ours, self._token)
         if not self._allow_tensorflow:
@@ -199,11 +199,11 @@ class Listener(Control):
             hub.intake.stop_waiting_for_subscribers()
             # In this order: a job drops both its connections when one ends, and would miss the
             # release or the last acknowledgement.
-            await server.wind_down([native.INGEST + "Pause"], _GRACE_SECONDS)
-            data = native.INGEST + "Publish", tfdbg.SERVICE + "SendEvents"
+            await server.wind_down([calls.INGEST + "Pause"], _GRACE_SECONDS)
+            data = calls.INGEST + "Publish", SERVICE + "SendEvents"
             await server.wind_down(data, _GRACE_SECONDS)
             await server.wind_down(
-                [native.INGEST + "Attach", native.INGEST + "Fault", WATCH], _GRACE_SECONDS
+                [calls.INGEST + "Attach", calls.INGEST + "Fault", WATCH], _GRACE_SECONDS
             )
             await hub.intake.settle()
         finally:

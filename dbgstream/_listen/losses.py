@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from .._core.events import Note, TensorEvent
 from .._core.notes import NoteKind
-from .._wire.tfdbg.events import whole_number
+from .._wire.tfdbg.metadata import whole_number
 from .jobs import Job
 from .workers import Workers
 

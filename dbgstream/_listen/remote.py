@@ -21,7 +21,7 @@ from .._wire.addresses import parse_url, stored_token, token_for
 from .._wire.grpc.connection import Connection, connect
 from .._wire.grpc.stream import Stream
 from .._wire.messages import parse, v1
-from .._wire.native import calls as native
+from .._wire.native import calls
 from .._wire.native.batch import Decoder, Message
 from .._wire.native.entries import Entry
 from .answers import METHODS, question_message, read_answer
@@ -98,7 +98,7 @@ class Remote(Control):
         await tasks.let_others_settle()  # a loop that has stood still learns of a closed socket
         if self._shared is None or not self._shared.takes_calls:
             self._shared = await self._dial()
-        return self._shared.open(native.CONTROL + method, headers)
+        return self._shared.open(calls.CONTROL + method, headers)
 
     async def _answer(self, stream: Stream) -> Bytes | None:
         with anyio.move_on_after(_ANSWER_SECONDS):
@@ -131,22 +131,22 @@ class Remote(Control):
 
     async def runs(self) -> list[RunInfo]:
         answer = parse(v1.RunList, await self._call("Runs", [[]]))
-        return [native.convert(run, RunInfo) for run in answer.runs]
+        return [calls.convert(run, RunInfo) for run in answer.runs]
 
     async def _trap_services(self) -> list[TrapService]:
         return [RemoteTraps(self.url, self._call, self._items)]
 
     async def _watch(self, rule: Rule) -> ActiveRule:
-        answer = await self._call("Watch", [[bytes(native.rule_message(rule))]])
-        return native.convert(parse(v1.Rule, answer), ActiveRule)
+        answer = await self._call("Watch", [[bytes(calls.rule_message(rule))]])
+        return calls.convert(parse(v1.Rule, answer), ActiveRule)
 
     async def _unwatch(self, number: int, expected: ActiveRule | None) -> None:
-        request = v1.RuleId(number, native.rule_message(expected) if expected else None)
+        request = v1.RuleId(number, calls.rule_message(expected) if expected else None)
         await self._call("Unwatch", [[bytes(request)]])
 
     async def _items(self, method: str, query: SupportsBytes) -> AsyncIterator[Any]:
         # A connection of its own: an abandoned iterator must not use up the shared window.
-        with await self._dial() as connection, connection.open(native.CONTROL + method) as stream:
+        with await self._dial() as connection, connection.open(calls.CONTROL + method) as stream:
             await stream.send(bytes(query))
             stream.end()
             decoder = Decoder()
@@ -171,7 +171,7 @@ class Remote(Control):
     @asynccontextmanager
     async def _lasting(self, method: str, request: bytes) -> AsyncIterator[tuple[Stream, Bytes]]:
         """A call on a connection of its own, so that control never waits behind its data."""
-        with await self._dial() as connection, connection.open(native.CONTROL + method) as stream:
+        with await self._dial() as connection, connection.open(calls.CONTROL + method) as stream:
             await stream.send(request)
             yield stream, await self._first_answer(stream)
 
@@ -207,11 +207,11 @@ class Remote(Control):
     async def _subscribe(
         self, wanted: Rule, opens_gates: bool, max_bytes: int, on_full: OnFull
     ) -> AsyncIterator[Subscription]:
-        request = v1.Subscription(native.rule_message(wanted), opens_gates, max_bytes, on_full)
+        request = v1.Subscription(calls.rule_message(wanted), opens_gates, max_bytes, on_full)
         async with self._lasting("Subscribe", bytes(request)) as (stream, first):
             subscription = Subscription(Rule("*"), max_bytes, on_full, tasks.Signal())
             if rule := parse(v1.Batch, first).rule:
-                subscription.rule = native.convert(rule, ActiveRule)
+                subscription.rule = calls.convert(rule, ActiveRule)
             read = partial(self._read_events, stream, subscription)
             async with self._following(stream, subscription, read):
                 yield subscription
@@ -228,20 +228,20 @@ class Remote(Control):
 
     @asynccontextmanager
     async def _breakpoints(self, rule: Rule) -> AsyncIterator[Breakpoints]:
-        request = bytes(native.rule_message(rule))
+        request = bytes(calls.rule_message(rule))
         async with self._lasting("Breakpoints", request) as (stream, first):
-            feed = Breakpoints(native.convert(parse(v1.PauseUpdate, first).rule, ActiveRule))
+            feed = Breakpoints(calls.convert(parse(v1.PauseUpdate, first).rule, ActiveRule))
             async with self._following(stream, feed, partial(self._read_pauses, stream, feed)):
                 yield feed
 
     async def _read_pauses(self, stream: Stream, feed: Breakpoints) -> None:
-        reader = native.TensorReader()
+        reader = calls.TensorReader()
         while (message := await stream.receive()) is not None:
             update = parse(v1.PauseUpdate, message)
             if update.ended:
                 feed._withdraw(update.id)
             elif event := reader.add(update.batch):
-                reader, release = native.TensorReader(), partial(self._release, feed, update.id)
+                reader, release = calls.TensorReader(), partial(self._release, feed, update.id)
                 if not feed._ended:
                     skip = partial(self._skip, feed, update.id) if update.can_skip else None
                     feed._offer(Pause(update.id, event, _read_only(update), release, skip))
@@ -255,7 +255,7 @@ class Remote(Control):
         self, feed: Breakpoints, number: int, edit: Entry | None, step: bool
     ) -> bool:
         pause = proto.integer(1, number)
-        parts = native.wrap_tensor(edit, 1) if edit else ()
+        parts = calls.wrap_tensor(edit, 1) if edit else ()
         requests: list[Message] = [[pause, proto.head(2, sum(map(len, p))), *p] for p in parts]
         requests.append([bytes(v1.ResumeRequest(number, v1.Release(done=True, step=step)))])
         answer = await self._call("Resume", requests, {RULE_HEADER: str(feed.rule.id)})

@@ -11,7 +11,7 @@ from .._core.notes import NoteKind
 from .._launch import identity
 from .._wire.addresses import check_token
 from .._wire.native.entries import NOTE, Header, pack_note
-from .._wire.tfdbg import events as tfdbg
+from .._wire.tfdbg.metadata import core_metadata
 from .adapter import Adapter
 from .emitter import Emitter
 from .link import Link
@@ -151,9 +151,7 @@ class BasePublisher:
         if not (is_new or told):
             return {}
         step = self._gates.step
-        data = pack_note(
-            tfdbg.core_metadata(step, {"session_run_index": self._runs_begun - 1, **run})
-        )
+        data = pack_note(core_metadata(step, {"session_run_index": self._runs_begun - 1, **run}))
         self._links.retain_note(_RUN, "", data)
         seqs = {link: link.outbox.put_note(_RUN, step, data) for link in told}
         return {link: seq for link, seq in seqs.items() if link.session.wants_every_run}

@@ -22,7 +22,7 @@ from .._core.events import IDENTITY, OPAQUE, UNINITIALIZED, Note, TensorEvent
 from .._core.notes import NoteKind
 from .._core.selection import step_range
 from .._wire.tfdbg import dump
-from .._wire.tfdbg import events as tfdbg
+from .._wire.tfdbg.encoding import can_name
 from .export_job import ExportJob
 from .npy import storable
 
@@ -152,7 +152,7 @@ def write_tfdbg(job: ExportJob, path: Path) -> None:
         if event.dtype and not dtypes.named(event.dtype).code:
             job.left_out[f"tfdbg has no dtype {event.dtype}"] += 1
             continue
-        if not tfdbg.can_name(event):
+        if not can_name(event):
             job.left_out["tfdbg cannot hold its op or slot"] += 1
             continue
         origin = event.run, event.rank

@@ -20,7 +20,7 @@ from .._core.events import IDENTITY, Item, Name, Note, TensorEvent, check_index,
 from .._core.limits import MIB
 from .._core.paths import StrPath
 from .._wire.tfdbg.dump import read_dump
-from .._wire.tfdbg.events import text_field, whole_number
+from .._wire.tfdbg.metadata import text_field, whole_number
 from .export import listed
 from .files import real_path
 from .index import failing_as

@@ -48,7 +48,7 @@ class Signal:
         return True
 
 
-# Wake-ups and pauses for breath so far, on any loop. Only ever a hint.
+# Wake-ups and yields so far, on any loop. Only ever a hint.
 _activity = 0
 
 

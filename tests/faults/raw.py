@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from dbgstream._wire.addresses import parse_url
 from dbgstream._wire.grpc.connection import connect
 from dbgstream._wire.messages import v1
-from dbgstream._wire.native import calls as native
+from dbgstream._wire.native import calls
 from tests.faults.accounting import DEADLINE
 
 
@@ -30,18 +30,18 @@ async def call(connection, method, *messages, headers=None):
 class RawJob:
     def __init__(self, connection, welcome):
         self.connection, self.welcome = connection, welcome
-        self.ticket = {native.TICKET: welcome.ticket}
+        self.ticket = {calls.TICKET: welcome.ticket}
 
     async def call(self, method, *messages):
-        return await call(self.connection, native.INGEST + method, *messages, headers=self.ticket)
+        return await call(self.connection, calls.INGEST + method, *messages, headers=self.ticket)
 
 
 @asynccontextmanager
 async def raw_job(url, token=None, **hello):
     greeting = v1.FromJob(v1.Hello(**{"version": 1, "publisher": "raw", "run": "raw", **hello}))
-    with await dial(url, token) as connection, connection.open(native.INGEST + "Attach") as attach:
+    with await dial(url, token) as connection, connection.open(calls.INGEST + "Attach") as attach:
         await attach.send(bytes(greeting))
-        yield RawJob(connection, (await native.receive(attach, v1.ToJob)).welcome)
+        yield RawJob(connection, (await calls.receive(attach, v1.ToJob)).welcome)
 
 
 def batch(payload=b"\0\0\0\0", header=None, **columns):

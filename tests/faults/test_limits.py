@@ -31,7 +31,7 @@ from dbgstream._wire import proto
 from dbgstream._wire.addresses import parse_url
 from dbgstream._wire.grpc import server
 from dbgstream._wire.messages import v1
-from dbgstream._wire.native import calls as native
+from dbgstream._wire.native import calls
 from tests.faults.accounting import (
     DEADLINE,
     MEDIUM,
@@ -87,14 +87,14 @@ def refused_batches():
 
 
 def refused_calls():
-    hello, watch = native.INGEST + "Attach", native.CONTROL + "Watch"
+    hello, watch = calls.INGEST + "Attach", calls.CONTROL + "Watch"
     yield hello, v1.FromJob(v1.Hello(1, "id", run=LONG)), "name limit"
     yield hello, bytes(limits.CONTROL_MESSAGE_BYTES + 1), "message size limit"
     yield hello, b"\x78\x00" * 1_000_000, "unknown field limit"
     yield hello, b"\x10\x00" * 2_000_000, "field limit"
     yield watch, v1.Rule(pattern=LONG, mode="stats"), "name limit"
     yield watch, b"\x5a\x00" * 2_000_000, "field limit"
-    yield native.INGEST + "Pause", proto.blob(2, bytes(4_000_000)), "field limit"
+    yield calls.INGEST + "Pause", proto.blob(2, bytes(4_000_000)), "field limit"
 
 
 async def answer_to_a_prefix(url, method, size):
@@ -124,13 +124,13 @@ async def test_a_listener_with_little_memory_refuses_each_by_name_and_carries_on
         Publisher(process.url) as bystander,
         raw_job(process.url, TOKEN) as job,
     ):
-        cases = [(native.INGEST + "Publish", *case) for case in refused_batches()]
+        cases = [(calls.INGEST + "Publish", *case) for case in refused_batches()]
         for number, (method, message, reason) in enumerate([*cases, *refused_calls()]):
             with pytest.raises(Error, match=reason):
                 await call(job.connection, method, message, headers=job.ticket)
             await bystander.publish("x", numbered(number), iteration=number)
             assert intact_numbers(await take(events, 1)) == [number]
-        for method in (native.INGEST + "Attach", "/tensorflow.EventListener/SendEvents"):
+        for method in (calls.INGEST + "Attach", "/tensorflow.EventListener/SendEvents"):
             answer = await answer_to_a_prefix(process.url, method, (1 << 32) - 1)
             assert answer[b"grpc-status"] == b"8"
             assert b"message size limit" in answer[b"grpc-message"]
@@ -195,12 +195,12 @@ async def test_the_rule_limit():
 
 async def test_the_stream_limit(listener, events, monkeypatch):
     monkeypatch.setattr(limits, "STREAMS", 50)
-    attach = native.INGEST + "Attach"
+    attach = calls.INGEST + "Attach"
     async with Publisher(listener.url) as publisher:
         await publisher.publish("x", numbered(0), iteration=0)
         await publisher.flush()
-        with await dial(listener.url) as hog, ExitStack() as calls:
-            streams = [calls.enter_context(hog.open(attach)) for _ in range(limits.STREAMS - 1)]
+        with await dial(listener.url) as hog, ExitStack() as running:
+            streams = [running.enter_context(hog.open(attach)) for _ in range(limits.STREAMS - 1)]
             with pytest.raises(LimitExceeded, match="stream limit"):
                 await streams[-1].receive()
             await tap_numbers(publisher, [1])

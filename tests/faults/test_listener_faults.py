@@ -21,7 +21,7 @@ from dbgstream import (
 )
 from dbgstream._listen import listener as listener_module
 from dbgstream._wire.messages import v1
-from dbgstream._wire.native import calls as native
+from dbgstream._wire.native import calls
 from dbgstream._wire.native.batch import Decoder
 from tests.faults.accounting import (
     DEADLINE,
@@ -166,7 +166,7 @@ async def test_a_listener_closes_though_its_peers_have_stopped_reading(monkeypat
     wish = v1.Subscription(v1.Rule(pattern="*"), max_bytes=1, on_full="wait")
     async with no_leaks(), AsyncExitStack() as peers, Listener(0) as listener:
         job = await peers.enter_async_context(raw_job(listener.url, listener.token))
-        stream = job.connection.open(native.CONTROL + "Subscribe")
+        stream = job.connection.open(calls.CONTROL + "Subscribe")
         await stream.send(bytes(wish))
         await stream.receive()
         job.connection._transport.pause_reading()

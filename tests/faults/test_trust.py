@@ -31,7 +31,7 @@ from dbgstream import (
 from dbgstream._listen import listener as listener_module
 from dbgstream._wire.addresses import parse_url, stored_token, token_for
 from dbgstream._wire.messages import v1
-from dbgstream._wire.native import calls as native
+from dbgstream._wire.native import calls
 from dbgstream._wire.places import default_socket
 from tests.cli.support import cli
 from tests.faults.accounting import DEADLINE, LARGE, intact_numbers, no_leaks, numbered, take
@@ -135,7 +135,7 @@ async def test_data_needs_the_ticket_of_a_live_job(listener):
     async with raw_job(listener.url) as job:
         await job.call("Publish", batch())
         with pytest.raises(Unavailable, match="no ticket"):
-            await call(job.connection, native.INGEST + "Publish", batch())
+            await call(job.connection, calls.INGEST + "Publish", batch())
 
 
 async def test_files_are_private_whatever_the_umask(sock, tmp_path, monkeypatch):
@@ -213,7 +213,7 @@ async def test_tls_with_a_grpcio_client(authority):
     def ask(port, token):
         credentials = grpc.ssl_channel_credentials(authority.cert_pem.bytes())
         with grpc.secure_channel(f"127.0.0.1:{port}", credentials, [NO_PROXY]) as channel:
-            method = channel.unary_unary(native.CONTROL + "GetStatus")
+            method = channel.unary_unary(calls.CONTROL + "GetStatus")
             return method(b"", DEADLINE, [("authorization", f"Bearer {token}")])
 
     async with Listener(0, token=TOKEN, ssl=serving(authority)) as listener:
@@ -277,7 +277,7 @@ async def test_nothing_received_is_unpickled_or_evaluated(listener, events, tmp_
         assert (await take(events, 1))[0].value.item() == pickled
         rule = v1.Rule(pattern="*", mode="stats", when=f"max > open({str(witness)!r}, 'w')")
         with pytest.raises(InvalidArgument, match="not a number"):
-            await call(job.connection, native.CONTROL + "Watch", rule)
+            await call(job.connection, calls.CONTROL + "Watch", rule)
     async with Publisher(listener.url) as publisher:
         with pytest.raises(Unsupported, match="object"):
             await publisher.publish("x", np.array([Touch(witness)]))

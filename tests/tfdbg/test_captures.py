@@ -12,8 +12,9 @@ import pytest
 
 from dbgstream import Listener, Name, Note, TensorEvent
 from dbgstream._wire.tfdbg import debug_nodes
-from dbgstream._wire.tfdbg import events as tfdbg
+from dbgstream._wire.tfdbg.decoding import Decoder
 from dbgstream._wire.tfdbg.dump import read_dump
+from dbgstream._wire.tfdbg.service import READ_ONLY, READ_WRITE
 from tests.tfdbg.reference import pb
 from tests.tfdbg.scripted import Client, drain, soon
 
@@ -74,7 +75,7 @@ def test_decoding(scenario):
     expected, streams = load(scenario)
     events, gated = [], set()
     for messages, wanted in zip(streams, expected["streams"], strict=True):
-        decoder = tfdbg.Decoder()
+        decoder = Decoder()
         items = [item for message in messages for item in decoder.decode(message)]
         assert not decoder.unfinished
         events += [item.event for item in items if not isinstance(item, Note)]
@@ -119,7 +120,7 @@ async def test_rules_give_the_gate_states_of_the_gated_capture():
         await listener.watch("*/dot", mode="values")
         async with listener.breakpoints("o*") as pauses, client.stream():
             await client.ask(opened[0])
-            assert client.table == {"dense/dot": tfdbg.READ_ONLY, "out": tfdbg.READ_WRITE}
+            assert client.table == {"dense/dot": READ_ONLY, "out": READ_WRITE}
             await client.send(*opened[1:])
             pause = await soon(anext(pauses))
             assert pause.event.value.tolist() == [[3, 13], [0, 37]]
@@ -127,7 +128,7 @@ async def test_rules_give_the_gate_states_of_the_gated_capture():
             assert await client.read()
         assert client.unasked == 0
         await client.play(*last)
-        assert client.table == {"dense/dot": tfdbg.READ_ONLY}
+        assert client.table == {"dense/dot": READ_ONLY}
 
 
 def test_the_dump_directory(tmp_path):

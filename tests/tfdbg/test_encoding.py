@@ -12,8 +12,10 @@ from hypothesis import strategies as st
 
 from dbgstream import Error, Name, TensorEvent
 from dbgstream._wire.messages import parse, tf
-from dbgstream._wire.tfdbg import debug_nodes
-from dbgstream._wire.tfdbg import events as tfdbg
+from dbgstream._wire.tfdbg import debug_nodes, encoding
+from dbgstream._wire.tfdbg.decoding import Decoder
+from dbgstream._wire.tfdbg.encoding import CHUNK_BYTES, encode_graph, encode_tensor
+from dbgstream._wire.tfdbg.service import decode_reply, encode_reply
 from tests.tfdbg import reference, samples
 from tests.tfdbg.reference import pb
 
@@ -43,13 +45,13 @@ def events(draw):
     )
 
 
-def encoded(event, time=0, chunk_bytes=tfdbg.CHUNK_BYTES):
-    with mock.patch.object(tfdbg, "CHUNK_BYTES", chunk_bytes):
-        return [b"".join(parts) for parts in tfdbg.encode_tensor(event, time, {})]
+def encoded(event, time=0, chunk_bytes=CHUNK_BYTES):
+    with mock.patch.object(encoding, "CHUNK_BYTES", chunk_bytes):
+        return [b"".join(parts) for parts in encode_tensor(event, time, {})]
 
 
 def decoded(*messages):
-    decoder = tfdbg.Decoder()
+    decoder = Decoder()
     data = (m if isinstance(m, bytes) else m.SerializeToString() for m in messages)
     return [getattr(item, "event", item) for message in data for item in decoder.decode(message)]
 
@@ -99,13 +101,13 @@ def test_we_read_their_tensors_with_chunks_in_any_order(rewrite, sent, chunk_byt
 def test_the_chunk_size_is_tensorflows(size, chunks):
     event = TensorEvent("x", dtype="uint8", shape=(size,), value=np.zeros(size, "u1"))
     assert len(encoded(event)) == chunks
-    assert len(list(tfdbg.encode_graph(bytes(size), "cpu", 1))) == chunks
+    assert len(list(encode_graph(bytes(size), "cpu", 1))) == chunks
 
 
 @given(st.binary(min_size=1, max_size=200), texts, times, st.integers(1, 300))
 def test_graphs(graph, device, time, chunk_bytes):
-    with mock.patch.object(tfdbg, "CHUNK_BYTES", chunk_bytes):
-        messages = [b"".join(parts) for parts in tfdbg.encode_graph(graph, device, time)]
+    with mock.patch.object(encoding, "CHUNK_BYTES", chunk_bytes):
+        messages = [b"".join(parts) for parts in encode_graph(graph, device, time)]
     fields = [pb.Event.FromString(message).graph_def.split(b"|", 3) for message in messages]
     assert b"".join(piece for *_, piece in fields) == graph
     assert [(int(label.split(b",")[2]), int(i), int(n)) for label, i, n, _ in fields] == [
@@ -117,12 +119,12 @@ def test_graphs(graph, device, time, chunk_bytes):
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.tuples(texts, indexes, texts))))
 def test_replies(changes):
-    ours = tfdbg.encode_reply(changes)
+    ours = encode_reply(changes)
     theirs = pb.Reply.FromString(ours)
     for read in (theirs.changes, parse(tf.EventReply, ours).debug_op_state_changes):
         assert [(c.state, (c.node_name, c.output_slot, c.debug_op)) for c in read] == changes
     theirs.tensor.dtype = 1
-    assert tfdbg.decode_reply(theirs.SerializeToString()) == changes
+    assert decode_reply(theirs.SerializeToString()) == changes
 
 
 @given(st.lists(st.builds(Name, texts, indexes, kind=texts), unique_by=lambda name: name.name))

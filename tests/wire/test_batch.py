@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 
 from dbgstream import Error, Note, ProtocolError, TensorEvent
 from dbgstream._wire.messages import parse, v1
-from dbgstream._wire.native import batch
-from dbgstream._wire.native import calls as native
+from dbgstream._wire.native import batch, calls
 from dbgstream._wire.native.batch import Decoder, Encoder, encode_dropped, encode_names
 from dbgstream._wire.native.entries import to_entry
 from dbgstream._wire.native.ring import Ring, map_ring
@@ -98,7 +97,7 @@ def test_the_generated_code_reads_our_batches_and_we_read_its(sent):
 @given(st.lists(names, min_size=1, max_size=4), counters)
 def test_names_and_the_count_of_drops_agree_with_the_generated_code(sent, dropped):
     listed = [
-        native.convert(name, v1.Name, shape=[*(name.shape or ())], has_shape=name.shape is not None)
+        calls.convert(name, v1.Name, shape=[*(name.shape or ())], has_shape=name.shape is not None)
         for name in sent
     ]
     expected, decoder = v1.Batch(names=listed, dropped=dropped), Decoder()

@@ -8,8 +8,8 @@ from ..._core.errors import RecordingError
 from ..._core.events import TensorEvent
 from ..._core.rules import VALUES, Gate, Trigger
 from ..._wire.native.entries import Entry, from_entry
-from ..._wire.tfdbg import events as tfdbg
 from ..._wire.tfdbg.dump import DumpWriter
+from ..._wire.tfdbg.encoding import check_sendable
 from ..link import Link
 from ..session import Session
 
@@ -32,7 +32,7 @@ class FileSession(Session):
     def check(self, entry: Entry) -> None:
         event = from_entry(entry)
         assert isinstance(event, TensorEvent)
-        tfdbg.check_sendable(event, chunked=False)
+        check_sendable(event, chunked=False)
 
     async def run(self) -> None:
         # A daemon, and not a pool's worker: a hung file system must not hold up the exit.

@@ -24,7 +24,16 @@ from ..._wire.native.batch import Message
 from ..._wire.native.entries import NOTE, Entry, from_entry
 from ..._wire.tasks import race
 from ..._wire.tfdbg import debug_nodes
-from ..._wire.tfdbg import events as tfdbg
+from ..._wire.tfdbg.encoding import (
+    CHUNK_BYTES,
+    check_sendable,
+    encode_graph,
+    encode_metadata,
+    encode_tensor,
+    micros,
+)
+from ..._wire.tfdbg.metadata import core_metadata
+from ..._wire.tfdbg.service import DISABLED, READ_WRITE, SERVICE, Key, decode_reply
 from ..link import Link
 from ..outbox import OVERHEAD, UNGATED
 from ..session import HANDSHAKE_SECONDS, Breakpoint, Session
@@ -37,7 +46,7 @@ class TfdbgSession(Session):
 
     def __init__(self, link: Link, connection: Connection) -> None:
         self._link, self._connection = link, connection
-        self._gates: dict[tfdbg.Key, Gate] = {}
+        self._gates: dict[Key, Gate] = {}
         self._backlog: deque[Entry] = deque()
         self._flags: dict[int, int] = {}  # of the backlog, by seq
         self._written = self._begun = link.outbox.acknowledged
@@ -61,7 +70,7 @@ class TfdbgSession(Session):
     def check(self, entry: Entry) -> None:
         event = from_entry(entry)
         assert isinstance(event, TensorEvent)
-        tfdbg.check_sendable(event)
+        check_sendable(event)
 
     def start_flush(self) -> Callable[[], bool]:
         self._flushes_asked = number = self._flushes_asked + 1
@@ -118,7 +127,7 @@ class TfdbgSession(Session):
             await link.work.until(self._has_work)
             first, self._half_closed = self._written + 1, False
             try:
-                with self._connection.open(tfdbg.SERVICE + "SendEvents") as stream:
+                with self._connection.open(SERVICE + "SendEvents") as stream:
                     await race(partial(self._read, stream), partial(self._feed, stream))
             except (ProtocolError, LimitExceeded) as error:
                 if self._begun < first:
@@ -136,12 +145,12 @@ class TfdbgSession(Session):
 
     async def _read(self, stream: Stream) -> None:
         while (reply := await stream.receive()) is not None:
-            changes = tfdbg.decode_reply(reply)
+            changes = decode_reply(reply)
             for state, key in changes:
-                if state == tfdbg.DISABLED:
+                if state == DISABLED:
                     self._gates.pop(key, None)
                 elif state and (len(self._gates) < limits.NAMES or key in self._gates):
-                    self._gates[key] = _BREAKING if state == tfdbg.READ_WRITE else _OPEN
+                    self._gates[key] = _BREAKING if state == READ_WRITE else _OPEN
             if changes:
                 self._link.gates.invalidate()
             self._replies += 1
@@ -189,11 +198,11 @@ class TfdbgSession(Session):
             if note.kind == NoteKind.RUN:
                 given = note.data
         origin = {"run": options.run, "rank": options.rank, "publisher": self._link.publisher}
-        metadata = tfdbg.core_metadata(self._step, {**given, **origin})
+        metadata = core_metadata(self._step, {**given, **origin})
         metadata["grpc_path"] = link.address.path if link.address.host else ""
         with anyio.move_on_after(None if link.connected else HANDSHAKE_SECONDS) as handshake:
             await self._send_graphs(stream)
-            await self._ask(stream, [tfdbg.encode_metadata(metadata, tfdbg.micros(time.time()))])
+            await self._ask(stream, [encode_metadata(metadata, micros(time.time()))])
         if handshake.cancelled_caught:
             raise Unavailable("the listener did not answer the core metadata")
         self._written = written
@@ -220,8 +229,8 @@ class TfdbgSession(Session):
                 )
                 graph = debug_nodes.with_gates(b"", names)
             if graph:
-                now = tfdbg.micros(time.time())
-                await self._ask(stream, list(tfdbg.encode_graph(graph, device, now)))
+                now = micros(time.time())
+                await self._ask(stream, list(encode_graph(graph, device, now)))
 
     async def _ask(self, stream: Stream, messages: list[Message], seq: int | None = None) -> bool:
         """Replies have no ids: the answer is the first one after the last message.
@@ -243,13 +252,13 @@ class TfdbgSession(Session):
         event, answered = from_entry(entry), True
         if isinstance(event, TensorEvent):
             self._begun = event.seq
-            stamp = tfdbg.micros(event.wall_time)
+            stamp = micros(event.wall_time)
             # TensorFlow's server mixes up chunked strings that share a key and a time.
-            if event.dtype == "string" and len(entry.data) > tfdbg.CHUNK_BYTES // 2:
+            if event.dtype == "string" and len(entry.data) > CHUNK_BYTES // 2:
                 stamp = self._last_string_time = max(stamp, self._last_string_time + 1)
             extra = {"gated": False} if flags & UNGATED else {}
             try:
-                messages = list(tfdbg.encode_tensor(event, stamp, extra))
+                messages = list(encode_tensor(event, stamp, extra))
             except Error as error:  # it was queued before the protocol was known
                 self._link.warn(str(error))
                 self._link.outbox.write_off(event.seq, event.seq)

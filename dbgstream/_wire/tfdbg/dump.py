@@ -15,7 +15,9 @@ from ..._core.events import Item, Note, TensorEvent
 from ..._core.notes import NoteKind
 from ..native.batch import Message
 from . import debug_nodes
-from . import events as tfdbg
+from .decoding import Decoder, Tensor
+from .encoding import encode_bare_graph, encode_metadata, encode_tensor, micros
+from .metadata import core_metadata, step_of, text_field, whole_number
 
 _DEVICE = "_tfdbg_device_"
 _GRAPH = "_tfdbg_graph_"
@@ -56,21 +58,21 @@ class DumpWriter:
 
     def write(self, item: TensorEvent | Note) -> None:
         """Raises OSError, `Unsupported` for what tfdbg cannot hold, or `LimitExceeded`."""
-        time = tfdbg.micros(item.wall_time)
+        time = micros(item.wall_time)
         if isinstance(item, TensorEvent):
             origin = {"run": item.run, "rank": item.rank}
-            (message,) = tfdbg.encode_tensor(item, time, origin, chunked=False)
+            (message,) = encode_tensor(item, time, origin, chunked=False)
             self._create(_tensor_path(item), time, message)
         elif item.kind == NoteKind.GRAPH:
-            directory = _device_directory(tfdbg.text_field(item.data, "device"))
+            directory = _device_directory(text_field(item.data, "device"))
             path = Path(directory, f"{_GRAPH}hash{zlib.crc32(item.blob)}")
-            self._create(path, time, tfdbg.encode_bare_graph(item.blob, time))
+            self._create(path, time, encode_bare_graph(item.blob, time))
         elif item.kind == NoteKind.RUN:
-            metadata = tfdbg.core_metadata(item.step, item.data)
+            metadata = core_metadata(item.step, item.data)
             metadata.pop("grpc_path", None)
-            index = tfdbg.whole_number(metadata, "session_run_index", 0)
+            index = whole_number(metadata, "session_run_index", 0)
             path = Path(f"{_METADATA}sessionrun{index:014}")
-            self._create(path, time, tfdbg.encode_metadata(metadata, time))
+            self._create(path, time, encode_metadata(metadata, time))
 
     def _create(self, stem: Path, time: int, message: Message) -> None:
         directories = [self._root / directory for directory in reversed(stem.parents[:-1])]
@@ -122,7 +124,7 @@ def read_dump(
                         item.event.step = step
                     yield item.event
                 elif item.kind == NoteKind.RUN:
-                    step = tfdbg.step_of(item.data)
+                    step = step_of(item.data)
                     yield replace(item, step=step)
                 else:
                     device = _device_of(path.relative_to(root).parts[0])
@@ -134,9 +136,9 @@ def read_dump(
             on_error(type(error)(f"{path}: {error}"))
 
 
-def _read_file(path: Path) -> list[tfdbg.Tensor | Note]:
+def _read_file(path: Path) -> list[Tensor | Note]:
     try:
-        items = tfdbg.Decoder(bare_graphs=True).decode(path.read_bytes())
+        items = Decoder(bare_graphs=True).decode(path.read_bytes())
     except OSError as error:
         raise RecordingError(error.strerror) from None
     if not items:  # as the last file of a job that crashed may be

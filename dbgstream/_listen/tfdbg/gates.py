@@ -8,10 +8,10 @@ states everything: it sets the keys that rules want, and clears any that may be 
 from collections import deque
 from collections.abc import Iterable
 
-from .._core import limits
-from .._core.events import IDENTITY
-from .._core.rules import BREAK, SHUT, Gate, RuleSet
-from .._wire.tfdbg.events import DISABLED, READ_ONLY, READ_WRITE, Key, encode_reply
+from ..._core import limits
+from ..._core.events import IDENTITY
+from ..._core.rules import BREAK, SHUT, Gate, RuleSet
+from ..._wire.tfdbg.service import DISABLED, READ_ONLY, READ_WRITE, Key, encode_reply
 
 States = dict[Key, int]
 
@@ -31,7 +31,7 @@ def _encode(states: States) -> bytes:
     return encode_reply(changes)
 
 
-class GateBook:
+class JobGates:
     """What is known of one job's keys, over all its streams."""
 
     def __init__(self) -> None:
@@ -89,12 +89,12 @@ class GateBook:
         self._rules, self._answers, self._runs = rules, {}, 0
 
 
-class Conversation:
+class StreamGates:
     """What one stream has been told. If it `continues`, it starts where the last one ended."""
 
-    def __init__(self, book: GateBook, continues: bool = False) -> None:
-        self._book = book
-        self._told = book.last_told if continues else {}
+    def __init__(self, job: JobGates, continues: bool = False) -> None:
+        self._job = job
+        self._told = job.last_told if continues else {}
         self._since: States = {}
         self._has_changed = False
         self.has_breakpoints = READ_WRITE in self._told.values()
@@ -106,22 +106,22 @@ class Conversation:
 
     def open_run(self, rules: RuleSet, step: int | None, new_keys: Iterable[Key]) -> bytes:
         """The answer to core metadata. `new_keys` are those of graphs that came before it."""
-        self._book.count_run()
-        self._told, reply = self._book.states(rules, step)
-        self._book.last_told = self._told
+        self._job.count_run()
+        self._told, reply = self._job.states(rules, step)
+        self._job.last_told = self._told
         self.has_breakpoints = READ_WRITE in self._told.values()
         self._since = {key: DISABLED for key in new_keys if key not in self._told}
         return reply + _encode(self._since)
 
     def awaits_reply(self, key: Key, has_old_keys: bool) -> bool:
         """Call once for each tensor. `has_old_keys`: the client's table may be older than we."""
-        state, gated = self._state(key), self._book.gated
+        state, gated = self._state(key), self._job.gated
         if key not in gated:
-            self._book.learn(key, None)
+            self._job.learn(key, None)
         if state is None and has_old_keys:
             self.suspects.append(key)
             if gated.get(key) is not False:
-                self._book.may_be_set(key)
+                self._job.may_be_set(key)
         return state == READ_WRITE
 
     def leave_breakpoint(self, key: Key, rules: RuleSet, step: int | None, paused: bool) -> bytes:
@@ -130,7 +130,7 @@ class Conversation:
         Other threads test their gates after they have sent. So a breakpoint that one may be
         waiting at stays, and new ones come only after a real pause, when none is in between.
         """
-        wanted, _ = self._book.states(rules, step)
+        wanted, _ = self._job.states(rules, step)
         if wanted is self._told and not self._has_changed:
             return b""
         self._has_changed = True
@@ -149,13 +149,13 @@ class Conversation:
         key = self.suspects.pop()
         if self._state(key) is not None:
             return b""
-        self._book.may_be_set(key)
+        self._job.may_be_set(key)
         self._since[key] = READ_ONLY
         return _encode({key: READ_ONLY})
 
     def close_run(self, rules: RuleSet, step: int | None) -> bytes | None:
         """After the half-close, for a client whose next stream may lack metadata."""
-        wanted, reply = self._book.states(rules, step)
-        self._book.last_told = wanted
+        wanted, reply = self._job.states(rules, step)
+        self._job.last_told = wanted
         unchanged = all((self._state(key) or DISABLED) == state for key, state in wanted.items())
         return None if unchanged else reply

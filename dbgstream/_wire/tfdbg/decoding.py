@@ -1,10 +1,12 @@
-"""tfdbg's three events (tensor, graph, core metadata), encoded and decoded by hand."""
+"""tfdbg's events as tensors and notes, decoded by hand for speed.
 
-import json
+Memory grows with the bytes that arrive, never with a size that an event claims. The chunks of
+several tensors may interleave, and nothing is returned for one until all of its own are here.
+The numbers in layouts and lookups are the fields of protos/tensorflow/.
+"""
+
 import math
 import struct
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -12,7 +14,7 @@ from typing import Any, NamedTuple
 from ..._core import arrays, dtypes, limits
 from ..._core.arrays import Bytes, Shape
 from ..._core.dtypes import Array, DType
-from ..._core.errors import LimitExceeded, ProtocolError, Unsupported
+from ..._core.errors import LimitExceeded, ProtocolError
 from ..._core.events import (
     IDENTITY,
     OPAQUE,
@@ -25,15 +27,11 @@ from ..._core.notes import NoteKind
 from ..._core.refs import split_key
 from .. import proto
 from ..messages import parse, tf
-from ..native.batch import Message
 from ..native.entries import json_object
 from ..proto import BYTES, FIXED64, MANY, VARINT
 from .listed_values import listed_values
-
-SERVICE = "/tensorflow.EventListener/"
-CHUNK_BYTES = 4_096_000
-DISABLED, READ_ONLY, READ_WRITE = 1, 2, 3
-Key = tuple[str, int, str]  # name, slot, op
+from .metadata import text_field, whole_number
+from .service import Key
 
 _STRING = 7
 _STARTS_STRINGS = proto.integer(1, _STRING)
@@ -47,145 +45,12 @@ _TENSOR_OR_TYPED = {**_TENSOR, **dict.fromkeys(_TYPED_VALUES, MANY)}
 _MOST_LISTED = 1 << 16  # betterproto reads them one by one, on the event loop
 
 
-def micros(seconds: float) -> int:
-    return round(seconds * 1e6)
-
-
-def _stamp(time: int) -> bytes:
-    return b"\x09" + _DOUBLE.pack(time)
-
-
-def _nested(number: int, parts: Message) -> Message:
-    return [proto.head(number, sum(map(len, parts))), *parts]
-
-
-def can_name(event: TensorEvent) -> bool:
-    """False if its key would not be read back: the op has a colon, or the slot is huge."""
-    return split_key(event.key) == (event.name, event.slot, event.op)
-
-
-def check_sendable(event: TensorEvent, chunked: bool = True) -> None:
-    if event.value is None and event.missing not in (UNINITIALIZED, OPAQUE):
-        raise Unsupported(f"tfdbg cannot carry {event.key}, which has no value: {event.missing}")
-    if not can_name(event):
-        raise Unsupported(f"tfdbg cannot carry {event.key}: a colon in its op, or a huge slot")
-    if event.dtype and not dtypes.named(event.dtype).code:
-        raise Unsupported(f"tfdbg has no dtype {event.dtype}, which {event.key} has")
-    if chunked and event.dtype == "string" and event.value is not None:
-        for index, item in enumerate(event.value.ravel()):
-            if len(item) > CHUNK_BYTES:
-                raise LimitExceeded(
-                    f"string value at index {index} from debug node {event.key} "
-                    f"does not fit gRPC message size limit ({CHUNK_BYTES})"
-                )
-
-
-def _contents(event: TensorEvent, limit: int) -> list[Message]:
-    if event.missing == OPAQUE:
-        # An empty handle per element: TensorFlow would take no content as uninitialized.
-        return [[proto.blob(4, bytes(min(math.prod(event.shape), limits.MIB)))]]
-    if event.value is None or not event.value.size:
-        return [[]]
-    if event.dtype != "string":
-        data = arrays.byte_view(event.value)
-        return [_nested(4, [data[start : start + limit]]) for start in range(0, len(data), limit)]
-    chunks: list[Message] = [[]]
-    size = 0
-    for item in event.value.ravel():
-        encoded = proto.blob(8, item)
-        if chunks[-1] and size + len(encoded) > limit:
-            chunks.append([])
-            size = 0
-        chunks[-1].append(encoded)
-        size += len(encoded)
-    return chunks
-
-
-def encode_tensor(
-    event: TensorEvent, time: int, extra: Mapping[str, Any], chunked: bool = True
-) -> Iterator[Message]:
-    """`extra` joins the JSON, where TensorFlow ignores keys that it does not know."""
-    check_sendable(event, chunked)
-    dimensions = b"".join(proto.blob(2, proto.integer(1, size)) for size in event.shape)
-    code = dtypes.named(event.dtype).code if event.dtype else 0
-    described = proto.integer(1, code) + proto.blob(2, dimensions)
-    names = proto.string(1, event.name) + proto.string(7, event.key)
-    if event.iteration is not None:
-        extra = {**extra, "iteration": event.iteration}
-    contents = _contents(event, CHUNK_BYTES if chunked else 1 << 62)
-    for index, content in enumerate(contents):
-        where = {"device": event.device, "outputSlot": event.slot}
-        text = json.dumps({**where, "numChunks": len(contents), "chunkIndex": index, **extra})
-        metadata = proto.blob(9, proto.blob(1, proto.string(1, "debugger") + proto.string(2, text)))
-        value = [names, *_nested(8, [described, *content]), metadata]
-        yield [_stamp(time), proto.integer(2, event.step), *_nested(5, _nested(1, value))]
-
-
-def encode_graph(graph: bytes, device: str, time: int) -> Iterator[Message]:
-    count = -(-len(graph) // CHUNK_BYTES)
-    label = f"{zlib.crc32(graph)},{device.replace('|', '_').replace(',', '_')},{time}"
-    for index in range(count):
-        piece = memoryview(graph)[index * CHUNK_BYTES : (index + 1) * CHUNK_BYTES]
-        yield [_stamp(time), *_nested(4, [f"{label}|{index}|{count}|".encode(), piece])]
-
-
-def encode_bare_graph(graph: bytes, time: int) -> Message:
-    return [_stamp(time), *_nested(4, [graph])]
-
-
-def core_metadata(step: int, given: Mapping[str, Any]) -> dict[str, Any]:
-    """`given`, with every key that TensorFlow's readers insist on."""
-    indexes = {"global_step": step, "session_run_index": step, "executor_step_index": step}
-    return {**indexes, "input_names": [], "output_names": [], "target_nodes": [], **given}
-
-
-def encode_metadata(metadata: Mapping[str, Any], time: int) -> Message:
-    return [_stamp(time), proto.blob(6, proto.string(2, json.dumps(dict(metadata))))]
-
-
-def encode_reply(changes: Iterable[tuple[int, Key]]) -> bytes:
-    return b"".join(
-        proto.blob(
-            1,
-            proto.integer(1, state)
-            + proto.string(2, name)
-            + proto.integer(3, slot)
-            + proto.string(4, op),
-        )
-        for state, (name, slot, op) in changes
-    )
-
-
-def decode_reply(message: Bytes) -> list[tuple[int, Key]]:
-    changes = []
-    for data in proto.read(bytes(message), {1: MANY}, "reply", 4 * limits.NAMES).get(1, ()):
-        found = proto.read(data, {1: VARINT, 2: BYTES, 3: VARINT, 4: BYTES}, "gate change")
-        key = proto.text(found.get(2, b"")), found.get(3, 0), proto.text(found.get(4, b""))
-        changes.append((found.get(1, 0), key))
-    return changes
-
-
-def whole_number(data: Mapping[str, Any], key: str, default: int, bits: int = 63) -> int:
-    """A number of JSON from a peer, where it is one and fits."""
-    number = data.get(key)
-    return number if type(number) is int and 0 <= number < 1 << bits else default
-
-
-def text_field(data: Mapping[str, Any], key: str) -> str:
-    text = data.get(key)
-    return proto.text(text.encode(errors="replace"), key) if isinstance(text, str) else ""
-
-
-def step_of(metadata: Mapping[str, Any]) -> int:
-    return whole_number(metadata, "global_step", whole_number(metadata, "session_run_index", 0))
-
-
-class Plugin(NamedTuple):
-    """A tensor's JSON. The fields after `index` are ours."""
+class TensorMetadata(NamedTuple):
+    """A tensor's JSON. The fields after `chunk_index` are ours."""
 
     device: str
     chunks: int
-    index: int  # type: ignore[assignment]
+    chunk_index: int
     gated: bool
     iteration: int | None
     run: str
@@ -193,16 +58,20 @@ class Plugin(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def _read_plugin(metadata: bytes) -> Plugin:
+def _read_metadata(metadata: bytes) -> TensorMetadata:
     plugin = proto.read(metadata, {1: BYTES}, "tensor metadata").get(1, b"")
     content = proto.read(plugin, {2: BYTES}, "tensor metadata").get(2)
     data = json_object(content, "a tensor's metadata") if content else {}
     chunks, index = whole_number(data, "numChunks", 1) or 1, whole_number(data, "chunkIndex", 0)
     iteration = whole_number(data, "iteration", -1)
-    return Plugin(
-        *(text_field(data, "device"), chunks, index, data.get("gated") is not False),
-        *(None if iteration < 0 else iteration, text_field(data, "run")),
-        whole_number(data, "rank", 0, 31),
+    return TensorMetadata(
+        device=text_field(data, "device"),
+        chunks=chunks,
+        chunk_index=index,
+        gated=data.get("gated") is not False,
+        iteration=None if iteration < 0 else iteration,
+        run=text_field(data, "run"),
+        rank=whole_number(data, "rank", 0, 31),
     )
 
 
@@ -351,7 +220,7 @@ class Decoder:
 
     def _tensor(self, data: Bytes, time: float, step: int | None) -> Tensor | None:
         found = proto.read(data, _VALUE, "tensor event")
-        plugin = _read_plugin(_small(found.get(9, b""), "a tensor's metadata"))
+        plugin = _read_metadata(_small(found.get(9, b""), "a tensor's metadata"))
         tensor = _read_tensor(found.get(8, b""))
         code = tensor.get(1, 0) % 100  # references to variables are 100 higher
         dtype = dtypes.BY_CODE.get(code)
@@ -371,17 +240,16 @@ class Decoder:
         if plugin.chunks > 1:
             where, size = (plugin.device, key, time), 0 if missing else len(data)
             pieces = self._chunks.add(
-                where, plugin.index, plugin.chunks, pieces[0], size, (code, shape)
+                where, plugin.chunk_index, plugin.chunks, pieces[0], size, (code, shape)
             )
             if pieces is None:
                 return None
         if dtype and not missing:
-            if any(pieces) or not count:
-                value = (
-                    _read_strings(pieces, shape, count)
-                    if is_text
-                    else arrays.numbers_from_bytes(dtype, shape, count, b"".join(pieces))
-                )
+            is_complete = any(pieces) or not count
+            if is_complete and is_text:
+                value = _read_strings(pieces, shape, count)
+            elif is_complete:
+                value = arrays.numbers_from_bytes(dtype, shape, count, b"".join(pieces))
             elif not (tensor.get(4) or any(map(tensor.get, (8, *_TYPED_VALUES)))):
                 missing = UNINITIALIZED
             elif is_text or plugin.chunks > 1 or 8 in tensor:
@@ -391,7 +259,7 @@ class Decoder:
         has_step = step is not None and step < 1 << 62  # and so not negative
         event = TensorEvent(
             *(*key, plugin.device, dtype.name if dtype else "", shape, missing),
-            *(plugin.run, plugin.rank, "", (step or 0) * has_step, plugin.iteration),
+            *(plugin.run, plugin.rank, "", step if step and has_step else 0, plugin.iteration),
             *(0, time / 1e6, value),
         )
         return Tensor(event, plugin.gated, has_step)

@@ -5,14 +5,14 @@ from contextlib import closing
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from .._core import limits
-from .._core.errors import Error
-from .._core.events import Name
-from .._wire.tfdbg import debug_nodes
-from .._wire.tfdbg.events import Key
+from ..._core import limits
+from ..._core.errors import Error
+from ..._core.events import Name
+from ..._wire.tfdbg import debug_nodes
+from ..._wire.tfdbg.service import Key
 
 if TYPE_CHECKING:
-    from .._store import Recording
+    from ..._store import Recording
 
 log = logging.getLogger("dbgstream")
 
@@ -23,7 +23,7 @@ _MOST_BYTES = 64 * limits.MIB
 
 def recorded_keys(recording: "Recording", run: str, rank: int) -> dict[Key, tuple[Name, bool]]:
     """The names in the run's latest graphs, and whether each is gated. The newest one decides."""
-    from .._store.recording import latest_graphs
+    from ..._store.recording import latest_graphs
 
     keys: dict[Key, tuple[Name, bool]] = {}
     size = 0
@@ -32,7 +32,8 @@ def recorded_keys(recording: "Recording", run: str, rank: int) -> dict[Key, tupl
             for graph in islice(graphs, _MOST_GRAPHS):
                 for name, gated in debug_nodes.watched(graph.blob, ""):
                     keys.setdefault((name.name, name.slot, name.op), (name, gated))
-                if (size := size + len(graph.blob)) > _MOST_BYTES:
+                size += len(graph.blob)
+                if size > _MOST_BYTES:
                     break
     except Error as error:  # raising would fail TensorFlow's run
         log.warning("dbgstream: cannot read a recorded graph, so its gates stay shut: %s", error)
