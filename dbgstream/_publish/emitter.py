@@ -24,7 +24,7 @@ from .._core.notes import NoteKind
 from .._core.rules import BREAK, CLOSED, VALUES, Gate
 from .._core.stats import summarize
 from .._wire.native.entries import NOTE, VALUE, Entry, Header, pack_note
-from .._wire.native.ring import SMALLEST, Slot
+from .._wire.native.ring import SMALLEST, RingSpan
 from .errands import Errands
 from .gates import Key
 from .hold import refusal_of
@@ -65,7 +65,7 @@ class _Stamp(NamedTuple):
     flags: int
     waits: bool
 
-    def entry(self, header: Header, seq: int, data: Bytes | Slot) -> Entry:
+    def entry(self, header: Header, seq: int, data: Bytes | RingSpan) -> Entry:
         return Entry(header, seq, self.step, self.iteration, self.wall_time, data)
 
 

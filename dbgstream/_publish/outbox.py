@@ -16,7 +16,7 @@ from .._core.errors import Closed
 from .._core.notes import NoteKind
 from .._wire.native.batch import ENTRIES, PAYLOAD_BYTES
 from .._wire.native.entries import NOTE, Entry, Header, RawEntry, pack_note
-from .._wire.native.ring import Slot
+from .._wire.native.ring import RingSpan
 
 STRICT, UNGATED = 1, 2
 # What an entry's Python objects take, so that empty tensors fill the queue too.
@@ -44,7 +44,7 @@ class Parcel:
         self.entries: list[RawEntry] = []
         self.flags: dict[int, int] = {}  # by seq, where there are any
         self.lost: set[int] = set()
-        self.slots: dict[int, Slot] = {}
+        self.spans: dict[int, RingSpan] = {}
         self.count = self.cost = self.weight = self.notes = self.note_cost = 0
 
     @property
@@ -97,7 +97,7 @@ class Outbox:
         step: int,
         iteration: int,
         wall_time: float,
-        data: Bytes | Slot,
+        data: Bytes | RingSpan,
         flags: int,
         claim: object = None,
     ) -> int:
@@ -105,7 +105,7 @@ class Outbox:
         weight = size = len(data)
         reserved, is_note = claim is not None, header.form == NOTE
         cost = size + (_CLAIM_OVERHEAD if reserved else OVERHEAD)
-        if reserved and type(data) is Slot:
+        if reserved and type(data) is RingSpan:
             weight = size // 4  # it stays out of the message, but the listener copies it
         with self.lock:
             if reserved and self._abandoned:
@@ -129,7 +129,7 @@ class Outbox:
             else:
                 self.queued_bytes += cost
             if weight < size:
-                parcel.slots[seq] = data  # type: ignore[assignment]
+                parcel.spans[seq] = data  # type: ignore[assignment]
             if flags:
                 parcel.flags[seq] = flags
             if is_note:
@@ -231,8 +231,8 @@ class Outbox:
             self.queued_bytes -= parcel.cost
             self._note_bytes -= parcel.note_cost
             # After giving up, the listener may yet read the ring, so nothing is reused.
-            for slot in () if self._abandoned else parcel.slots.values():
-                slot.ring.release(slot)
+            for span in () if self._abandoned else parcel.spans.values():
+                span.ring.release(span)
 
     def abandon(self) -> int:
         """Counts all that is unacknowledged as dropped, and returns how many tensors that is."""

@@ -13,7 +13,7 @@ from .._core.rules import STATS
 from .._core.stats import Stats, summarize
 from .._wire.native import entries
 from .._wire.native.entries import Header
-from .._wire.native.ring import SMALLEST, Ring, Slot
+from .._wire.native.ring import SMALLEST, Ring, RingSpan
 
 
 class Sample:
@@ -79,7 +79,7 @@ class Sample:
         arrays.check_size(size)
         return Header(*key, self._dtype, array.shape), size
 
-    def snapshot(self, header: Header, ring: Ring | None = None) -> Bytes | Slot:
+    def snapshot(self, header: Header, ring: Ring | None = None) -> Bytes | RingSpan:
         if header.form == entries.STATS:
             stats = self.stats()
             assert stats
@@ -88,8 +88,8 @@ class Sample:
         if array is None:
             return b""
         large = array.nbytes >= SMALLEST and array.dtype != np.object_
-        if ring and large and (slot := ring.store(array)):
-            return slot
+        if ring and large and (span := ring.store(array)):
+            return span
         if self._bytes is None:
             # NumPy's own copy gets huge pages, and lets go of the interpreter meanwhile.
             self._bytes = arrays.byte_view(array.copy()) if large else arrays.to_bytes(array)

@@ -16,7 +16,7 @@ from ..._core.events import Name, Note, TensorEvent
 from .. import proto
 from ..proto import BYTES, MANY, VARINT
 from .entries import NOTE, VALUE, Entry, Header, RawEntry, from_entry, to_entry
-from .ring import Slot
+from .ring import RingSpan
 
 # Below grpcio's 4 MiB limit, and small enough that rules and acks get a turn.
 PAYLOAD_BYTES = limits.MIB + 64 * limits.KIB
@@ -71,7 +71,7 @@ def encode_dropped(count: int) -> Message:
 
 
 class Encoder:
-    """For one stream. With `ring`, the peer reads slots from shared memory."""
+    """For one stream. With `ring`, the peer reads large values from shared memory."""
 
     def __init__(self, ring: bool = False) -> None:
         self._ring = ring
@@ -110,12 +110,12 @@ class Encoder:
         columns = indexes, seqs, steps, iterations, times, list(map(len, contents))
         message += map(_column, _COLUMNS, columns)
         parts: Sequence[Any] = contents
-        if Slot in map(type, contents):
+        if RingSpan in map(type, contents):
             if self._ring:
                 message.append(_column(10, [getattr(part, "offset", -1) for part in parts]))
-                parts = [part for part in parts if type(part) is not Slot]
+                parts = [part for part in parts if type(part) is not RingSpan]
             else:
-                parts = [part.view() if type(part) is Slot else part for part in parts]
+                parts = [part.view() if type(part) is RingSpan else part for part in parts]
         size = sum(map(len, parts))
         if size <= PAYLOAD_BYTES or len(parts) > 1:
             yield [*message, proto.head(11, size), *parts]

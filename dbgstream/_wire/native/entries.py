@@ -12,7 +12,7 @@ from ..._core.arrays import Bytes, Shape
 from ..._core.errors import InvalidArgument, LimitExceeded, ProtocolError
 from ..._core.events import Note, TensorEvent
 from ..._core.stats import Stats
-from .ring import Slot
+from .ring import RingSpan
 
 VALUE, STATS, NOTHING, NOTE = range(4)
 _STATS = struct.Struct("<5Q5d")
@@ -40,11 +40,11 @@ class Entry(NamedTuple):
     step: int
     iteration: int  # -1 for none
     wall_time: float
-    data: Bytes | Slot
+    data: Bytes | RingSpan
 
 
 # An `Entry` as a plain tuple, for queues and batches: the class costs 0.4 us more for each.
-RawEntry = tuple[Header, int, int, int, float, Bytes | Slot]
+RawEntry = tuple[Header, int, int, int, float, Bytes | RingSpan]
 
 
 def pack_stats(s: Stats) -> bytes:
@@ -119,7 +119,7 @@ def to_entry(item: TensorEvent | Note) -> RawEntry:
 def from_entry(entry: RawEntry) -> TensorEvent | Note:
     """A view of the entry's bytes."""
     header, seq, step, iteration, wall_time, data = entry
-    if isinstance(data, Slot):
+    if isinstance(data, RingSpan):
         data = data.view()
     if not math.isfinite(wall_time):
         raise ProtocolError(f"{header.name!r} has the wall time {wall_time}")

@@ -30,7 +30,7 @@ _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_GET_SEALS, _F_SEAL_SHRINK = 1033, 1034, 2
 
 
-class Slot:
+class RingSpan:
     """One tensor's bytes in the ring."""
 
     __slots__ = ("offset", "ring", "size")
@@ -63,25 +63,25 @@ class Ring:
         self._free = [(_ALIGN, _ALIGN + size)]
         self.lock = threading.RLock()
 
-    def store(self, array: Array) -> Slot | None:
+    def store(self, array: Array) -> RingSpan | None:
         """Copies a numeric array in, unless there is no room."""
         with self.lock:
-            memory, start = self.memory, self._take(_span(array.nbytes))
+            memory, start = self.memory, self._take(_aligned(array.nbytes))
         if start is None:
             return None
         np.ndarray(array.shape, array.dtype, memory, start)[...] = array
-        return Slot(self, start, array.nbytes)
+        return RingSpan(self, start, array.nbytes)
 
-    def _take(self, span: int) -> int | None:
+    def _take(self, size: int) -> int | None:
         # No call between finding the space and taking it: a signal handler may store too.
         for index, (start, end) in enumerate(self._free):
-            if start + span <= end:
-                self._free[index : index + 1] = [(start + span, end)] if start + span < end else []
+            if start + size <= end:
+                self._free[index : index + 1] = [(start + size, end)] if start + size < end else []
                 return start
         return None
 
-    def release(self, slot: Slot) -> None:
-        start, end = slot.offset, slot.offset + _span(slot.size)
+    def release(self, span: RingSpan) -> None:
+        start, end = span.offset, span.offset + _aligned(span.size)
         with self.lock:
             if not self.memory:
                 return
@@ -118,7 +118,7 @@ def _memory_file(flags: int) -> int:
     return descriptor
 
 
-def _span(size: int) -> int:
+def _aligned(size: int) -> int:
     return -(-size // _ALIGN) * _ALIGN
 
 
