@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from typing import Any, NoReturn, TypeVar
 
 from .._core import limits
-from .._core.errors import Closed, InvalidArgument, NotFound, PauseEnded, Unavailable
+from .._core.errors import Closed, InvalidArgument, NotFound, PauseEnded, Unavailable, Unsupported
 from .._core.events import Name, Note, RunInfo, TensorEvent, check_choice, check_index, check_text
 from .._core.policies import POLICIES, Policy, TrapRequest
 from .._core.rules import ActiveRule, Mode, Rule
@@ -127,9 +127,18 @@ class Control(ABC):
                 raise InvalidArgument("a trap that is lifted has no policy")
         if run is not None:
             check_text("run", run)
-        answers = []
+        answers, failure = [], None
         for service in await self._trap_services():
-            answers += await service.set_trap(TrapRequest(on, on_fault), run)
+            try:
+                answers += await service.set_trap(TrapRequest(on, on_fault), run)
+            except (Unavailable, Unsupported) as error:
+                failure = error
+        if failure:
+            for answer in answers:
+                failure.add_note(
+                    f"At another listener, {answer.run} rank {answer.rank}: {answer.outcome}"
+                )
+            raise failure
         return answers
 
     async def faults(self, *, run: str | None = None) -> AsyncGenerator[Fault, None]:
@@ -140,8 +149,8 @@ class Control(ABC):
         while services := await self._trap_services():
             listed = {}
             for service in services:
-                # One launch's listener may end, with its job, while others go on.
-                with suppress(Unavailable) if len(services) > 1 else nullcontext():
+                # One launch's listener may end with its job, or be too old, while others serve.
+                with suppress(Unavailable, Unsupported) if len(services) > 1 else nullcontext():
                     for status in await service.list_faults():
                         if run in (None, status.run, full_name(status.run, status.launch)):
                             listed[status.id] = service
