@@ -11,6 +11,9 @@ class NoteKind(StrEnum):
     EDIT = "edit"  # the job went on with an edited tensor
     NOTICE = "notice"  # why some watch cannot fire
 
+    VITALS = "vitals"  # values of series, which a recording keeps apart from its notes
+    SYMPTOM = "symptom"
+
     GRAPH = "graph"
     MODULES = "modules"  # the tensors that each PyTorch module returns in an exported ONNX model
 

@@ -1,6 +1,6 @@
 """What a framework's adapter may ask of a publisher, beyond the public methods."""
 
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -16,10 +16,11 @@ from .._core.rules import Trigger
 from .emitter import Call, Emitter, complete
 from .hold import Hold, Lookup
 from .link import Link
-from .links import LinkSet
+from .links import LinkSet, State
 
 _SAVE_SECONDS = 10.0
 _HOLD_END_SECONDS = 1.0
+_OPEN = State.OPEN  # a member's lookup is slow
 
 # Runs a coroutine on the senders' loop and waits for it, or raises `Closed`.
 Block = Callable[[Coroutine[Any, Any, Any]], Any]
@@ -57,6 +58,11 @@ class Adapter:
         """Says that the job cannot use an edit of this tensor, so that no pause offers one."""
         with suppress(Error):  # a bad name is reported when it is tapped
             self._links.gates.key(name, slot, op).read_only = reason
+
+    def send_vitals(self, step: int, values: Mapping[str, float]) -> None:
+        """Adds one sample to the job's history, and never waits. `_core.vitals` has the names."""
+        if self._links.state is _OPEN:
+            self._links.vitals.add(step, values)
 
     def save(self, name: str, array: Array, step: int) -> bool:
         """Sends a tensor as evidence, whatever the gates are. True if a listener took it.

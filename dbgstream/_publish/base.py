@@ -15,7 +15,7 @@ from .._wire.tfdbg.metadata import core_metadata
 from .adapter import Adapter
 from .emitter import Emitter
 from .link import Link
-from .links import LinkSet
+from .links import LinkSet, State
 from .options import OnFull, Options, Protocol, Urls, parse_urls
 from .outbox import Counters
 
@@ -133,6 +133,14 @@ class BasePublisher:
             self._links.send_note(kind, packed, step, repr(data) if describes_job else None)
         except Exception as error:
             self._links.warn(f"dropped a note of kind {kind!r:.200}: {error}")
+
+    def scalar(self, name: str, value: object, step: int | None = None) -> None:
+        """Adds a number, or a tensor of one element, to the vitals. Never raises.
+
+        It does not wait for a listener, but it does for the device of a tensor, as `item()` would.
+        """
+        if self._links.state is State.OPEN:
+            self._links.vitals.add_scalar(name, value, self._gates.step if step is None else step)
 
     def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Blocks until the senders' loop has run `coroutine`, where that is another thread's."""

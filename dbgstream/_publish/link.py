@@ -22,6 +22,7 @@ from .hold import Hold, TrapState
 from .options import Options
 from .outbox import Outbox
 from .session import Session
+from .vitals import VitalsFeed, VitalsLog
 from .warner import Warner
 
 log = logging.getLogger("dbgstream")
@@ -42,6 +43,7 @@ class Link:
         gates: GateTable,
         retained: RetainedNotes,
         trap: TrapState,
+        vitals: VitalsLog,
         warn: Warner,
     ) -> None:
         self.address, self.position, self.options = address, position, options
@@ -49,6 +51,7 @@ class Link:
         # Each URL numbers its own entries, and two may lead to one listener, which drops repeats.
         self.publisher = f"{options.publisher}-{position}" if position else options.publisher
         self.outbox = Outbox(options.max_bytes, self.wake)
+        self.vitals = VitalsFeed(vitals, self.outbox)
         self.session = _OFFLINE
         self.ring: Ring | None = None
         self.failure: Error | None = None
@@ -167,6 +170,7 @@ class Link:
 
     async def flush(self, while_connected: bool = False) -> None:
         self.outbox.mark_gap()
+        self.vitals.send(self.session, self.gates.step, at_once=True)
         session, target = self.session, self.outbox.seq
         is_done = session.start_flush()
         self.hurry()
@@ -175,6 +179,8 @@ class Link:
             nonlocal session, is_done
             if session is not self.session and self.outbox.acknowledged < target:
                 session, is_done = self.session, self.session.start_flush()
+            if not (self.connected or self.ended) and self.vitals.is_all_that_waits():
+                return True
             settled = session is not self.session or is_done()
             return settled and self.outbox.acknowledged >= target and not self.ended
 

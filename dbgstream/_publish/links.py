@@ -30,6 +30,7 @@ from .hold import TrapState
 from .link import Link, RetainedNotes
 from .options import Options
 from .outbox import Counters
+from .vitals import SEND_SECONDS, VitalsLog
 from .warner import Warner
 
 log = logging.getLogger("dbgstream")
@@ -54,9 +55,11 @@ class LinkSet:
         self.options, self.warn = options, Warner()
         self.gates = GateTable(len(addresses), self.warn)
         self.trap = TrapState()
+        self.vitals = VitalsLog(self.warn)
         self._retained: RetainedNotes = {}
+        shared = self.gates, self._retained, self.trap, self.vitals, self.warn
         self._configured = [
-            Link(address, position, options, self.gates, self._retained, self.trap, self.warn)
+            Link(address, position, options, *shared)
             for position, address in enumerate(addresses)
         ]
         self.urls = tuple(address.url for address in addresses)
@@ -135,6 +138,13 @@ class LinkSet:
         async with anyio.create_task_group() as group:
             for link in self.live:
                 group.start_soon(sender.serve, link, lingers)
+            group.start_soon(self._keep_sending_vitals)
+
+    async def _keep_sending_vitals(self) -> None:
+        while True:
+            await asyncio.sleep(SEND_SECONDS)
+            for link in self.live:
+                link.vitals.send(link.session, self.gates.step)
 
     async def _on_every_link(self, *actions: Callable[[Link], Awaitable[None]]) -> None:
         """All get their chance before the first error is raised."""

@@ -28,6 +28,7 @@ class Session(GateSource):
     wants_every_run = False
     # Whether it can be flushed in the middle of a step. Over tfdbg that would begin another run.
     flushes_midway = False
+    takes_vitals = False
     ring: Ring | None = None
 
     def check(self, entry: Entry) -> None:

@@ -102,7 +102,7 @@ class NativeSession(Session):
         if update.welcome is None:
             raise ProtocolError("the listener did not begin with a welcome")
         self._ticket = {calls.TICKET: update.welcome.ticket}
-        self._owes_goodbye = update.welcome.version > 1
+        self._owes_goodbye = self.takes_vitals = update.welcome.version > 1
         self.ring = self.ring if update.welcome.ring else None
         while not self._apply(update):
             update = await calls.receive(attach, v1.ToJob)
