@@ -1,8 +1,1 @@
-import pytest
-
-from tests.cli.conftest import serve, spawn  # noqa: F401
-
-
-@pytest.fixture(autouse=True)
-def in_empty_directory(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+from tests.launch.conftest import in_empty_directory, serve, spawn, torchrun  # noqa: F401

@@ -26,7 +26,7 @@ def plain(spawn):
 
 
 def wait_for_steps(count):
-    """Until the job has made so many more, by which time its model is attached and checked."""
+    """Until the job is past that step, by which time its model is attached and checked."""
 
     def step():
         return max((job["step"] for job in cli_json("status")["jobs"]), default=0)
@@ -44,20 +44,20 @@ def assert_left_alone(job):
 def test_it_is_the_listener_until_the_job_ends_and_can_come_back(plain, spawn):
     job = plain(TRAIN, "--wait")
     job.expect("training")
-    first = spawn("attach", job.process.pid, "--first-step", 1000, "--watch", "head")
+    first = spawn("attach", job.process.pid, "--first-step", 1_000_000, "--watch", "head")
     first.expect(r"attached to process \d+, as the run train-")
-    wait_for_steps(1002)
+    wait_for_steps(1_000_002)
     assert cli_json("show", "head")["shape"] == [8, 1]
     assert "attached already" in cli("attach", job.process.pid, code=2).stderr
     assert first.stop() == 0
 
     second = spawn("attach", job.process.pid)
     second.expect("listening again(?s:.*)attached to process")
-    wait_for_steps(1002)
+    wait_for_steps(1_000_002)
     Path("fail").touch()
     assert (job.wait(), second.wait()) == (0, 0)
     finding = cli_json("why")
-    assert (finding["module"], finding["step"] > 1002) == ("scale", True)
+    assert (finding["module"], finding["step"] > 1_000_002) == ("scale", True)
     assert f"dbgstream: Step {finding['step']}" in second.text
     assert len(cli_json("status")["runs"]) == 1
 
@@ -72,6 +72,18 @@ def test_it_leaves_the_job_to_a_listener_that_is_there(plain, spawn, serve):
     Path("fail").touch()
     assert job.wait() == 0
     assert cli_json("why", "--run", "late")["module"] == "scale"
+
+
+@pytest.mark.peer("torch")
+def test_torchrun_stands_for_its_ranks(plain, spawn, torchrun):
+    job = plain(*torchrun, TRAIN, "--wait")
+    job.expect("training(?s:.*)training")
+    attach = spawn("attach", job.process.pid)
+    attach.expect("attached(?s:.*)attached")
+    eventually(lambda: sum(job["step"] > 2 for job in cli_json("status")["jobs"]) == 2)
+    Path("fail").touch()
+    assert (job.wait(), attach.wait()) == (0, 0)
+    assert [run["ranks"] for run in cli_json("status")["runs"]] == [[0, 1]]
 
 
 def test_a_job_that_lacks_the_package_is_left_alone(plain):

@@ -272,3 +272,24 @@ def test_the_token_is_for_a_terminal_and_for_link_but_not_for_a_log(launch):
         assert os.stat(path).st_mode & 0o077 == 0
     finish(logged)
     cli("link", "--run", "logged", code=3)
+
+
+@pytest.mark.peer("torch")
+def test_a_restart_by_torchrun_is_a_launch_of_its_own_with_a_verdict(spawn, torchrun):
+    Path("train.py").write_text(
+        "import dbgstream, os, time\n"
+        "first = os.environ['TORCHELASTIC_RESTART_COUNT'] == '0'\n"
+        "with dbgstream.connect_sync() as dbg:\n"
+        "    dbg.publish('loss', float('nan') if first else 1.0)\n"
+        "    dbg.flush(60)\n"
+        "open(f'sent{dbg.rank}', 'w').close()\n"
+        "while not (os.path.exists('sent0') and os.path.exists('sent1')):\n"
+        "    time.sleep(0.02)\n"
+        "exit(first)\n"
+    )
+    job = spawn("run", "--run", "train", *torchrun, "--max-restarts=1", "train.py")
+    job.expect(r"dbgstream: train@\S+:\n.*Step 0.*NaN(?s:.*)dbgstream: train@\S+\.restart1:\n")
+    assert job.process.wait(DEADLINE) == 0
+    older, newer = cli_json("status")["runs"]
+    assert older["ranks"] == newer["ranks"] == [0, 1]
+    assert (losses(run=older["run"]), losses(run="train")) == (["nan"] * 2, ["1.0"] * 2)
