@@ -1,7 +1,7 @@
 """The listener, the folder and the page of one launch, for `run` and `attach`.
 
-Nothing here may keep a job from starting: each step that fails says what to do about it, and
-the launch goes on with what is left.
+Nothing here may keep a job from starting: each step that fails, in whatever way, says what to
+do about it, and the launch goes on with what is left.
 """
 
 import os
@@ -73,7 +73,7 @@ async def hosted(launch: Launch) -> AsyncIterator[Hosting]:
                 elif is_named:
                     warn(f"dbgstream: {address.url} does not answer; the job will keep trying it.")
                     hosting.urls.append(address.url)
-            except (Error, OSError) as error:
+            except Exception as error:
                 warn(f"dbgstream: not sending to {address.url}: {error}")
         if not hosting.service:
             await _listen(stack, launch, hosting, vacant)
@@ -136,11 +136,11 @@ async def _listen(
     if vacant:
         try:
             own = await _start_listener(stack, launch, hosting, vacant)
-        except (Error, OSError) as error:
+        except Exception as error:
             warn(f"dbgstream: {error}. This launch takes a socket of its own.")
     try:
         listener, entry = own or await _start_listener(stack, launch, hosting, None)
-    except (Error, OSError) as error:
+    except Exception as error:
         warn(f"dbgstream: nothing will be recorded: {error}.")
         warn("Set DBGSTREAM_HOME to a short path that you can write to.")
         hosting.folder = None
@@ -176,9 +176,9 @@ async def _make_folder(launch: Launch, hosting: Hosting) -> None:
     root = launch.record or RUNS
     try:
         await begin(root)
-    except (Error, OSError) as error:
+    except Exception as error:
         warn(f"dbgstream: cannot record to {root}: {error}. Choose a place with --record DIR.")
-        with suppress(Error, OSError):
+        with suppress(Exception):
             await begin(Path(tempfile.mkdtemp(prefix="dbgstream-runs-")))
 
 
@@ -219,6 +219,6 @@ async def _serve_page(stack: AsyncExitStack, listener: Listener) -> str | None:
             return await stack.enter_async_context(serve_page(listener))
         except Unavailable:
             return await stack.enter_async_context(serve_page(listener, port=0))
-    except (Error, OSError) as error:
+    except Exception as error:
         warn(f"dbgstream: {error}")
         return None

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from .._core.errors import Error, InvalidArgument
+from .._core.errors import InvalidArgument
 from .._core.rules import Rule
 from .._launch.settings import Settings
 from .options import parse_path, whole
@@ -117,7 +117,7 @@ def conclude_launch(launch: "Launch", hosting: "Hosting", trap: bool) -> None:
         with suppress(OSError):  # the terminal may have gone
             try:
                 _conclude(launch, hosting)
-            except Error as error:
+            except Exception as error:
                 warn(f"dbgstream: there is no verdict, for the result cannot be read: {error}")
 
 

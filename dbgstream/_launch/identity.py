@@ -30,6 +30,7 @@ from . import process_group, roll_call
 
 # Slurm numbers the steps that are not srun's, such as the shell of salloc, from the top.
 _SPECIAL_SLURM_STEPS = 0xFFFFFFF0
+_OWN_ID = f"{time.strftime('%m%d-%H%M%S')}-{secrets.token_hex(3)}"
 _unnamed_runs = itertools.count()
 _adopted: dict[str, str] = {}
 
@@ -138,9 +139,12 @@ def _shared_id(run: str | None, rank: int | None) -> str:
 
 
 def _local_id(name: str, rank: int | None, directory: Path) -> str:
-    me = psutil.Process()
-    head = _head_of_family(me)
-    family = process_id(head)
+    try:
+        me = psutil.Process()
+        head = _head_of_family(me)
+        family = process_id(head)
+    except (psutil.Error, OSError):  # a sandbox may hide /proc
+        return _slurm_step() or _OWN_ID
     if rank is None:
         rank = _stated_rank()
     if rank is None:
