@@ -1,14 +1,19 @@
-"""`python -m benchmarks [GROUP...]`: each group in a process of its own, one after another."""
+"""`python -m benchmarks [--device cuda] [GROUP...]`: each group in a process of its own."""
 
+import argparse
 import os
 import platform
 import subprocess
 import sys
 
 GROUPS = ["streaming", "taps", "latency", "scaling", "recording", "executor", "training"]
-GROUPS += ["jax_tap", "page"]
+GROUPS += ["trap", "jax_tap", "page"]
 
-chosen = sys.argv[1:] or GROUPS
+parser = argparse.ArgumentParser()
+parser.add_argument("groups", nargs="*")
+parser.add_argument("--device", default="cpu", help="where the group `trap` trains")
+options = parser.parse_args()
+chosen = options.groups or GROUPS
 if unknown := set(chosen) - set(GROUPS):
     sys.exit(f"unknown group {', '.join(unknown)}: choose from {', '.join(GROUPS)}")
 print(f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}")
@@ -16,6 +21,7 @@ print("Medians of interleaved rounds, with their range.")
 failed = []
 for group in chosen:
     print(f"\n{group}", flush=True)
-    if subprocess.run([sys.executable, "-m", f"benchmarks.{group}"]).returncode:
+    device = ["--device", options.device] if group == "trap" else []
+    if subprocess.run([sys.executable, "-m", f"benchmarks.{group}", *device]).returncode:
         failed.append(group)
 sys.exit(f"failed: {', '.join(failed)}" if failed else 0)

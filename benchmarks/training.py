@@ -1,15 +1,13 @@
-"""What dbgstream and its peers add to a training step of a small transformer, on one thread."""
+"""What watches and their peers add to a training step of a small transformer, on one thread."""
 
 import os
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import ExitStack, contextmanager
 
 import torch
 from anyio.from_thread import start_blocking_portal
-from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 from transformers.debug_utils import DebugUnderflowOverflow
 
@@ -17,57 +15,9 @@ import dbgstream
 import dbgstream.torch
 
 from .harness import figure, interleave, ratio
+from .models import WARM_UP, Transformer
 
-WIDTH, HEADS, VOCABULARY, BATCH = 128, 4, 256, (8, 64)
-# Attaching declares names and grows the heap, which takes a few steps to settle.
-WARM_UP, STEPS, ROUNDS = 3, 6, 11
-
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.norm1, self.norm2 = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
-        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
-        self.mlp = nn.Sequential(
-            nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
-        )
-
-    def forward(self, x):
-        q, k, v = self.qkv(self.norm1(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-        mixed = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + self.out(mixed.transpose(1, 2).flatten(2))
-        return x + self.mlp(self.norm2(x))
-
-
-class Job:
-    def __init__(self):
-        torch.manual_seed(0)
-        layers = [nn.Embedding(VOCABULARY, WIDTH), Block(), Block(), nn.LayerNorm(WIDTH)]
-        self.model = nn.Sequential(*layers, nn.Linear(WIDTH, VOCABULARY))
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-5)
-        self.tokens, self.targets = torch.randint(VOCABULARY, (2, *BATCH))
-
-    def step(self):
-        loss = nn.functional.cross_entropy(
-            self.model(self.tokens).flatten(0, 1), self.targets.ravel()
-        )
-        self.optimizer.zero_grad()
-        loss.backward()
-        self.optimizer.step()
-
-    def timer(self, setting):
-        """Each contender has the process to itself: nothing of another stays installed."""
-
-        def measure():
-            with setting():
-                for _ in range(WARM_UP):
-                    self.step()
-                start = time.perf_counter()
-                for _ in range(STEPS):
-                    self.step()
-                return (time.perf_counter() - start) / STEPS
-
-        return measure
+ROUNDS = 11
 
 
 @contextmanager
@@ -105,7 +55,7 @@ def histograms(model, directory):
 
 def main():
     torch.set_num_threads(1)
-    job = Job()
+    job = Transformer()
     with ExitStack() as stack:
         directory = stack.enter_context(tempfile.TemporaryDirectory())
         url = stack.enter_context(listener_process(directory))
@@ -119,20 +69,14 @@ def main():
             for run in ("closed", "watched")
         )
 
-        def attached(publisher, trap=False):
+        def attached(publisher):
             publisher.ready()
-            options = {"optimizer": job.optimizer, "trap": trap}
-            return lambda: dbgstream.torch.attach(job.model, publisher, **options)
+            return lambda: dbgstream.torch.attach(job.model, publisher, optimizer=job.optimizer)
 
         contenders = {
             "plain step, again (the noise)": (ExitStack, None),
             "attached, gates closed": (attached(closed), 1.02),
-            "trap on": (attached(closed, trap=True), 1.10),
             "statistics of every output, every step": (attached(watched), 1.4),
-            "peer: torch.autograd.detect_anomaly": (
-                lambda: torch.autograd.set_detect_anomaly(True),
-                None,
-            ),
             "peer: transformers' DebugUnderflowOverflow": (
                 lambda: underflow_overflow(job.model),
                 None,
@@ -147,7 +91,7 @@ def main():
         watched.flush()
         counters = watched.counters()
         assert (counters.sent, counters.dropped) == (
-            len(outputs) * (WARM_UP + STEPS) * (ROUNDS + 1),
+            len(outputs) * (WARM_UP + job.steps) * (ROUNDS + 1),
             0,
         )
 

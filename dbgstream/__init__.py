@@ -35,7 +35,7 @@ _EXPORTS = {
     "_core.errors": [
         *("Closed", "ConnectTimeout", "Error", "FlushTimeout", "InvalidArgument", "Lagged"),
         *("LimitExceeded", "NotFound", "OutOfRange", "PauseEnded", "ProtocolError"),
-        *("RecordingError", "Unauthorized", "Unavailable", "Undelivered", "Unsupported"),
+        *("RecordingError", "Stopped", "Unauthorized", "Unavailable", "Undelivered", "Unsupported"),
     ],
     "_core.events": ["Name", "Note", "RunInfo", "TensorEvent"],
     "_core.rules": ["ActiveRule", "Rule"],

@@ -11,8 +11,6 @@ import grimp
 import pytest
 
 PACKAGE = Path(__file__).parent.parent / "dbgstream"
-# Packages that still have a loop. Remove each with its last one.
-EXEMPT = "dbgstream.torch"
 
 
 def files_of(package):
@@ -45,7 +43,7 @@ def find_loop(imports):
 
 def test_no_files_import_each_other_in_a_loop():
     imports = imports_of(PACKAGE)
-    loop = find_loop({name: imports[name] for name in imports if not name.startswith(EXEMPT)})
+    loop = find_loop(imports)
     assert not loop, " imports ".join(loop)
 
 

@@ -61,5 +61,13 @@ class PauseEnded(Error):
     """The job has already moved on."""
 
 
+class Stopped(Error):
+    """The trap has stopped the job at a fault. `path` is the file with its last good state."""
+
+    def __init__(self, message: str, path: str | None = None) -> None:
+        super().__init__(message)
+        self.path = path
+
+
 class RecordingError(Error):
     """A recording cannot be opened, read or written."""

@@ -67,6 +67,10 @@ def blame(record: StepRecord) -> Cause:
         # Weights that went bad long ago would look the same.
         return Cause(Kind.UNSEEN, value.op.scope, value, None, path, nan_op, samples=samples)
     kind = _kind_of(value)
+    # An infinite derivative is no overflow. It is how an op's backward pass makes NaN.
+    is_derivative = value.op is not None and value.op.name != "" and value.op.pass_ == "backward"
+    if is_derivative and nan_op and value.op and value.op.scope == nan_op.scope:
+        kind = Kind.NAN
     return Cause(kind, _scope_of(value, kind, path), value, value.op, path, nan_op, mask, samples)
 
 

@@ -5,6 +5,7 @@ it. It becomes a fault when it is about to reach the weights, or when the job ha
 step. docs/trap.md draws the table below.
 """
 
+from collections import deque
 from enum import Enum, auto
 
 from .._core.policies import Decision, Policy
@@ -38,8 +39,13 @@ TRANSITIONS: dict[State, dict[Event, State]] = {
         Event.REPAIRED: State.HEALTHY,
         Event.DROPPED: State.HEALTHY,
         Event.APPLIED: State.HARMED,
+        Event.BAD_WEIGHTS: State.RUINED,
     },
-    State.HARMED: {Event.BAD_WEIGHTS: State.RUINED, Event.GOOD_WEIGHTS: State.HEALTHY},
+    State.HARMED: {
+        Event.BAD_PASS: State.SUSPECT,
+        Event.BAD_WEIGHTS: State.RUINED,
+        Event.GOOD_WEIGHTS: State.HEALTHY,
+    },
     # The job has loaded a checkpoint.
     State.RUINED: {Event.GOOD_WEIGHTS: State.HEALTHY},
 }
@@ -62,7 +68,7 @@ class Course:
         self.state = State.HEALTHY
         self.skipped = self.scaler_skipped = 0
         self.skips_in_a_row = self.scaler_skips_in_a_row = 0
-        self._recent_skips: list[int] = []
+        self._recent_skips: deque[int] = deque(maxlen=_RECENT_STEPS)
 
     def see(self, event: Event) -> None:
         self.state = TRANSITIONS[self.state].get(event, self.state)
@@ -73,8 +79,8 @@ class Course:
             return Hopeless.BAD_WEIGHTS
         if self.skips_in_a_row >= SKIPS_IN_A_ROW:
             return Hopeless.IN_A_ROW
-        self._recent_skips = [each for each in self._recent_skips if each > step - _RECENT_STEPS]
-        return Hopeless.TOO_OFTEN if len(self._recent_skips) * 2 >= _RECENT_STEPS else None
+        recent = {each for each in self._recent_skips if step - _RECENT_STEPS < each <= step}
+        return Hopeless.TOO_OFTEN if len(recent) * 2 >= _RECENT_STEPS else None
 
     def decide(self, step: int) -> Decision | None:
         """What to do with a bad update. None leaves it to a person."""
@@ -95,7 +101,7 @@ class Course:
         """True once the scaler has shown that a lower scale does not help."""
         self.scaler_skipped += 1
         self.scaler_skips_in_a_row += 1
-        exhausted = self.scaler_skips_in_a_row > 1 and scale is not None and scale < 1
+        exhausted = self.scaler_skips_in_a_row > 8 and scale is not None and scale < 1
         return exhausted or self.scaler_skips_in_a_row >= SCALER_SKIPS_IN_A_ROW
 
     def count_good_update(self) -> None:

@@ -95,7 +95,8 @@ def _with_evidence(source: Source, run: RunInfo, fault: Fault) -> Finding:
         run=finding.run, rank=finding.rank, step=finding.step, op=EVIDENCE, values=False
     )
     exhibits = [*finding.inputs, *finding.evidence, *finding.parameters]
-    exhibits += filter(None, [finding.tensor])
+    # A tensor inside a module is only described.
+    exhibits += [finding.tensor] if finding.tensor and finding.tensor.saved else []
     # Why each value is missing, or None if it is not.
     fates: dict[tuple[str, int], str | None] = {}
     for exhibit in exhibits:
@@ -114,7 +115,7 @@ def _with_evidence(source: Source, run: RunInfo, fault: Fault) -> Finding:
     details += [f"Values {missing}: {listed(group, 6)}." for missing, group in names.items()]
 
     def marked(exhibit: Exhibit) -> Exhibit:
-        return replace(exhibit, saved=fates[exhibit.name, exhibit.slot] is None)
+        return replace(exhibit, saved=fates.get((exhibit.name, exhibit.slot), "") is None)
 
     return replace(
         finding,

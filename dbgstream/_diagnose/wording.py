@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from .._core.finding import Culprit, Finding
+from .._core.finding import Culprit, Finding, Pass
 from .blame import Cause, Kind
 from .record import INPUT, LOSS, Op, Scope, StepRecord, Value
 
@@ -19,7 +19,7 @@ def describe(record: StepRecord, cause: Cause) -> Finding:
     first = value.op or (cause.path[0] if cause.path else None)
     finding = Finding(
         module=scope.module,
-        pass_=record.pass_,
+        pass_=_pass_of(record, cause),
         name=value.name or scope.module,
         step=record.step,
         cause=cause.kind.value,
@@ -37,6 +37,13 @@ def describe(record: StepRecord, cause: Cause) -> Finding:
     in_gradient = op.pass_ == "backward"
     culprit = Culprit(op.name, file, line, "", op.operands, value.first, in_gradient)
     return replace(finding, culprit=culprit)
+
+
+def _pass_of(record: StepRecord, cause: Cause) -> Pass:
+    """A NaN of the forward pass is its fault, even if only the gradients then show it."""
+    is_forward_nan = cause.value.nan and cause.op is not None and cause.op.pass_ == "forward"
+    is_forward_nan |= cause.nan_op is not None and cause.nan_op.pass_ == "forward"
+    return "forward" if is_forward_nan else record.pass_
 
 
 def who(scope: Scope) -> str:

@@ -4,6 +4,7 @@
 import torch  # noqa: F401
 
 from ._attach import Attachment, attach
-from ._evidence import load_evidence
+from ._replay import replay
+from .capture._evidence import load_evidence
 
-__all__ = ["Attachment", "attach", "load_evidence"]
+__all__ = ["Attachment", "attach", "load_evidence", "replay"]

@@ -2,20 +2,20 @@
 
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Self
 
-import torch
+from torch import nn
+from torch.optim import Optimizer
 
-from .._core import limits
-from .._core.errors import InvalidArgument
-from .._core.events import check_index, check_text
+from .._core.errors import InvalidArgument, Unsupported
+from .._core.events import check_choice, check_index, check_text
+from .._core.policies import POLICIES, Policy
 from .._publish import SyncPublisher, connect_sync
-from . import _intercept
-from ._session import SESSIONS, Session
-from ._silence import compiler_has_run
-from ._trap import Trap
+from . import _compat, _hooks
+from ._runtime import innermost_optimizer, runtime
+from ._session import KEEP_BYTES, Session
+from .capture._rescue import cannot_skip
 
-KEEP_BYTES = limits.GIB
 _attached: dict[int, "Attachment"] = {}  # by the id of the model
 
 
@@ -25,35 +25,38 @@ class Attachment:
     As a context manager, it detaches on exit. `publisher` is where the tensors go.
     """
 
-    def __init__(self, model: Any, publisher: SyncPublisher, prefix: str, take_over: bool) -> None:
+    def __init__(
+        self, model: nn.Module, publisher: SyncPublisher, prefix: str, take_over: bool
+    ) -> None:
         self.publisher = publisher
         self._owns_publisher = False
-        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._key = id(model)
-        if id(publisher) not in SESSIONS:
-            SESSIONS[id(publisher)] = Session(publisher)
-        self._session = SESSIONS[id(publisher)]
+        self._session = session_of(publisher)
         self._model = self._session.add(model, prefix, take_over)
         _attached[self._key] = self
-        _intercept.install()
-        publisher.add_barrier(_intercept.settle)
+        _hooks.install()
 
     def detach(self) -> None:
         """Reports what the trap has not yet, and lets go. Closes a publisher that it opened."""
+        self._detach(keeps_session=False)
+
+    def _detach(self, keeps_session: bool) -> None:
         if _attached.get(self._key) is not self:
             return
         del _attached[self._key]
         session = self._session
-        session.remove(self._model)
+        session.remove(self._model, keeps_trap=keeps_session)
         for optimizer in self._optimizers:
             session.clock.remove(optimizer)
-        if not session.models:
-            del SESSIONS[id(self.publisher)]
-            _intercept.uninstall_if_idle()
+        if not session.models and not keeps_session:
+            session.close()
+            runtime.sessions.pop(id(self.publisher), None)
+            _hooks.uninstall_if_idle()
         if self._owns_publisher:
             self.publisher.close()
 
-    def __enter__(self) -> "Attachment":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -61,11 +64,12 @@ class Attachment:
 
 
 def attach(
-    model: Any,
+    model: nn.Module,
     publisher: SyncPublisher | None = None,
     *,
-    optimizer: Any = None,
+    optimizer: Optimizer | Iterable[Optimizer] | None = None,
     trap: bool = False,
+    on_fault: Policy = "continue",
     prefix: str = "",
     uncompile: bool = False,
     keep_bytes: int = KEEP_BYTES,
@@ -73,25 +77,26 @@ def attach(
     """Offers a model's outputs, parameters and their gradients to the publisher's listeners.
 
     Without a publisher it connects to the default listener. `optimizer`, one or several, advances
-    the step. `trap` reports the first NaN, holding on to at most `keep_bytes` of the step's
-    tensors as evidence. `prefix` tells several models apart. `uncompile` suspends torch.compile
-    while a watch on a module is open. Attaching a model again replaces its first attachment.
+    the step. `trap` explains a NaN, for which it holds at most `keep_bytes` of the step's data.
+    `on_fault` is what the job then does; any policy but "continue" sets the trap. `prefix` tells
+    several models apart. `uncompile` suspends torch.compile while a watch on a module is open.
+    Attaching a model again replaces its first attachment.
     """
-    if not isinstance(model, torch.nn.Module):
+    if not isinstance(model, nn.Module):
         raise InvalidArgument(f"attach takes a torch.nn.Module, not a {type(model).__name__}")
     if publisher is not None and not isinstance(publisher, SyncPublisher):
         raise InvalidArgument(
             f"attach takes the result of dbgstream.connect_sync(), not a {type(publisher).__name__}"
         )
-    several = isinstance(optimizer, Iterable)
-    optimizers = list(optimizer) if several else [] if optimizer is None else [optimizer]
-    for each in optimizers:
-        if not isinstance(each, torch.optim.Optimizer):
-            raise InvalidArgument(f"a {type(each).__name__} is not a torch.optim.Optimizer")
     check_text("the prefix", prefix)
+    check_choice("on_fault", on_fault, POLICIES)
     keep_bytes = check_index("keep_bytes", keep_bytes, bits=62)
+    optimizers = _optimizers_in(optimizer)
+    for each in optimizers if on_fault in ("skip", "pause") else ():
+        if reason := cannot_skip(each):
+            raise Unsupported(f"on_fault={on_fault!r} cannot be made safe: {reason}")
 
-    drop_collected()
+    drop_collected(keep=publisher)
     owned = publisher is None
     if earlier := _attached.get(id(model)):
         if earlier.publisher is publisher:
@@ -99,28 +104,55 @@ def attach(
         earlier.detach()
     attachment = Attachment(model, publisher or connect_sync(), prefix.rstrip("."), take_over=True)
     attachment._owns_publisher = owned
+    session = attachment._session
     for each in optimizers:
-        # Accelerate and Lightning wrap the optimizer whose step runs the hooks.
-        while isinstance(inner := getattr(each, "optimizer", None), torch.optim.Optimizer):
-            each = inner
         attachment._optimizers.add(each)
-        attachment._session.clock.add(each)
-    configure(attachment._session, trap, uncompile, keep_bytes)
+        session.clock.add(each)
+    if session.trap is None:
+        session.keep_bytes = keep_bytes
+    wanted = on_fault != "continue" or (trap and session.trap is None)
+    configure(session, on_fault if wanted else None, uncompile)
     return attachment
 
 
-def configure(session: Session, trap: bool, uncompile: bool, keep_bytes: int = KEEP_BYTES) -> None:
-    session.silence.uncompile |= uncompile
-    if compiler_has_run():
-        session.warn_of_compilation()
-    if trap and session.trap is None:
-        session.trap = Trap(session.publisher, session.clock, keep_bytes)
-        _intercept.overhear_loss_tests()
+def _optimizers_in(given: Optimizer | Iterable[Optimizer] | None) -> list[Optimizer]:
+    found = []
+    for each in given if isinstance(given, Iterable) else [] if given is None else [given]:
+        if not isinstance(each, Optimizer):
+            raise InvalidArgument(f"a {type(each).__name__} is not a torch.optim.Optimizer")
+        found.append(innermost_optimizer(each))
+    return found
+
+
+def session_of(publisher: SyncPublisher) -> Session:
+    if id(publisher) not in runtime.sessions:
+        runtime.sessions[id(publisher)] = Session(publisher, runtime.sites, runtime.thread)
+    return runtime.sessions[id(publisher)]
+
+
+def configure(session: Session, policy: Policy | None, uncompile: bool) -> None:
+    """With a policy, sets the trap."""
+    session.idle.uncompile |= uncompile
+    if _compat.compiler_has_run():
+        session.idle.warn_of_compilation()
+    if policy is not None:
+        session.set_trap(policy)
     session.follow_gates()
 
 
-def drop_collected() -> None:
-    """Not a finalizer: one could run in the middle of anything, on any thread."""
+def drop_collected(keep: SyncPublisher | None) -> None:
+    """Not a finalizer: one could run in the middle of anything, on any thread.
+
+    The publisher `keep` is about to get another model, and its trap stays.
+    """
     for attachment in list(_attached.values()):
         if attachment._model.root() is None:
-            attachment.detach()
+            attachment._detach(keeps_session=attachment.publisher is keep)
+
+
+def forget_all() -> None:
+    """In a forked child, whose models are to be found anew."""
+    _attached.clear()
+    runtime.sessions.clear()
+    runtime.sites.clear()
+    runtime.place.call = runtime.place.quiet = runtime.place.thread = None

@@ -1,72 +1,132 @@
-"""Turns the steps of one or several optimizers into steps of the job."""
+"""Counts steps as the job itself does.
 
+A step is one round of all its optimizers' parameter groups. A framework's own count, which knows
+of resumed checkpoints, takes precedence.
+"""
+
+import os
+import sys
 import weakref
-from typing import Any
+from collections.abc import Callable
+from types import FrameType
 
-from ._leaves import version_of
-from ._sites import Slot
+from torch.optim import Optimizer
+
+from . import _compat
+from ._sites import ParameterRef
+
+# A trainer's file and function on the stack, and how to ask it for its step.
+_TRAINERS: list[tuple[str, str, Callable[..., int]]] = [
+    ("transformers/trainer.py", "train", lambda trainer: int(trainer.state.global_step)),
+    ("trainer/trainer.py", "_run_stage", lambda trainer: int(trainer.global_step)),
+]
+
+# The groups of each optimizer, by their positions.
+Groups = weakref.WeakKeyDictionary[Optimizer, set[int]]
 
 
 class Clock:
-    """A step ends when every optimizer that took part in the last one has stepped again."""
+    """A step ends when every group that took part in the last one has been updated again."""
 
     def __init__(self) -> None:
-        self._known: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._expected: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
+        # In the order in which they came.
+        self.optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
         self.guesses = False  # the job cannot call `step()`, and may use no optimizer
+        self.has_trained = False
+        self._expected: Groups = weakref.WeakKeyDictionary()
+        self._updated: Groups = weakref.WeakKeyDictionary()
         self._has_ticked = False
+        self._has_new_gradients = True
         self._versions: list[int] | None = None  # of the weights, after the last backward pass
+        self._trainer: Callable[[], int | None] = lambda: None
 
-    @property
-    def running(self) -> bool:
-        return bool(self._known)
+    def add(self, optimizer: Optimizer) -> None:
+        if optimizer in self.optimizers:
+            return
+        self.optimizers[optimizer] = None
+        if self._has_ticked:  # it may take the place of the others, as in a sweep
+            self._expected, self._has_ticked = weakref.WeakKeyDictionary(), False
+        groups = enumerate(optimizer.param_groups)
+        trained = {at for at, group in groups if any(p.requires_grad for p in group["params"])}
+        self._expected[optimizer] = trained
 
-    def add(self, optimizer: Any) -> None:
-        if optimizer not in self._known:
-            self._known.add(optimizer)
-            self._expected.add(optimizer)
+    def remove(self, optimizer: Optimizer) -> None:
+        self.optimizers.pop(optimizer, None)
+        self._expected.pop(optimizer, None)
 
-    def remove(self, optimizer: Any) -> None:
-        self._known.discard(optimizer)
-        self._expected.discard(optimizer)
-
-    def overdue(self, optimizer: Any) -> bool:
-        """Whether `optimizer` is about to step again, which shows that others are not coming."""
-        if optimizer in self._known:  # its closure may run the model on changed weights
+    def is_overdue(self, optimizer: Optimizer) -> bool:
+        """Whether a group is about to be updated again, which shows that others are not coming."""
+        if optimizer in self.optimizers:  # its closure may run the model on changed weights
             self._has_ticked, self._versions = True, None
-        if optimizer not in self._stepped:
+        again = self._updated.get(optimizer, set()) & _with_gradients(optimizer)
+        if not again or not self._has_new_gradients:
             return False
-        self._expected, self._stepped = self._stepped, weakref.WeakSet()
+        self._expected, self._updated = self._updated, weakref.WeakKeyDictionary()
         return True
 
-    def completes_step(self, optimizer: Any) -> bool:
-        if optimizer not in self._known:
+    def completes_step(self, optimizer: Optimizer) -> bool:
+        """Called after an update. More updates from the same gradients belong to the same step."""
+        if optimizer not in self.optimizers:
             return False
         self._has_ticked, self._versions = True, None
-        self._stepped.add(optimizer)
-        if not self._expected <= self._stepped:
+        if self.has_trained and not self._has_new_gradients and not self._updated:
             return False
-        self._stepped.clear()
+        self._updated.setdefault(optimizer, set()).update(_with_gradients(optimizer))
+        for each, groups in self._expected.items():
+            present = {at for at in groups if at < len(each.param_groups)}
+            if each not in self._updated or not present <= self._updated[each]:
+                return False
+        self.end_step()
         return True
 
-    def skip(self) -> None:
-        self._has_ticked, self._versions = True, None
-        self._stepped.clear()
+    def end_step(self) -> None:
+        self._has_ticked, self._versions, self._has_new_gradients = True, None, False
+        self._updated.clear()
 
-    def gradients_computed(self, slots: list[Slot]) -> None:
+    def gradients_computed(self, parameters: list[ParameterRef]) -> None:
+        self.has_trained = self._has_new_gradients = True
         if self.guesses and not self._has_ticked:
-            self._versions = _versions_of(slots)
+            self._versions = _versions_of(parameters)
 
-    def was_updated_by_hand(self, slots: list[Slot]) -> bool:
+    def model_called(self) -> None:
+        """An optimizer may get its gradients in ways that we do not see."""
+        self._has_new_gradients = True
+
+    def was_updated_by_hand(self, parameters: list[ParameterRef]) -> bool:
         """Asked as a forward pass begins."""
         before, self._versions = self._versions, None
         if before is None:
             return False
         # A write through `.data` leaves no trace, but with no optimizer there is no other way.
-        now = _versions_of(slots)
-        return not self.running or (len(now) == len(before) and now != before)
+        now = _versions_of(parameters)
+        return not self.optimizers or (len(now) == len(before) and now != before)
+
+    def trainer_step(self) -> int | None:
+        return self._trainer()
+
+    def look_for_trainer(self) -> None:
+        """Hugging Face's or Lightning's, among the callers."""
+        frame: FrameType | None = sys._getframe(1)
+        self._trainer = lambda: None
+        while frame is not None:
+            code = frame.f_code
+            for file, function, step_of in _TRAINERS:
+                if code.co_name == function and code.co_filename.endswith(os.sep + file):
+                    trainer = weakref.ref(frame.f_locals["self"])
+                    self._trainer = lambda: step_of(t) if (t := trainer()) else None  # noqa: B023
+                    return
+            frame = frame.f_back
 
 
-def _versions_of(slots: list[Slot]) -> list[int]:
-    return [version_of(weight) for slot in slots if (weight := slot.get()) is not None]
+def _with_gradients(optimizer: Optimizer) -> set[int]:
+    """All its groups if none has gradients, as after a skipped update."""
+    groups = optimizer.param_groups
+    if len(groups) == 1:
+        return {0}
+    found = {at for at, g in enumerate(groups) if any(p.grad is not None for p in g["params"])}
+    return found or set(range(len(groups)))
+
+
+def _versions_of(parameters: list[ParameterRef]) -> list[int]:
+    weights = (each.get() for each in parameters)
+    return [_compat.version_of(weight) for weight in weights if weight is not None]

@@ -196,12 +196,39 @@ without_dispatch_modes = _python_dispatch._disable_current_modes
 without_function_modes: Callable[[], AbstractContextManager[Any]] = _C.DisableTorchFunction
 
 
+any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
+
+
+@contextmanager
+def with_function_modes() -> Iterator[None]:
+    """Undoes `without_function_modes`, but with none of the job's modes in force."""
+    hidden = [_C._pop_torch_function_stack() for _ in range(function_modes())]
+    kept = [mode for mode in hidden if isinstance(mode, DeviceContext)]
+    try:
+        for mode in kept:
+            _C._push_on_torch_function_stack(mode)
+        with _C._EnableTorchFunction():
+            yield
+    finally:
+        for _ in kept:
+            _C._pop_torch_function_stack()
+        for mode in reversed(hidden):
+            _C._push_on_torch_function_stack(mode)
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """No mode sees the ops inside. Unlike `unobserved`, it leaves subclasses working."""
+    with without_function_modes(), without_dispatch_modes():
+        yield
+
+
 def add_function_mode(mode: TorchFunctionMode) -> None:
     """Puts it under the job's own modes, whose `with` blocks pop whatever is on top."""
     above = []
     while function_modes():
-        if isinstance(_C._get_function_stack_at(function_modes() - 1), DeviceContext):
-            break  # it insists on the bottom
+        if hasattr(_C._get_function_stack_at(function_modes() - 1), "old_device"):
+            break  # that of `set_default_device`, which insists on the bottom
         above.append(_C._pop_torch_function_stack())
     for each in (mode, *reversed(above)):
         _C._push_on_torch_function_stack(each)
@@ -222,6 +249,21 @@ def written_arguments(op: Any) -> list[tuple[int, str]]:
     return [
         (at, each.name) for at, each in arguments if each.alias_info and each.alias_info.is_write
     ]
+
+
+def is_pointwise(op: Any) -> bool:
+    names = ("_to_copy", "copy_", "masked_fill", "masked_fill_", "where", "threshold_backward")
+    return torch.Tag.pointwise in op.tags or op.overloadpacket.__name__ in names
+
+
+def dims_of(op: Any, args: Any, rank: int) -> list[int] | None:
+    """The dimensions along which an ATen op works, if it has such an argument."""
+    for at, argument in enumerate(op._schema.arguments):
+        if argument.name in ("dim", "dims") and not argument.kwarg_only:
+            given = args[at] if at < len(args) else argument.default_value
+            dims = [given] if isinstance(given, int) else given or range(rank)
+            return [dim % max(rank, 1) for dim in dims]
+    return None
 
 
 def transform() -> str:
@@ -303,6 +345,13 @@ LOADER_NEXT_INDEX = _BaseDataLoaderIter, "_next_index"
 LOADER_RESET = _BaseDataLoaderIter, "_reset"
 
 
+HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
+
+
+def has_workers(iterator: Any) -> bool:
+    return bool(iterator._num_workers)
+
+
 def dataset_of(iterator: Any) -> Any:
     """None where the batches may not come in the order of their indices."""
     return iterator._dataset if getattr(iterator, "_in_order", True) else None
@@ -311,9 +360,9 @@ def dataset_of(iterator: Any) -> Any:
 # Process groups
 
 
-def group_store() -> Any:
-    """The key-value store of the default process group."""
-    return _torch.distributed.distributed_c10d._get_default_store()
+def world_sequence() -> int:
+    """How many collectives the default group has begun: the same on ranks at the same place."""
+    return int(_torch.distributed.group.WORLD._get_sequence_number_for_group())
 
 
 def collectives_begun() -> int:

@@ -1,273 +1,299 @@
 """Everything that is attached to one publisher: its names, its steps, its watches and its trap."""
 
-import os
 import threading
 import weakref
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from .._core.events import Name
-from .._core.frameworks import describe
+from .._core import limits
+from .._core.policies import Policy, TrapRequest
+from .._publish import SyncPublisher
+from . import _compat
 from ._clock import Clock
-from ._compat import local_shard
-from ._harmless import tracer
-from ._leaves import leaves, replaced
-from ._silence import Silence
-from ._sites import GRAD, Call, Site, Slot
-from ._trap import Trap
-from ._watch import Watches
+from ._guard import never_raises
+from ._sites import Call, Model, ParameterRef, Site, names_of
+from ._tree import leaves, replaced
+from .capture._ranks import world_size
+from .capture._thread import Thread
+from .capture._trap import Trap
+from .watch._idle import IdleWatchReporter
+from .watch._watches import Watches
 
-if TYPE_CHECKING:
-    from .._publish import SyncPublisher
-
-SITES: dict[int, Site] = {}  # by the id of the module
-SESSIONS: dict[int, "Session"] = {}  # by the id of the publisher
-
+KEEP_BYTES = limits.GIB
 # With every gate closed, one outermost call in this many still looks for new outputs.
 _SURVEY_EVERY = 64
 _OUTPUTS_PER_MODULE = 1000
-_graph_task = torch._C._current_graph_task_id
-_next_node = torch.autograd._get_sequence_nr
-
-
-class Model:
-    """An attached module and what is under it."""
-
-    def __init__(self, root: Any, prefix: str, session: "Session") -> None:
-        self.root = weakref.ref(root)
-        self.scope = f"{prefix}." if prefix else ""
-        # A child may be called `output` too, and keeps its name.
-        self.name = prefix or "output"
-        while not prefix and (self.name in root._modules or self.name in root._parameters):
-            self.name += "_"
-        self.session = session
-        self.sites: dict[int, Site] = {}
-
-    def scan(self, take_over: bool = False) -> list[Name]:
-        """Follows changes to the model, and returns the names that are new."""
-        root, names, found, seen = self.root(), [], {}, set()
-        for path, module in () if root is None else root.named_modules():
-            key, owner = id(module), SITES.get(id(module))
-            if owner is not None and owner is not self.sites.get(key) and not take_over:
-                continue
-            name = self.scope + path if path else self.name
-            site = self.sites.get(key)
-            if site is None or site.name != name or site.module() is not module:
-                site = Site(module, name, f"{name}." if path else self.scope, self.session)
-                # Before the module's id can be given to another object.
-                site.module = weakref.ref(module, lambda _, key=key: SITES.pop(key, None))  # type: ignore[misc]
-                names += [Name(name, kind=site.kind), Name(name + GRAD, kind=site.kind)]
-            found[key] = SITES[key] = site
-            old, site.slots = {slot.key: slot for slot in site.slots}, []
-            for attribute, parameter in module._parameters.items():
-                if parameter is not None and id(parameter) not in seen:
-                    seen.add(id(parameter))
-                    slot = old.get(attribute) or Slot(site, attribute, site.scope + attribute)
-                    site.slots.append(slot)
-                    if attribute not in old:
-                        names += _names_of(slot.name, "Parameter", parameter)
-        self.forget(keep=found)
-        return names
-
-    def forget(self, keep: dict[int, Site]) -> None:
-        for key, site in self.sites.items():
-            if key not in keep and SITES.get(key) is site:
-                del SITES[key]
-        self.sites = keep
+_LOCK_SECONDS = 5.0
 
 
 class Session:
-    def __init__(self, publisher: "SyncPublisher") -> None:
+    """`registry` has every attached module by its id, and `thread` gives the calling thread's tape."""
+
+    def __init__(
+        self, publisher: SyncPublisher, registry: dict[int, Site], thread: Callable[[], Thread]
+    ) -> None:
         self.publisher = publisher
         self.models: list[Model] = []
-        self.slots: list[Slot] = []
+        self.parameters: list[ParameterRef] = []
         self.clock = Clock()
-        self.silence = Silence(publisher)
-        self.watches = Watches(publisher, self.silence, self.follow_gates)
+        self.idle = IdleWatchReporter(publisher)
+        self.watches = Watches(publisher, self.idle, self.follow_gates)
         self.trap: Trap | None = None
-        self._strangers: weakref.WeakSet[type] = weakref.WeakSet()
-        self._epoch = -1
-        self._step = -1
-        self._updates = 0  # optimizer steps since a loss was last scaled
+        self.keep_bytes = KEEP_BYTES
+        self.directory: str | None = None  # where a stopped job saves its state
+        self.first_step = publisher.current_step
+        self.home = threading.get_ident()
+        self.epoch = -1
+        self._registry, self._thread = registry, thread
+        self._unregistered: weakref.WeakSet[type] = weakref.WeakSet()
+        self._step = publisher.current_step
+        self._is_inferring = self._is_late = False
+        self._request: TrapRequest | None = None
+        self._was_lifted = False
+        publisher.add_barrier(self.settle)
+        publisher.adapter.on_close(self.finish)
+        publisher.adapter.on_trap_request(self._answer)
 
-    def add(self, root: Any, prefix: str, take_over: bool) -> Model:
-        model = Model(root, prefix, self)
+    def add(self, root: nn.Module, prefix: str, take_over: bool) -> Model:
+        model = Model(root, prefix, self._registry, id(self.publisher))
         self.models.append(model)
         self.publisher.declare(model.scan(take_over))
-        self._epoch = -1
+        self.epoch = -1
+        if trap := self.trap:
+            with trap.lock:
+                trap.models_changed(model)
         return model
 
-    def remove(self, model: Model) -> None:
-        if self.trap:
-            self.trap.finish()
+    def remove(self, model: Model, keeps_trap: bool = False) -> None:
+        if len(self.models) == 1 and not keeps_trap:
+            self.finish()
+        else:
+            self.settle()
         self.models.remove(model)
         model.forget(keep={})
         self.watches.unhook()
-        self.slots, self._epoch = [], -1
-        if not self.models:
-            self.watches.close()
-            self.trap = None
+        self.parameters, self.epoch = [], -1
+        if trap := self.trap:
+            with trap.lock:
+                trap.models_changed(None)
+
+    def close(self) -> None:
+        self.watches.close()
+        self.publisher.adapter.on_trap_request(None)
+
+    # The trap
+
+    def set_trap(self, policy: Policy) -> None:
+        if self.trap is not None:
+            self.trap.decider.change(policy)
+            return
+        self.trap = trap = Trap(
+            self.publisher, self.models, policy, self.keep_bytes, self.first_step, self._thread
+        )
+        trap.decider.directory = self.directory
+        trap.reporter.edit = lambda: self.watches.replay_edit if self.watches.has_edits else None
+        if self._was_lifted:
+            trap.reporter.ledger.missed("The trap was lifted for some steps.")
+        self.publisher.adapter.on_skip_request(trap.ask_to_skip)
+
+    def _answer(self, request: TrapRequest) -> str | None:
+        """In the senders' thread. Setting and lifting wait for the job's next outermost call."""
+        trap = self.trap
+        if trap is None:
+            if request.on and request.on_fault not in (None, "continue") and not self._can_act():
+                return "its ranks see different gradients, so the policy must be given at the start"
+        elif not request.on or request.on_fault:
+            if refusal := trap.decider.refusal(request.on_fault if request.on else None):
+                return refusal
+            if request.on and request.on_fault:
+                trap.decider.change(request.on_fault)
+        self._request = request if request.on != (trap is not None) else None
+        if self._request is not None:
+            self.publisher.adapter.set_trap_status(
+                (request.on_fault or "continue") if request.on else None, 0
+            )
+        return None
+
+    def _can_act(self) -> bool:
+        return world_size() == 1 or all(m.is_replicated and not m.is_sharded for m in self.models)
+
+    def _follow_request(self) -> None:
+        request, self._request = self._request, None
+        if request is not None and request.on:
+            self.set_trap(request.on_fault or "continue")
+        elif request is not None and self.trap is not None:
+            self.trap.reporter.ledger.missed(f"The trap was lifted at step {self._step}.")
+            self._was_lifted = True
+            self.finish()
+
+    @never_raises
+    def settle(self) -> None:
+        """When the job steps, flushes or closes the publisher, which any thread may do."""
+        self.follow_gates()
+        self.watches.choose_stance(may_restore=False)
+        if (trap := self.trap) and not self._is_late and trap.lock.acquire(timeout=_LOCK_SECONDS):
+            try:
+                trap.settle(self._thread())
+            finally:
+                trap.lock.release()
+
+    @never_raises
+    def finish(self) -> None:
+        if (trap := self.trap) and trap.lock.acquire(timeout=_LOCK_SECONDS):
+            try:
+                self.trap = None
+                self.publisher.adapter.on_skip_request(None)
+                trap.finish(self._thread())
+            finally:
+                trap.lock.release()
+                self._thread().forget()
+
+    # Modules
 
     def follow_gates(self) -> None:
         epoch = self.publisher.gate_epoch
-        if epoch != self._epoch and self.models:
-            self._epoch = epoch
-            self._scan()
+        if epoch != self.epoch and self.models:
+            self.epoch = epoch
+            self.rescan()
 
-    def stranger_called(self, module: Any) -> None:
+    def on_unregistered_module(self, module: nn.Module) -> None:
         """Either the model has changed, or its code makes modules as it goes."""
-        if type(module) not in self._strangers:
-            self._scan()
-            if id(module) not in SITES:
-                self._strangers.add(type(module))
+        if type(module) not in self._unregistered:
+            self.rescan()
+            if id(module) not in self._registry:
+                self._unregistered.add(type(module))
 
     def enter(self, site: Site, parent: Call | None, args: Any, kwargs: Any) -> Call | None:
         self.follow_gates()
-        idle = self.trap is None and not self.watches.open
-        if idle and parent is not None and not parent.survey:
+        if transform := _compat.transform():
+            if self.trap or self.watches.open:
+                self.idle.tell(f"Watches and the trap see nothing under {transform}.")
             return None
-        if transform := tracer():
-            if not idle:
-                self.silence.tell(f"Watches and the trap see nothing under {transform}.")
-            return None
-        recomputed = _graph_task() != -1
-        if parent is None and not recomputed and self.clock.was_updated_by_hand(self.slots):
-            self._advance()
-        step = self.publisher.current_step
-        call = Call(site, parent, step, recomputed)
+        call = Call(site, parent, recomputed=_compat.in_backward())
         if parent is not None:
             call.survey = parent.survey
-        elif not recomputed:
+        elif not call.recomputed:
             call.survey = site.outermost_calls % _SURVEY_EVERY < 2
             site.outermost_calls += 1
-            self._notice_step()
-            self.watches.begin_pass(self.slots)
-            self.silence.begin_call()
-        if not recomputed:
-            if site.counted_step != step:
-                site.counted_step, site.calls = step, 0
+            self.begin_outermost(site)
+            self.watches.begin_pass(self.parameters)
+            self.idle.begin_call()
+        if not call.recomputed:
+            if site.counted_step != self._step:
+                site.counted_step, site.calls = self._step, 0
             call.number = site.calls
             site.calls += 1
-        call.first_node = _next_node()
-        if self.trap:
-            self.trap.enter(call, args, kwargs, self.slots)
+        call.first_node = _compat.next_node_number()
         return call
 
-    def leave(self, call: Call, output: Any) -> Any:
-        """Returns the module's output if a pause has edited it, else None."""
+    def begin_outermost(self, site: Site | None) -> None:
+        """Of a module, or else of a compiled function."""
+        clock, publisher = self.clock, self.publisher
+        module = site.module() if site else None
+        is_training = torch.is_grad_enabled() and getattr(module, "training", True)
+        if self._request is not None:
+            self._follow_request()
+        if site is not None and site.outermost_calls == 1 and (clock.guesses or clock.optimizers):
+            clock.look_for_trainer()
+        if (step := clock.trainer_step()) is not None:
+            if not clock.has_trained:
+                self._start_at(step)
+            elif step != publisher.current_step and is_training:
+                publisher.step(step)
+        elif clock.was_updated_by_hand(self.parameters):
+            self._advance()
+        elif clock.guesses and not (clock.has_trained or clock.optimizers or is_training):
+            if self._is_inferring and (
+                site is None or site.is_model or site.counted_step == self._step
+            ):
+                self._advance()
+            self._is_inferring = True
+        elif self._is_inferring:  # that was an evaluation before training
+            self._is_inferring = False
+            publisher.step(self.first_step)
+        clock.model_called()
+        self._notice_step()
+
+    def _start_at(self, step: int) -> None:
+        self.first_step = step
+        self.publisher.step(step)
+        if self.trap is not None:
+            self.trap.reporter.ledger.start_step = step
+
+    def leave(self, call: Call, output: Any) -> tuple[list[tuple[str, Tensor]], Any]:
+        """Returns the module's tensors by name, and its output if a pause has edited it."""
         site = call.site
-        if type(output) is torch.Tensor:
+        if type(output) is Tensor:
             tensors = [(site.name, output)]
             if not site.described:
                 site.described = True
-                self.publisher.declare(_names_of(site.name, site.kind, output))
+                self.publisher.declare(names_of(site.name, site.kind, output))
         else:
             tensors = list(leaves(output, site.name))[:_OUTPUTS_PER_MODULE]
-            self._offer(site, tensors)
-        if self.trap:
-            self.trap.leave(call, tensors)
+            self._declare_outputs(site, tensors)
         if not self.watches.open:
-            return None
+            return tensors, None
         edits = self.watches.offer_outputs(call, tensors)
         if call.parent is None and not call.recomputed and output is not None:
-            self.silence.end_call(site)
-        return replaced(output, site.name, edits) if edits else None
+            self.idle.end_call(site)
+        if not edits:
+            return tensors, None
+        return [(n, edits.get(n, t)) for n, t in tensors], replaced(output, site.name, edits)
 
-    def before_backward(self, outputs: Any) -> None:
+    # Optimizers
+
+    def optimizers(self) -> list[Optimizer]:
+        return list(self.clock.optimizers)
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if self.clock.is_overdue(optimizer):
+            self._advance(is_late=True)
         self.follow_gates()
-        if self.trap and not tracer():
-            self.trap.before_backward(outputs, self.slots)
+        self.watches.begin_pass(self.parameters)
 
-    def after_backward(self, accumulated: bool) -> None:
-        if accumulated and _graph_task() == -1:
-            self.clock.gradients_computed(self.slots)
-        if self.trap and not tracer():
-            self.trap.after_backward(accumulated, self.slots)
-
-    def loss_tested(self, tensor: Any) -> None:
-        if self.trap and not tracer():
-            self.trap.loss_tested(tensor)
-
-    def loss_scaled(self, scaler: Any, loss: Any) -> None:
-        self._updates = 0
-        if self.trap:
-            self.trap.loss_scaled(scaler, loss)
-
-    def scaler_updating(self, scaler: Any) -> None:
-        # A scaler that found an overflow has not called the optimizer at all.
-        if not self._updates:
-            if self.trap:
-                self.trap.update_skipped()
-            if self.clock.running:
-                self.clock.skip()
-                self._advance()
-
-    def before_update(self, optimizer: Any) -> None:
-        if self.clock.overdue(optimizer):
-            self._advance()
-        self.follow_gates()
-        self.watches.begin_pass(self.slots)
-        if self.trap:
-            self.trap.before_update(optimizer, self.slots)
-
-    def after_update(self, optimizer: Any) -> None:
-        self._updates += 1
-        if self.trap:
-            self.trap.after_update(optimizer, self.slots)
+    def after_update(self, optimizer: Optimizer) -> None:
         if self.clock.completes_step(optimizer):
             self._advance()
 
-    def settle(self) -> None:
-        self.follow_gates()
-        self.watches.choose_stance(may_restore=False)  # this may not be the job's own thread
-        if self.trap:
-            self.trap.settle()
-
-    def warn_of_compilation(self) -> None:
-        self.silence.warn_of_compilation()
-
-    def _advance(self) -> None:
-        self.publisher.step()
-        self.follow_gates()
-        self._notice_step()
-        self.watches.hook_parameters(self.slots)
+    def _advance(self, is_late: bool = False) -> None:
+        """If `is_late`, the step ended some time ago, and what the trap has seen is the next's."""
+        self._is_late = is_late
+        try:
+            self.publisher.step()
+            self.follow_gates()
+            self._notice_step()
+        finally:
+            self._is_late = False
+        self.watches.hook_parameters(self.parameters)
 
     def _notice_step(self) -> None:
         step = self.publisher.current_step
-        if step != self._step:
-            self.silence.end_step(self._step)
-            self.watches.begin_step()
-            self._step = step
+        if step == self._step:
+            return
+        if (trap := self.trap) and not self._is_late:
+            thread = self._thread()
+            with trap.lock:
+                trap.end_step(thread)
+            thread.end_step(will_train=self.clock.has_trained)
+        self.idle.end_step(self._step)
+        self.watches.begin_step()
+        self._step = step
 
-    def _scan(self) -> None:
+    def rescan(self) -> None:
         if new := [name for model in self.models for name in model.scan()]:
             self.publisher.declare(new)
         sites = [site for model in self.models for site in model.sites.values()]
-        self.slots = [slot for site in sites for slot in site.slots]
-        self.watches.follow_gates(sites, self.slots)
+        self.parameters = [each for site in sites for each in site.parameters]
+        self.watches.follow_gates(sites, self.parameters)
 
-    def _offer(self, site: Site, tensors: list[tuple[str, Any]]) -> None:
-        """Declares the leaves of an output, which are not known until it has been seen."""
+    def _declare_outputs(self, site: Site, tensors: list[tuple[str, Tensor]]) -> None:
+        """The leaves of an output are not known until it has been seen."""
         new = [(name, tensor) for name, tensor in tensors if name not in site.outputs]
         if new and len(site.outputs) <= _OUTPUTS_PER_MODULE:
             site.outputs.update(name for name, _ in new)
-            self.publisher.declare([n for name, t in new for n in _names_of(name, site.kind, t)])
+            self.publisher.declare([n for name, t in new for n in names_of(name, site.kind, t)])
             self.watches.follow_new_outputs(site)
-
-
-def _after_fork() -> None:
-    for session in SESSIONS.values():
-        if session.trap:
-            session.trap.lock = threading.RLock()  # whoever held it is not in this process
-
-
-os.register_at_fork(after_in_child=_after_fork)
-
-
-def _names_of(name: str, kind: str, tensor: Any) -> list[Name]:
-    dtype, shape = describe(tensor)
-    device = str(local_shard(tensor).device)
-    differentiable = dtype.startswith(("float", "bfloat", "complex"))
-    texts = (name, name + GRAD) if differentiable else (name,)
-    return [Name(text, device=device, dtype=dtype, shape=shape, kind=kind) for text in texts]

@@ -18,11 +18,14 @@ def rig(tmp_path):
 
 
 @pytest.fixture(params=["cpu", "accelerator"])
-def trapped(request, rig, monkeypatch):
-    """Attaches a model. As on an accelerator, the tape can also be read only at the update."""
+def reads(request, monkeypatch):
+    """As on an accelerator, the checks can also be read only at the update."""
     if request.param == "accelerator":
-        monkeypatch.setattr("dbgstream.torch._tape.Tape.on_cpu", False)
+        monkeypatch.setattr("dbgstream.torch.capture._checks.reads_are_free", lambda scalars: False)
 
+
+@pytest.fixture
+def trapped(rig, reads):
     def attach(model, optimizer=None, **options):
         optimizer = optimizer or torch.optim.SGD(model.parameters(), 0.01)
         rig.attach(model, optimizer=optimizer, trap=True, **options)

@@ -2,7 +2,9 @@
 
 import collections
 import dataclasses
+import random
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -260,3 +262,58 @@ class CountingBackend:
     def __call__(self, graph, inputs):
         self.graphs.append(graph.code)
         return graph.forward
+
+
+class Restless(nn.Module):
+    """Its forward pass changes all the state that it can. Its fourth has a backward fault."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.drop = nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout()
+        self.calls, self.history = 0, []
+        self.generator = torch.Generator().manual_seed(5)
+
+    def forward(self, x):
+        self.calls += 1
+        self.history.append(random.random() + np.random.rand())
+        x = self.drop(self.norm(self.first(x.mul_(2)))) + torch.rand(4, generator=self.generator)
+        return root_of_zero(x) if self.calls == 4 else x * self.history[-1]
+
+
+class Cache:
+    def __init__(self):
+        self.keys, self.length = [], 0
+
+
+class Caching(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+
+    def forward(self, x, cache):
+        cache.keys.append(x)
+        cache.length += 1
+        return super().forward(torch.cat(cache.keys).sum(0).log())
+
+
+class DropsRows(nn.Module):
+    """Fails only when dropout happens to drop a whole row."""
+
+    def __init__(self, where):
+        super().__init__()
+        self.first, self.drop, self.where = nn.Linear(4, 4), nn.Dropout(0.2), where
+
+    def forward(self, x):
+        weights = self.drop(self.first(x).softmax(-1))
+        total = weights.sum(-1, keepdim=True)
+        if self.where == "backward":
+            return weights * total.sqrt()
+        return weights / total if self.where == "model" else weights
+
+
+class Chain(nn.Sequential):
+    """`Module.compile` passes over a `forward` that is PyTorch's own."""
+
+    def forward(self, x):
+        for layer in self:
+            x = layer(x)
+        return x

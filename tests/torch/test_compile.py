@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.torch.support import assert_same, blamed, models, torch
+from tests.torch.support import assert_same, blamed, models, nn, torch
 
 pytestmark = pytest.mark.peer("torch")
 
@@ -124,14 +124,14 @@ def test_steps_are_counted_when_the_whole_step_is_compiled(rig, backend):
     assert "Nothing came from act in step 3" in rig.notices()[-1]
 
 
-def test_the_trap_saves_the_inputs_of_a_compiled_model(rig, backend):
+def test_the_trap_finds_the_line_inside_a_compiled_model(rig, backend):
     model = models.Net()
     model.blocks[1].spot.function = models.log_of_negative
     rig.attach(model, trap=True)
     torch.compile(model, backend="aot_eager")(models.batch())
     finding = rig.why()
-    assert blamed(finding) == (0, "output", "forward", "nan")
-    assert "inside compiled code" in str(finding)
+    assert blamed(finding) == (0, "blocks.1.spot", "forward", "nan")
+    assert finding.culprit.code == "return (x - 1000).log()"
     assert finding.inputs[0].saved
 
 
@@ -141,5 +141,36 @@ def test_a_model_that_only_compiled_code_calls_is_trapped_at_the_right_step(rig,
     rig.attach(model, optimizer=optimizer, trap=True)
     run = compiled("function", model, backend)
     models.train(run, optimizer, 4, lambda step, x: step == 2 and x.fill_(torch.nan))
-    assert blamed(rig.why())[::2] == (2, "forward")
-    assert "compiled code" in str(rig.why())
+    assert blamed(rig.why()) == (2, "input", "forward", "data")
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")
+@pytest.mark.parametrize("form", ["method", "function", "step", "inductor"])
+def test_a_backward_fault_in_compiled_code_is_found_and_skipped(rig, backend, form):
+    model = models.Chain(nn.Linear(4, 4, bias=False), models.Apply(lambda x: x.square().sqrt()))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    rig.attach(model, optimizer=optimizer, on_fault="skip")
+    if form == "step":
+        step = torch.compile(models.step_function(model, optimizer), backend=backend)
+    else:
+        run = torch.compile(model) if form == "inductor" else compiled(form, model, backend)
+        step = models.step_function(run, optimizer)
+    for number in range(5):
+        if number == 2:
+            graphs = len(backend.graphs)
+        step(models.batch() * torch.tensor([1, number != 3, 1])[:, None, None])
+    finding = rig.why()
+    assert (*blamed(finding), finding.culprit.op) == (3, "1", "backward", "nan", "sqrt")
+    # A compiled optimizer is compiled once more for the update that has no gradients.
+    assert (finding.samples, len(backend.graphs)) == ((1,), graphs + (form == "step"))
+    assert model[0].weight.isfinite().all()
+
+
+def test_a_fault_that_only_compiled_code_shows_is_reported_as_that(rig, backend):
+    def broken(graph, inputs):
+        return lambda *arguments: [result * torch.nan for result in graph(*arguments)]
+
+    rig.attach(model := models.mlp(), trap=True)
+    torch.compile(model, backend=broken)(models.batch()).sum().backward()
+    assert (rig.why().reproduced, rig.why().culprit) == (False, None)
+    assert "Only the compiled code shows this fault" in str(rig.why())

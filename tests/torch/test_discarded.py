@@ -17,15 +17,12 @@ def test_a_nan_that_is_discarded_neither_hides_nor_outranks_a_real_one(rig, trap
         model.mask[0] = step in masked_steps
 
     assert all(map(math.isfinite, models.train(model, optimizer, 5, plant)))
-    harmless = rig.why()
-    assert blamed(harmless) == (masked_steps[0], "softmax", "forward", "nan")
-    assert "It looks harmless" in str(harmless)
+    assert rig.why() is None
     model.spot.function = models.log_of_negative
     models.train(model, optimizer, 3)
     real = rig.why()
     assert blamed(real) == (5, "spot", "forward", "nan")
-    assert f"NaN that looked harmless: softmax at step {masked_steps[0]}." in real.details
-    assert len(rig.notes("trap")) == 2
+    assert len(rig.notes("trap")) == 1
 
 
 def test_a_discarded_nan_that_gets_through_later_is_named(rig, trapped):
@@ -33,8 +30,7 @@ def test_a_discarded_nan_that_gets_through_later_is_named(rig, trapped):
     model.mask[0] = True
     models.train(model, optimizer, 4, models.at(2, model, "zeroes", False))
     finding = rig.why()
-    assert (finding.step, finding.module) == (2, "output")
-    assert "Or it let through the NaN of softmax, harmless until now." in finding.details
+    assert (finding.step, finding.module) == (2, "softmax")
 
 
 def test_a_discarded_nan_whose_gradient_is_not_discarded_is_the_fault(rig, trapped):
@@ -43,8 +39,8 @@ def test_a_discarded_nan_whose_gradient_is_not_discarded_is_the_fault(rig, trapp
     model.mask[0] = True
     models.train(model, optimizer, 3)
     assert model.first.weight.isnan().any()
-    assert blamed(rig.why()) == (0, "softmax", "forward", "nan")
-    assert "harmless" not in str(rig.why()) and len(rig.notes("trap")) == 1
+    assert (rig.why().module, rig.why().pass_) == ("softmax", "forward")
+    assert len(rig.notes("trap")) == 1
 
 
 def test_bad_data_is_reported_after_missing_values_that_were_filled_in(rig, trapped):
@@ -64,8 +60,6 @@ def test_bad_data_is_reported_after_missing_values_that_were_filled_in(rig, trap
         optimizer.step()
     finding = rig.why()
     assert (*blamed(finding), finding.name) == (2, "input", "forward", "data", "input/1")
-    assert "NaN that looked harmless: input at step 0." in finding.details
-    assert "There is NaN in input/0 too." in finding.details
 
 
 @pytest.mark.parametrize("accumulates", [False, True])
@@ -81,7 +75,6 @@ def test_a_real_fault_is_found_before_the_step_advances(rig, trapped, accumulate
     optimizer.step()
     finding = rig.why()
     assert blamed(finding) == (0, "spot", "forward", "nan")
-    assert "NaN that looked harmless: softmax at step 0." in finding.details
 
 
 def test_a_scalers_first_overflows_do_not_count_against_it(rig, trapped):
@@ -93,16 +86,6 @@ def test_a_scalers_first_overflows_do_not_count_against_it(rig, trapped):
     model.spot.function = models.log_of_negative
     models.train_in_float16(model, optimizer, scaler, 1)
     assert blamed(rig.why()) == (2, "spot", "forward", "nan")
-
-
-def test_it_looks_harmless_once_the_scaler_has_let_an_update_through(rig, trapped):
-    model, optimizer = trapped(models.ZeroesMaskedRows())
-    model.mask[0] = True
-    scaler = torch.amp.GradScaler("cpu", 2.0**30)
-    models.train_in_float16(model, optimizer, scaler, 2)
-    assert "harmless" not in str(rig.why())
-    models.train_in_float16(model, optimizer, scaler, 20)
-    assert "It looks harmless" in str(rig.why())
 
 
 def test_one_that_spoils_a_generator_after_the_critics_update_is_the_fault(rig):
@@ -118,7 +101,6 @@ def test_one_that_spoils_a_generator_after_the_critics_update_is_the_fault(rig):
         optimizer.step()
     assert generator[0].weight.isnan().any()
     assert blamed(rig.why()) == (0, "1", "forward", "nan")
-    assert "harmless" not in str(rig.why())
 
 
 @pytest.mark.parametrize("scale", [4.0, 2.0**30])
@@ -127,8 +109,7 @@ def test_one_that_makes_a_scaler_skip_is_the_fault(rig, trapped, scale):
     model.fills = False
     model.mask[0] = True
     models.train_in_float16(model, optimizer, torch.amp.GradScaler("cpu", scale), 35)
-    assert blamed(rig.why()) == (0, "softmax", "forward", "nan")
-    assert "harmless" not in str(rig.why())
+    assert (rig.why().module, rig.why().pass_) == ("softmax", "forward")
 
 
 def test_a_gradient_that_used_to_be_discarded_is_traced_to_its_maker(rig, trapped):
@@ -146,7 +127,6 @@ def test_one_that_stays_in_a_buffer_is_not_harmless(rig, trapped):
     losses = models.train(*trapped(model), 2, lambda step, x: step or x[0].fill_(math.nan))
     assert all(map(math.isfinite, losses)) and model[0].running_mean.isnan().all()
     assert blamed(rig.why()) == (0, "input", "forward", "data")
-    assert "harmless" not in str(rig.why())
 
 
 def test_one_that_reaches_a_buffer_later_is_reported(rig, trapped):
@@ -162,7 +142,7 @@ def test_one_that_reaches_a_buffer_later_is_reported(rig, trapped):
     assert blamed(rig.why()) == (2, "input", "forward", "data")
 
 
-@pytest.mark.parametrize("keep_bytes", [300, 1 << 20])
+@pytest.mark.parametrize("keep_bytes", [600, 1 << 20])
 def test_many_of_them_use_up_no_report_of_a_real_fault(rig, trapped, keep_bytes):
     layers = (models.ZeroesMaskedRows() for _ in range(13))
     model, optimizer = trapped(nn.Sequential(*layers), keep_bytes=keep_bytes)
@@ -171,7 +151,7 @@ def test_many_of_them_use_up_no_report_of_a_real_fault(rig, trapped, keep_bytes)
         model[step].mask[0] = True
 
     models.train(model, optimizer, 13, plant)
-    assert len(rig.notes("trap")) == 10
+    assert rig.why() is None
     model[3].spot.function = models.log_of_negative
     models.train(model, optimizer, 1)
     assert blamed(rig.why()) == (13, "3.spot", "forward", "nan")

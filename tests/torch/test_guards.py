@@ -40,7 +40,7 @@ def test_a_nan_target_is_found_though_the_job_skips_the_backward_pass(rig, job, 
             continue
         loss.backward()
         optimizer.step()
-    assert blamed(rig.why()) == (2, "loss", "forward", "nan")
+    assert blamed(rig.why()) == (2, "input", "forward", "data")
     assert len(rig.notes("trap")) == 1
     assert (rig.value("input/0") == bad_batch.numpy()).all()
 
@@ -63,9 +63,9 @@ def test_the_model_is_still_blamed_for_a_nan_that_the_guard_finds(rig, job):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
-def test_the_tests_work_as_ever_and_are_put_back(rig):
-    x, original = torch.tensor([0, math.nan, math.inf], requires_grad=True), torch.isnan
-    function = models.nonfinite
+def test_code_after_the_model_works_as_ever_while_it_is_recorded(rig):
+    x = torch.tensor([0, math.nan, math.inf], requires_grad=True)
+    function, expected = models.nonfinite, [False, True, True]
 
     def graphs():
         torch.compiler.reset()
@@ -73,15 +73,15 @@ def test_the_tests_work_as_ever_and_are_put_back(rig):
         assert torch.compile(function, backend=backend, fullgraph=True)(x).tolist() == expected
         return backend.graphs
 
-    expected = [False, True, True]
-    with rig.attach(models.mlp(), trap=True):
-        assert torch.isnan is not original
-        assert {original: 1}[torch.isnan] == {torch.isnan: 1}[original]
-        assert pickle.loads(pickle.dumps(torch.isnan)) is copy.deepcopy(torch.isnan) is original
+    with rig.attach(model := models.mlp(), trap=True):
+        with torch.device("cpu"):
+            model(models.batch())
+        with torch.device("meta"):
+            assert torch.ones(1).is_meta
+        assert torch.overrides.has_torch_function([x]) and not torch.ones(1).is_meta
+        assert pickle.loads(pickle.dumps(x)).shape == copy.deepcopy(x).shape
         for convert in (torch.jit.script, torch.fx.symbolic_trace, torch.vmap):
             assert convert(function)(x).tolist() == expected
-        assert torch.isnan(input=x).tolist() == [False, True, False]
         attached = graphs()
+    assert not torch.overrides.has_torch_function([x])
     assert graphs() == attached
-    assert torch.isnan is original
-    assert "item" not in vars(torch.Tensor)

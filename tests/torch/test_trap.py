@@ -1,16 +1,19 @@
 """What the trap blames, what it saves, and what it keeps quiet about."""
 
+import copy
+import gc
 import inspect
 import json
 import logging
 import math
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import dbgstream
 from dbgstream._core.events import EVIDENCE
-from tests.torch.support import adapter, assert_same, blamed, models, nn, torch
+from tests.torch.support import DEADLINE, adapter, assert_same, blamed, models, nn, torch
 
 pytestmark = pytest.mark.peer("torch")
 
@@ -19,16 +22,21 @@ def test_a_forward_nan_is_reported_once_with_all_that_reproduces_it(rig, trapped
     model, optimizer = trapped(models.Net())
     spot, inputs = model.blocks[1].spot, []
     spot.register_forward_pre_hook(lambda module, args: inputs.append(args[0].clone()))
-    models.train(model, optimizer, 12, models.at(5, spot, "function", models.log_of_negative))
+    losses = models.train(
+        model, optimizer, 12, models.at(5, spot, "function", models.log_of_negative)
+    )
     finding = rig.why()
     assert blamed(finding) == (5, "blocks.1.spot", "forward", "nan")
     assert len(rig.notes("trap")) == 1
     assert (finding.kind, finding.name) == ("Apply", "blocks.1.spot")
     assert finding.source.endswith(f"models.py:{inspect.getsourcelines(spot.forward)[1]}")
+    line = inspect.getsourcelines(models.log_of_negative)[1] + 1
+    assert (finding.culprit.op, finding.culprit.line) == ("log", line)
+    assert finding.culprit.operands[0].value == pytest.approx(inputs[5][0, 0, 0].item() - 1000)
     line = inspect.getsourcelines(models.Block.forward)[1] + 1
     assert finding.called_from.endswith(f"models.py:{line}")
-    assert [step for step, _ in finding.run_up["norm of loss"]] == [0, 1, 2, 3, 4]
-    assert finding.run_up["norm of blocks.1.spot"][4][1] == pytest.approx(inputs[4].norm().item())
+    assert list(finding.run_up["loss"]) == [(step, losses[step].item()) for step in range(5)]
+    assert [step for step, _ in finding.run_up["gradient norm"]] == [0, 1, 2, 3, 4]
     assert [(e.name, e.saved) for e in finding.inputs] == [("blocks.1.spot/input/0", True)]
     assert_same(rig.value("blocks.1.spot/input/0", op=EVIDENCE), inputs[5])
     assert rig.value("input/0", op=EVIDENCE).shape == (3, 5, 4)
@@ -52,13 +60,13 @@ def test_the_evidence_replays_the_fault_after_the_weights_are_gone(rig, trapped)
 @pytest.mark.parametrize(
     ("place", "fault", "pass_", "cause", "detail"),
     [
-        ("spot", "log_of_negative", "forward", "nan", ""),
-        ("inline", "log_of_negative", "forward", "nan", "before it calls blocks.0.drop"),
-        ("spot", "overflow", "forward", "overflow", "became NaN in blocks.0.d"),
-        ("inline", "overflow", "forward", "overflow", "before it calls blocks.0.drop"),
-        ("spot", "root_of_zero", "backward", "nan", "SqrtBackward0"),
-        ("inline", "root_of_zero", "backward", "nan", "SqrtBackward0"),
-        ("spot", "poison_gradient", "backward", "nan", "_PoisonBackward"),
+        ("spot", "log_of_negative", "forward", "nan", "log in blocks.0.spot (Apply)"),
+        ("inline", "log_of_negative", "forward", "nan", "log in blocks.0 (Block)"),
+        ("spot", "overflow", "forward", "overflow", "became NaN in"),
+        ("inline", "overflow", "forward", "overflow", "exp in blocks.0 (Block)"),
+        ("spot", "root_of_zero", "backward", "nan", "the gradient of sqrt(0)"),
+        ("inline", "root_of_zero", "backward", "nan", "the gradient of sqrt(0)"),
+        ("spot", "poison_gradient", "backward", "nan", "_Poison.apply"),
     ],
 )
 def test_the_maker_is_blamed(rig, trapped, reentrant, place, fault, pass_, cause, detail):
@@ -80,8 +88,7 @@ def test_a_gradient_with_several_sources_is_traced_to_the_right_one(rig, trapped
     models.train(model, optimizer, 2, models.at(1, *target, models.root_of_zero))
     finding = rig.why()
     assert blamed(finding) == (1, culprit, "backward", "nan")
-    assert finding.name == "first/grad"
-    assert f"{culprit}/grad" in [exhibit.name for exhibit in finding.evidence]
+    assert finding.culprit.op == "sqrt"
 
 
 @pytest.mark.parametrize("where", ["output", "module", "weight"])
@@ -200,21 +207,22 @@ def test_a_causal_mask_is_quiet_and_a_masked_row_is_blamed_on_the_softmax(
         optimizer.step()
     finding = rig.why()
     assert blamed(finding) == (healthy_steps, "weigh", "forward", "nan")
-    assert "A whole row of weigh/input/0 is -inf" in str(finding)
+    assert "A row is masked whole" in str(finding)
 
 
 def test_the_odd_row_of_a_padding_mask_is_pointed_out(rig):
     rig.attach(model := nn.MultiheadAttention(4, 2, batch_first=True), trap=True)
     model(*[models.batch()] * 3, key_padding_mask=torch.arange(15).reshape(3, 5) < 5)
-    rows = [detail for detail in rig.why().details if "whole row" in detail]
-    assert rows == ["A whole row of input/key_padding_mask is True."]
+    assert (rig.why().culprit.op, rig.why().samples) == ("softmax", (0,))
 
 
 def test_a_diverging_output_of_minus_infinity_is_no_mask(rig, trapped):
     model = nn.Sequential(nn.Linear(4, 2), models.Apply(), nn.Identity())
-    gains = iter([1, 1e10, math.inf])
-    model[1].function = lambda x: -x.abs() * next(gains)
-    models.train(*trapped(model, torch.optim.SGD(model.parameters(), 0)), 3)
+
+    def plant(step, x):
+        model[1].function = lambda x: -x.abs() * [1, 1e10, 1e30][step] * [1, 1, 1e30][step]
+
+    models.train(*trapped(model, torch.optim.SGD(model.parameters(), 0)), 3, plant)
     assert blamed(rig.why()) == (2, "1", "forward", "overflow")
     assert "diverging" in str(rig.why())
 
@@ -298,7 +306,7 @@ def test_an_overflow_that_the_scaler_is_not_asked_about_is_an_alarm(rig, trapped
     optimizer.step()
     finding = rig.why()
     assert blamed(finding) == (0, "loss", "backward", "overflow")
-    assert "reach the weights" in str(finding)
+    assert "the update was applied" in str(finding)
 
 
 def test_a_new_fault_after_recovery_is_reported_and_a_repeat_is_not(rig):
@@ -326,8 +334,10 @@ def test_a_nan_that_makes_the_model_raise_is_still_explained(rig, trapped):
 
 def test_the_faulty_call_of_a_reused_module_is_numbered(rig, trapped):
     model, optimizer = trapped(models.Loop(50))
-    calls = iter(range(50))
-    model.cell.register_forward_hook(lambda m, a, y: y * math.nan if next(calls) == 31 else y)
+    model.cell.calls = []
+    model.cell.register_forward_hook(
+        lambda cell, _, y: cell.calls.append(1) or y * (math.nan if len(cell.calls) == 32 else 1)
+    )
     models.train(model, optimizer, 1)
     assert (rig.why().module, rig.why().iteration) == ("cell", 31)
 
@@ -353,14 +363,19 @@ def test_one_bad_request_among_many_threads_is_found(rig):
 
 
 @pytest.mark.parametrize("fault", ["log_of_negative", "root_of_zero"])
-def test_a_small_budget_keeps_the_blame_and_says_what_it_let_go(rig, trapped, fault):
-    model, optimizer = trapped(models.Net(), keep_bytes=2000)
+def test_a_budget_that_holds_only_the_batch_is_enough(rig, trapped, fault):
+    model, optimizer = trapped(models.Net(), keep_bytes=300)
     plant = models.at(1, model.blocks[0].spot, "function", getattr(models, fault))
     models.train(model, optimizer, 2, plant)
     finding = rig.why()
     assert (finding.step, finding.module) == (1, "blocks.0.spot")
-    assert finding.inputs[0].saved == (fault == "log_of_negative")
-    assert ("keep_bytes" in str(finding)) == (fault == "root_of_zero")
+    assert finding.inputs[0].saved
+
+
+def test_a_budget_too_small_for_the_batch_is_named(rig, trapped):
+    model, optimizer = trapped(models.Net(), keep_bytes=100)
+    models.train(model, optimizer, 2, lambda step, x: step and x.fill_(math.nan))
+    assert (rig.why().step, "larger than keep_bytes" in str(rig.why())) == (1, True)
 
 
 def test_batches_that_never_get_a_backward_pass_stay_within_the_budget(rig):
@@ -392,29 +407,28 @@ def test_without_a_listener_the_finding_is_logged(caplog):
     with dbgstream.connect_sync(close_timeout=0.1) as dbg, adapter.attach(model, dbg, trap=True):
         model(models.batch())
     (record,) = [record for record in caplog.records if record.levelno == logging.ERROR]
-    assert "Step 0, in the forward pass: blocks.1.spot (Apply) made NaN" in record.message
+    assert "Step 0, in the forward pass: log in blocks.1.spot (Apply) made NaN" in record.message
     assert "No listener confirmed" in record.message
 
 
 @pytest.mark.parametrize(("trap", "reads"), [(False, 0), (True, 2)])
 def test_the_host_waits_twice_a_step_however_many_tensors_there_are(rig, monkeypatch, trap, reads):
-    from torch.overrides import TorchFunctionMode
+    def counted(original):
+        return lambda tensor: calls.append(original) or original(tensor)
 
-    class Reads(TorchFunctionMode):
-        count = 0
-
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            self.count += function.__name__ in ("item", "tolist", "numpy", "__bool__", "__float__")
-            return function(*args, **kwargs or {})
-
-    monkeypatch.setattr("dbgstream.torch._tape.Tape.on_cpu", False)
+    calls = []
+    monkeypatch.setattr("dbgstream.torch.capture._checks.reads_are_free", lambda scalars: False)
     model = models.Net()
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     rig.attach(model, optimizer=optimizer, trap=trap)
     models.train(model, optimizer, 1)
-    with Reads() as counter:
-        models.train(model, optimizer, 3)
-    assert counter.count == 3 * reads
+    for name in ("item", "tolist", "numpy", "__bool__", "__float__", "__int__"):
+        monkeypatch.setattr(torch.Tensor, name, counted(getattr(torch.Tensor, name)), raising=False)
+    for _ in range(3):
+        for _ in range(4):
+            model(models.batch()).square().mean().backward()
+        optimizer.step()
+    assert len(calls) == 3 * reads
 
 
 def test_code_between_two_modules_is_not_taken_for_the_data(rig, trapped):
@@ -422,9 +436,8 @@ def test_code_between_two_modules_is_not_taken_for_the_data(rig, trapped):
     model.b(models.log_of_negative(model.a(models.batch()))).sum().backward()
     rig.dbg.step()
     finding = rig.why()
-    assert blamed(finding) == (0, "input", "forward", "nan")
-    assert "after a (Linear) and before b (Linear)" in finding.summary
-    assert [(item.name, item.saved) for item in finding.evidence] == [("a", True)]
+    assert blamed(finding) == (0, "loss", "forward", "nan")
+    assert finding.culprit.code == "return (x - 1000).log()"
 
 
 def test_a_tensor_whose_memory_the_job_has_freed_is_not_read(rig, trapped):
@@ -432,17 +445,21 @@ def test_a_tensor_whose_memory_the_job_has_freed_is_not_read(rig, trapped):
     model.blocks[1].spot.function = models.log_of_negative
     inputs = []
     model.blocks[1].spot.register_forward_pre_hook(lambda module, args: inputs.append(args[0]))
-    model.head.register_forward_hook(lambda *_: inputs[0].untyped_storage().resize_(0) and None)
+    model.head.register_forward_hook(lambda *_: [inputs[0].untyped_storage().resize_(0), None][1])
     model(models.batch())
     rig.dbg.step()
     finding = rig.why()
     assert blamed(finding) == (0, "blocks.1.spot", "forward", "nan")
-    assert [item.saved for item in finding.inputs] == [False]
-    assert "or got it from blocks.1.spot/input/0, whose memory" in finding.summary
-    assert "keep_bytes" not in str(finding)
+    x = models.batch()
+    model.blocks[0].spot.function = models.log_of_negative
+    model(x)
+    x.untyped_storage().resize_(0)
+    assert "the job has freed its data" in str(
+        dbgstream.Finding.from_json(rig.notes("trap")[-1].data)
+    )
 
 
-def test_a_bad_parameter_outside_the_model_is_mentioned(rig, trapped):
+def test_a_parameter_outside_the_model_is_checked_too(rig, trapped):
     model, temperature = models.mlp(), nn.Parameter(torch.ones(()))
     _, optimizer = trapped(model, torch.optim.SGD([*model.parameters(), temperature], 0.01))
 
@@ -450,7 +467,7 @@ def test_a_bad_parameter_outside_the_model_is_mentioned(rig, trapped):
         return (output * temperature).square().mean() + (temperature * (step != 1)).sqrt()
 
     models.train(model, optimizer, 3, loss_of=loss_of)
-    assert "SGD also trains a parameter of shape [] that is in no attached" in str(rig.why())
+    assert (*blamed(rig.why()), rig.why().culprit.op) == (1, "loss", "backward", "nan", "sqrt")
 
 
 def test_a_report_mentions_eval_mode_and_an_edit_at_a_pause(rig, trapped):
@@ -458,3 +475,80 @@ def test_a_report_mentions_eval_mode_and_an_edit_at_a_pause(rig, trapped):
     rig.edit("a", lambda: model(models.batch()), lambda value: value * math.nan)
     rig.dbg.step()
     assert {"The model was in eval mode.", "In this step a pause edited a."} <= {*rig.why().details}
+
+
+def test_a_fatal_recurrence_is_mentioned(rig, trapped):
+    model, optimizer = trapped(
+        nn.Sequential(nn.Linear(4, 4), models.Apply(lambda x: (x + 6).sqrt()))
+    )
+    good = copy.deepcopy(model.state_dict())
+
+    def plant(step, x):
+        if step == 4:
+            model.load_state_dict(good)
+        x.mul_(100 if step in (3, 8) else 1)
+
+    models.train(model, optimizer, 11, plant)
+    assert (rig.why().step, rig.why().repeats) == (3, (8,))
+    assert rig.notes("coverage")[-1].data["repeats"][0]["fatal_step"] == 8
+
+
+@pytest.mark.parametrize("collected", [False, True])
+def test_a_rerun_notebook_cell_gets_its_own_report(rig, collected):
+    kept = []
+    for bad in (3, 1):
+        model = nn.Sequential(nn.Linear(4, 4), models.Apply(lambda x: (x + 6).sqrt()))
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        rig.attach(model, optimizer=optimizer, trap=True)
+        kept += [] if collected else [model, optimizer]
+        gc.collect()
+        models.train(
+            model, optimizer, 5, lambda step, x, bad=bad: x.mul_(100 if step == bad else 1)
+        )
+    assert [(note.step, note.data["module"]) for note in rig.notes("trap")] == [(3, "1"), (6, "1")]
+
+
+def test_threads_with_a_trap_each_do_not_wait_for_one_another(rig):
+    gate = threading.Barrier(4)
+
+    def job(number):
+        model = nn.Sequential(models.Apply(models.log_of_negative), nn.Linear(4, 1))
+        with dbgstream.connect_sync(rig.url, rank=number) as dbg:
+            with adapter.attach(model, dbg, trap=True):
+                dbg.ready()
+                gate.wait(DEADLINE)
+                model(models.batch()).sum().backward()
+                gate.wait(DEADLINE)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(job, range(4), timeout=DEADLINE))
+    assert sorted((note.rank, note.data["module"]) for note in rig.notes("trap")) == [
+        (rank, "0") for rank in range(4)
+    ]
+
+
+def test_a_device_assert_is_reported_from_what_is_known(rig):
+    def tripped(x):
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+    rig.attach(model := nn.Sequential(nn.Linear(4, 4), models.Apply(tripped)), trap=True)
+    with pytest.raises(RuntimeError, match="device-side"):
+        model(models.batch())
+    assert [(each.name, each.shape) for each in rig.why().inputs] == [("input/0", (3, 5, 4))]
+
+
+@pytest.mark.parametrize("backward_passes", [1, 2])
+def test_an_optimizer_stepped_once_for_each_group_makes_one_step(rig, backward_passes):
+    model = models.mlp()
+    groups = [{"params": list(part.parameters())} for part in (model.a, model.b)]
+    optimizer = torch.optim.SGD(groups, 0.1)
+    rig.attach(model, optimizer=optimizer, trap=True)
+    for _ in range(3):
+        for number, group in enumerate(groups):
+            if backward_passes == 2:
+                optimizer.zero_grad()
+                model(models.batch()).sum().backward(inputs=group["params"])
+            elif not number:
+                model(models.batch()).sum().backward()
+            optimizer.step()
+    assert rig.dbg.current_step == 3

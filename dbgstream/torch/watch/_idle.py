@@ -1,34 +1,26 @@
 """Tells the user of watches that are open and have nothing to show."""
 
-import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from ._harmless import log
-from ._sites import GRAD, Site
+from ..._core.notes import NoteKind
+from ..._core.refs import is_gradient
+from ..._diagnose.wording import listed
+from .._compat import compiler_has_run
+from .._guard import log
+from .._sites import Site
 
 if TYPE_CHECKING:
-    from .._publish import SyncPublisher
+    from ..._publish import SyncPublisher
 
 _NOTICES = 100
-_NAMED = 3
 _REMEDY = (
     "To see inside, attach with uncompile=True (dbgstream run --uncompile), which runs the job "
     "eagerly while such a watch is open, or start the job with TORCHDYNAMO_DISABLE=1."
 )
 
 
-def compiler_has_run() -> bool:
-    utilities = sys.modules.get("torch._dynamo.utils")
-    return bool(utilities and utilities.counters.get("stats", {}).get("unique_graphs"))
-
-
-def listed(names: list[str]) -> str:
-    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
-    return ", ".join(names[:_NAMED]) + more
-
-
-class Silence:
+class IdleWatchReporter:
     def __init__(self, publisher: "SyncPublisher") -> None:
         self._publisher = publisher
         self.uncompile = False
@@ -50,7 +42,7 @@ class Silence:
         self._due_in_call = set(self.waiting)
 
     def end_call(self, site: Site) -> None:
-        due = (name for name in self._due_in_call if not name.endswith(GRAD))
+        due = (name for name in self._due_in_call if not is_gradient(name))
         under = {name for name in due if name == site.name or name.startswith(site.scope)}
         self._report(under, self._publisher.current_step)
 
@@ -69,7 +61,7 @@ class Silence:
     def tell(self, text: str, logged: bool = True) -> None:
         if text not in self._told and len(self._told) < _NOTICES:
             self._told.add(text)
-            self._publisher.note("notice", {"text": text})
+            self._publisher.note(NoteKind.NOTICE, {"text": text})
             if logged:
                 log.info("%s", text)
 
@@ -79,7 +71,7 @@ class Silence:
             return
         for name in silent:
             self.heard(name)
-        if all(name.endswith(GRAD) for name in silent):
+        if all(is_gradient(name) for name in silent):
             reason = "The backward pass computed no such gradient."
         else:
             reason = (

@@ -8,14 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._core.frameworks import restore, to_array
-from ._compat import local_shard
-from ._harmless import harmless, stack
-from ._silence import Silence
-from ._sites import GRAD, Call, Hook, Site, Slot
+from ..._core.events import IDENTITY
+from ..._core.frameworks import restore, to_array
+from ..._core.refs import gradient_of, is_gradient, primal_of
+from .. import _compat
+from .._compat import local_shard
+from .._guard import never_raises
+from .._sites import Call, Hook, ParameterRef, Site, takes_hooks
+from ._idle import IdleWatchReporter
 
 if TYPE_CHECKING:
-    from .._publish import SyncPublisher
+    from ..._publish import SyncPublisher
 
 _REPLAYED_EDITS = 64
 _LEAF_HOOKS = 10_000
@@ -23,26 +26,26 @@ _LEAF_HOOKS = 10_000
 
 class Watches:
     def __init__(
-        self, publisher: "SyncPublisher", silence: Silence, poll: Callable[[], None]
+        self, publisher: "SyncPublisher", idle: IdleWatchReporter, poll: Callable[[], None]
     ) -> None:
         self._publisher = publisher
-        self._silence = silence
+        self._idle = idle
         self.poll = poll
         self.open: set[str] = set()
         self._gradients_open = False
         self._outputs_open = False
         self._sent_parameters: set[str] = set()
-        self._parameter_hooks: dict[Slot, tuple[Any, Any]] = {}
+        self._parameter_hooks: dict[ParameterRef, tuple[Any, Any]] = {}
         self._leaf_hooks: deque[Any] = deque()
         self._edits: deque[tuple[str, bytes, Any]] = deque(maxlen=_REPLAYED_EDITS)
         self._stance: Any = None
 
-    def follow_gates(self, sites: list[Site], slots: list[Slot]) -> None:
+    def follow_gates(self, sites: list[Site], slots: list[ParameterRef]) -> None:
         outputs = {name for site in sites for name in self._open_outputs(site)}
         self.open = outputs | self._open_among(slot.name for slot in slots)
         self._sent_parameters &= self.open
         self._outputs_open = bool(outputs)
-        self._gradients_open = any(name.endswith(GRAD) for name in outputs)
+        self._gradients_open = any(is_gradient(name) for name in outputs)
         self._expect()
         self.hook_parameters(slots)
 
@@ -50,8 +53,12 @@ class Watches:
         if opened := self._open_outputs(site):
             self.open |= opened
             self._outputs_open = True
-            self._gradients_open |= any(name.endswith(GRAD) for name in opened)
+            self._gradients_open |= any(is_gradient(name) for name in opened)
             self._expect()
+
+    @property
+    def has_edits(self) -> bool:
+        return bool(self._edits)
 
     def begin_step(self) -> None:
         self._sent_parameters.clear()
@@ -62,7 +69,7 @@ class Watches:
             slot.backwards = 0
         self.choose_stance()
 
-    def begin_pass(self, slots: list[Slot]) -> None:
+    def begin_pass(self, slots: list[ParameterRef]) -> None:
         """Sends each open parameter once a step, before the step uses it if it can."""
         self.choose_stance()
         if not self.open:
@@ -75,20 +82,20 @@ class Watches:
                     self._sent_parameters.add(slot.name)
                     self.tap_in_place(slot.name, parameter, None)
 
-    def hook_parameters(self, slots: list[Slot]) -> None:
+    def hook_parameters(self, slots: list[ParameterRef]) -> None:
         for slot, (parameter, handle) in list(self._parameter_hooks.items()):
             current = slot.get()
             # During a pass, a whole copy that gets no `.grad` stands in for a sharded parameter.
             gathered = local_shard(parameter) is not parameter and local_shard(current) is current
-            if slot.name + GRAD not in self.open or not (current is parameter or gathered):
+            if gradient_of(slot.name) not in self.open or not (current is parameter or gathered):
                 handle.remove()
                 del self._parameter_hooks[slot]
         if self.open:
             self._hook_new_parameters(slots)
 
-    def _hook_new_parameters(self, slots: list[Slot]) -> None:
+    def _hook_new_parameters(self, slots: list[ParameterRef]) -> None:
         for slot in slots:
-            if slot.name + GRAD in self.open and slot not in self._parameter_hooks:
+            if gradient_of(slot.name) in self.open and slot not in self._parameter_hooks:
                 parameter = slot.get()
                 if takes_hooks(parameter):
                     handle = parameter.register_post_accumulate_grad_hook(_Accumulated(self, slot))
@@ -98,7 +105,7 @@ class Watches:
         edits, module = {}, call.site.name
         for slot, (name, tensor) in enumerate(tensors):
             if call.recomputed:
-                result = self._replay_edit(name, tensor)
+                result = self.replay_edit(name, tensor)
             else:
                 result = self.offer(name, module, slot, tensor, call.number)
                 if result is not tensor:
@@ -108,7 +115,7 @@ class Watches:
             # All gradients, not only open ones: a pause may open the next or step to it.
             if self._gradients_open and result.requires_grad:
                 self._hook_gradient(_Gradient(self, name, slot, call), result, call)
-        self._hook_new_parameters(call.site.slots)  # lazy ones exist only now
+        self._hook_new_parameters(call.site.parameters)  # lazy ones exist only now
         return edits
 
     def offer(self, name: str, module: str, slot: int, tensor: Any, number: int) -> Any:
@@ -123,15 +130,15 @@ class Watches:
         return tensor
 
     def tap(self, name: str, tensor: Any, number: int | None, leaf: int | None = None) -> Any:
-        self._silence.heard(name)
+        self._idle.heard(name)
         local = local_shard(tensor)
         device = str(local.device)
         if local is not tensor:
             device += f" {'x'.join(map(repr, tensor.placements))} of {list(tensor.shape)}"
         result = self._publisher.tap(name, tensor, leaf or 0, device=device, iteration=number)
         for slot, part in enumerate(_stored_parts(local) if leaf is None else (), 1):
-            if self._publisher.tap(name, part, slot, device=device, iteration=number) is not part:
-                self._silence.tell(f"An edit of {name} was not applied: it is sparse or nested.")
+            self._publisher.adapter.forbid_edits(name, slot, IDENTITY, "it is sparse or nested")
+            self._publisher.tap(name, part, slot, device=device, iteration=number)
         return result
 
     def tap_in_place(self, name: str, tensor: Any, number: int | None) -> None:
@@ -150,11 +157,11 @@ class Watches:
 
     def _open_among(self, names: Iterable[str]) -> set[str]:
         is_open = self._publisher.is_open
-        return {text for name in names for text in (name, name + GRAD) if is_open(text)}
+        return {text for name in names for text in (name, gradient_of(name)) if is_open(text)}
 
     def _open_outputs(self, site: Site) -> set[str]:
         slots = range(1, len(site.outputs) - 1)
-        names = (site.name, site.name + GRAD)
+        names = (site.name, gradient_of(site.name))
         by_slot = {name for name in names for slot in slots if self._triggers(name, slot)}
         return self._open_among(site.outputs) | by_slot
 
@@ -164,13 +171,13 @@ class Watches:
 
     def _expect(self) -> None:
         """A container or a tuple is not silent while something under its name is open."""
-        names = sorted({name.removesuffix(GRAD) for name in self.open})
+        names = sorted({primal_of(name) for name in self.open})
 
         def covered(name: str) -> bool:
             after = ((bisect.bisect(names, name + mark), name + mark) for mark in "./")
             return any(i < len(names) and names[i].startswith(start) for i, start in after)
 
-        self._silence.expect(name for name in self.open if not covered(name.removesuffix(GRAD)))
+        self._idle.expect(name for name in self.open if not covered(primal_of(name)))
 
     def _hook_gradient(self, hook: "_Gradient", tensor: Any, call: Call) -> None:
         handle = tensor.register_hook(hook)
@@ -181,13 +188,17 @@ class Watches:
             return
         # Changing a view in place, as ReLU(inplace=True) does to a Linear's output, cuts the
         # view out of the graph. Its gradient then shows only at the tensor that it is a view of.
-        base = tensor._base if type(tensor) is torch.Tensor else None
-        if base is None or base.grad_fn is None or base.grad_fn._sequence_nr() < call.first_node:
+        base = _compat.base_of(tensor) if type(tensor) is torch.Tensor else None
+        if (
+            base is None
+            or base.grad_fn is None
+            or _compat.node_number(base.grad_fn) < call.first_node
+        ):
             return
         if base.numel() == tensor.numel() and base.is_contiguous() and tensor.is_contiguous():
             base.register_hook(_BaseGradient(hook, tensor.shape))
 
-    def _replay_edit(self, name: str, tensor: Any) -> Any:
+    def replay_edit(self, name: str, tensor: Any) -> Any:
         """Checkpointing must recompute what the forward pass went on with."""
         for edited_name, original, edited in self._edits:
             if edited_name == name and _bits(tensor) == original:
@@ -195,12 +206,17 @@ class Watches:
         return tensor
 
     def choose_stance(self, may_restore: bool = True) -> None:
-        eager = self._silence.uncompile and self._outputs_open
+        eager = self._idle.uncompile and self._outputs_open
         # The stance cannot change inside compiled code; the next chance will do.
         with suppress(RuntimeError):
             if eager and self._stance is None:
                 self._stance = torch.compiler.set_stance("force_eager")
-            elif not eager and self._stance is not None and may_restore and not _in_full_graph():
+            elif (
+                not eager
+                and self._stance is not None
+                and may_restore
+                and not _compat.in_full_graph()
+            ):
                 self._stance.__exit__(None, None, None)
                 self._stance = None
 
@@ -210,10 +226,10 @@ class _Gradient(Hook):
 
     def __init__(self, watches: Watches, name: str, slot: int, call: Call) -> None:
         self.watches, self.slot, self.number = watches, slot, call.number
-        self.name, self.module = name + GRAD, call.site.name + GRAD
+        self.name, self.module = gradient_of(name), gradient_of(call.site.name)
         self.fired = False
 
-    @harmless
+    @never_raises
     def __call__(self, gradient: Any) -> Any:
         self.fired = True
         self.watches.poll()
@@ -229,7 +245,7 @@ class _BaseGradient(Hook):
     def __init__(self, view: _Gradient, shape: Any) -> None:
         self.view, self.shape = view, shape
 
-    @harmless
+    @never_raises
     def __call__(self, gradient: Any) -> Any:
         edited = None
         if not self.view.fired and gradient is not None:
@@ -241,30 +257,16 @@ class _BaseGradient(Hook):
 class _Accumulated(Hook):
     __slots__ = ("slot", "watches")
 
-    def __init__(self, watches: Watches, slot: Slot) -> None:
+    def __init__(self, watches: Watches, slot: ParameterRef) -> None:
         self.watches, self.slot = watches, slot
 
-    @harmless
+    @never_raises
     def __call__(self, parameter: Any) -> None:
         if parameter.grad is not None:
-            self.watches.tap_in_place(self.slot.name + GRAD, parameter.grad, self.slot.backwards)
+            self.watches.tap_in_place(
+                gradient_of(self.slot.name), parameter.grad, self.slot.backwards
+            )
             self.slot.backwards += 1
-
-
-def takes_hooks(parameter: Any) -> bool:
-    """False too for what `functional_call` has put in a parameter's place."""
-    real = type(parameter) is torch.nn.Parameter or (
-        isinstance(parameter, torch.nn.Parameter) and not torch.nn.parameter.is_lazy(parameter)
-    )
-    return real and bool(parameter.requires_grad)
-
-
-def _in_full_graph() -> bool:
-    """A `fullgraph=True` call raises if it ends under the default stance having run eagerly."""
-    return any(
-        frame.f_code.co_name == "compile_wrapper" and frame.f_locals["self"].fullgraph
-        for frame in stack()
-    )
 
 
 def _bits(tensor: Any) -> bytes:

@@ -1,0 +1,1 @@
+"""The trap: checks each step, fills the record of a failed one, and applies the policy."""

@@ -1,0 +1,244 @@
+"""The checks of every step: outputs, losses, gradients and buffers. Nothing here judges or reports.
+
+Each check is a few scalars. They are read at once where that is free, and otherwise together, just
+before the update. Until then a check holds what a replay of its pass would need.
+"""
+
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._sites import Model
+from .._tree import leaves
+from . import _checks as checks
+from ._checks import Badness, badness
+from ._diagnosis import Alarm
+from ._probes import GradientProbes
+from ._recorder import Tested
+from ._rescue import gradients_of
+from ._state import Buffers
+from ._step import Given
+from ._tape import Entry, Held, Logged, Result, program
+from ._thread import Habits, Thread
+
+_RUN_UP_STEPS = 20
+MOST_UNREAD_PASSES = 64
+_MOST_UNREAD_OUTPUTS = 4
+
+
+@dataclass
+class Computation:
+    """A part of a thread's tape: what `roots` depend on, and the call `within` if it still runs."""
+
+    thread: Thread
+    roots: Sequence[Given]
+    within: Entry | None = None
+    gradients: Sequence[Given] | None = None
+    log: Sequence[Logged] = ()
+    micro_batch: int = 0
+
+    def entries(self) -> list[Entry]:
+        ends = [root.entry for root in self.roots if isinstance(root, Result)]
+        ends += [each for root in self.roots if isinstance(root, Result) for each in root.after]
+        ends += [each.entry for each in self.gradients or () if isinstance(each, Result)]
+        return program([*ends, *filter(None, [self.within])])
+
+
+@dataclass
+class BackwardPass:
+    step: int
+    computation: Computation
+    # The weights whose gradients count, and the inputs whose gradients go to another rank.
+    parameters: list[Any]
+    sent: list[Tensor]
+    loss: Tensor | None
+    is_scaled: bool
+    probes: GradientProbes | None
+    buffers: dict[str, Tensor]
+    scalars: list[Tensor] = field(default_factory=list)
+    gradient_norms: int = 0  # how many of the scalars they are, after the loss
+
+
+class Output(NamedTuple):
+    step: int
+    thread: Thread
+    entry: Entry
+    results: list[tuple[str, Given]]
+    scalars: list[Tensor]
+
+
+class Sighting(NamedTuple):
+    """`backward` is None for a bad output, or for a loss that the job has given up on."""
+
+    alarm: Alarm
+    computation: Computation
+    backward: BackwardPass | None = None
+
+
+class Lookout:
+    def __init__(self) -> None:
+        self.buffers: dict[Model, Buffers] = {}
+        self.passes: list[BackwardPass] = []
+        self.outputs: list[Output] = []
+        self.run_up: dict[str, deque[tuple[int, float]]] = {}
+
+    def see_output(
+        self, step: int, thread: Thread, entry: Entry, habits: Habits, output: Any
+    ) -> None:
+        name = entry.site.name if entry.site else "output"
+        named = list(leaves(output, name, objects=1 if not _is_container(output) else 0))
+        if any(tensor.requires_grad for _, tensor in named):
+            habits.metrics.update(key for key, tensor in named if not tensor.requires_grad)
+        results, scalars = [], []
+        for key, tensor in named:
+            is_result = key not in habits.metrics and id(tensor) not in entry.given
+            if is_result and (peak := checks.peak(tensor)) is not None:
+                # Among other values, or all alone in a larger tensor, -inf is a mask.
+                scalars.append(peak if tensor.numel() == 1 else peak.clamp(min=0))
+                results.append((key, thread.tape.find(tensor)))
+        # What one part of a model returns, the next may still deal with.
+        self.outputs = [
+            each for each in self.outputs if _is_final(each) or each.thread is not thread
+        ]
+        if scalars:
+            self.outputs.append(Output(step, thread, entry, results, scalars))
+
+    def due_outputs(self, thread: Thread) -> list[Output]:
+        """Those that no backward pass is likely to follow."""
+        own = [each for each in self.outputs if each.thread is thread and _is_final(each)]
+        if len(own) > _MOST_UNREAD_OUTPUTS:
+            return own[:-1]
+        return [e for e in own if not e.entry.modes.grad and checks.reads_are_free(e.scalars)]
+
+    def see_backward(self, backward: BackwardPass) -> None:
+        norms = checks.total_norms(
+            [*gradients_of(backward.parameters), *gradients_of(backward.sent)]
+        )
+        loss = [] if backward.loss is None else [backward.loss]
+        backward.scalars = [*loss, *norms, *checks.total_norms(list(backward.buffers.values()))]
+        backward.gradient_norms = len(norms)
+        self.passes.append(backward)
+        thread = backward.computation.thread
+        own = [each for each in self.outputs if each.thread is thread]
+        if own:
+            # The loss and the gradients now speak for the outputs that they were computed from.
+            used = set(backward.computation.entries()) if len(own) > 1 else None
+            spare = [
+                e
+                for e in own
+                if _is_final(e)
+                and (
+                    not e.entry.modes.grad
+                    or (used and e.entry not in used and not e.entry.obstacle)
+                )
+            ]
+            self.outputs = [each for each in self.outputs if each.thread is not thread] + spare
+
+    def read(
+        self, outputs: list[Output], extra: Sequence[Tensor] = ()
+    ) -> tuple[list[Sighting], list[float]]:
+        """All passes and these outputs, in one transfer with the scalars `extra`."""
+        passes, self.passes = self.passes, []
+        self.outputs = [each for each in self.outputs if all(each is not e for e in outputs)]
+        scalars = [scalar for each in (*outputs, *passes) for scalar in each.scalars]
+        numbers = iter(checks.read([*scalars, *extra]))
+        sightings = [_judge_output(each, numbers) for each in outputs]
+        sightings += [self._judge_pass(each, numbers) for each in passes]
+        return [each for each in sightings if each], list(numbers)
+
+    def _judge_pass(self, backward: BackwardPass, numbers: Iterator[float]) -> Sighting | None:
+        found = [next(numbers) for _ in backward.scalars]
+        loss = 0.0 if backward.loss is None else found.pop(0)
+        norm = math.hypot(*found[: backward.gradient_norms])
+        alarm = Alarm(backward.step, Badness.of_range(loss, loss), gradient_probes=backward.probes)
+        # A norm can overflow though every element is finite.
+        if not math.isfinite(norm):
+            gradients = gradients_of([*backward.parameters, *backward.sent])
+            alarm.has_bad_gradients = math.isnan(norm) or any(map(badness, gradients))
+        if not all(map(math.isfinite, found[backward.gradient_norms :])):
+            alarm.buffers = self._spoiled_buffers()
+        if alarm.result or alarm.has_bad_gradients or alarm.buffers:
+            return Sighting(alarm, backward.computation, backward)
+        if backward.probes is not None:
+            backward.probes.release()
+        if backward.loss is not None:
+            self._remember("loss", backward.step, loss)
+        if not backward.is_scaled and backward.gradient_norms:
+            self._remember("gradient norm", backward.step, norm)
+        return None
+
+    def _spoiled_buffers(self) -> list[str]:
+        spoiled = []
+        for buffers in self.buffers.values():
+            for buffer in buffers.saved if buffers.is_current else ():
+                now = buffer.current()
+                if buffer.name not in buffers.known_bad and now is not None and badness(now):
+                    if badness(buffer.copy):  # such as a mask, or a minimum that starts at inf
+                        buffers.known_bad.add(buffer.name)
+                    else:
+                        spoiled.append(buffer.name)
+        return spoiled
+
+    def _remember(self, series: str, step: int, value: float) -> None:
+        points = self.run_up.setdefault(series, deque(maxlen=_RUN_UP_STEPS))
+        if points and points[-1][0] == step:
+            points.pop()
+        points.append((step, value))
+
+
+def given_up(step: int, thread: Thread) -> Sighting | None:
+    """A loss that the job has tested and found bad, and so has never called `backward()` on."""
+    tested: list[Tested] = list(thread.recorder.tested)
+    thread.recorder.tested.clear()
+    for each, value in zip(tested, checks.read([t.value.reshape(()) for t in tested]), strict=True):
+        if bad := Badness.of_range(value, value):
+            root: Given = each.result
+            if each.result.entry.obstacle:
+                root = Held(each.value)
+                root.computed_by(each.result.entry, each.value)
+            return Sighting(
+                Alarm(step, bad), Computation(thread, [root], log=list(thread.tape.log))
+            )
+    return None
+
+
+def _judge_output(output: Output, numbers: Iterator[float]) -> Sighting | None:
+    found = [(*result, next(numbers)) for result in output.results]
+    bad = [(name, root, peak) for name, root, peak in found if not math.isfinite(peak)]
+    if not bad:
+        return None
+    name, _, peak = next((each for each in bad if math.isnan(each[2])), bad[0])
+    alarm = Alarm(output.step, Badness.of_range(peak, peak), name)
+    roots = [root for _, root, _ in bad]
+    return Sighting(
+        alarm, Computation(output.thread, roots, output.entry, log=list(output.thread.tape.log))
+    )
+
+
+def _is_final(output: Output) -> bool:
+    return output.entry.site is None or output.entry.site.is_model
+
+
+def _is_container(output: Any) -> bool:
+    """The objects inside one, such as a cache, are no results."""
+    return isinstance(output, Tensor | tuple | list | dict) or hasattr(
+        output, "__dataclass_fields__"
+    )
+
+
+def loss_of(roots: Sequence[Any]) -> Tensor | None:
+    """The sum of a backward pass's roots, if they are scalars."""
+    tensors = [root for root in roots if isinstance(root, Tensor) and root.numel() == 1]
+    numbers = [each for root in tensors if (each := checks.real_numbers(root)) is not None]
+    if len(numbers) != len(roots) or not numbers:
+        return None
+    return (
+        numbers[0].reshape(())
+        if len(numbers) == 1
+        else torch.stack([n.sum() for n in numbers]).sum()
+    )

@@ -1,0 +1,1 @@
+"""Sends the tensors whose gates are open, and applies edits."""
