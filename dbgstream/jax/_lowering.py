@@ -45,21 +45,30 @@ def stage_tap(placement: Placement, x: Any, *, site: Site) -> Any:
 
     # `enable_x64` may hold in this thread only, and callbacks would then narrow the value.
     wide = dtype.name in ("float64", "int64", "uint64", "complex128")
+    # JAX 0.6 cannot call back with less than a byte. Each of these values is exact in float32.
+    narrow = dtype.name in ("int2", "uint2", "int4", "uint4", "float4_e2m1fn")
 
     def ask(slot: Any = 0) -> Any:
         return np.int32(site.ask(int(slot)))
 
     def send(value: Any, number: Any, slot: Any = 0) -> Any:
         crossed = np.asarray(value)
-        value = crossed.reshape(-1).view(dtype).reshape(shape) if wide else crossed
+        if wide:
+            value = crossed.reshape(-1).view(dtype).reshape(shape)
+        else:
+            value = crossed.astype(dtype, copy=False)
         result = site.dbg.tap(site.name, value, int(slot), iteration=int(number))
-        return result.reshape(-1).view(np.uint32).reshape(crossed.shape) if wide else result
+        if wide:
+            return result.reshape(-1).view(np.uint32).reshape(crossed.shape)
+        return result.astype(crossed.dtype, copy=False)
 
     def opened() -> Any:
         crossing = _to_words(x) if wide else x
+        if narrow:
+            crossing = x.astype(np.float32)
         like = jax.ShapeDtypeStruct(crossing.shape, crossing.dtype)
         sent = call(send, like, crossing, number, *slot)
-        sent = _from_words(sent, dtype) if wide else sent
+        sent = _from_words(sent, dtype) if wide else sent.astype(dtype)
         # Always `sent`, but sharded as `x`, as the other branch is.
         return sent if placement.is_one_device else jax.numpy.where(number == SHUT, x, sent)
 

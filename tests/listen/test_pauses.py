@@ -10,6 +10,9 @@ import dbgstream
 from dbgstream import Client, Listener, Publisher, Rule
 from tests.support import eventually, random_bits, soon
 
+NUMPY_2 = np.__version__ >= "2"
+DEEP = (1,) * (33 if NUMPY_2 else 32)
+
 
 @pytest.fixture
 async def pub(listener):
@@ -49,10 +52,10 @@ async def test_a_pause_edits_the_value_and_leaves_the_original(control, pub):
         (np.array([b"a"], object), np.array([b"longer"], object)),
         (np.array(["a", "b"]), np.array(["a", "longer é"])),
         (np.array([b"a"]), np.array([b"longer"])),
-        (np.array(["a"], np.dtypes.StringDType()), ["é"]),
+        (np.array(["a"], "T" if NUMPY_2 else "U"), ["é"]),
         (np.array(["a", b"b"], object), np.array(["c", b"d"], object)),
         ([["a"]], [["é"]]),
-        (np.full((1,) * 33, b"a", object), np.full((1,) * 33, b"b", object)),
+        (np.full(DEEP, b"a", object), np.full(DEEP, b"b", object)),
         (np.zeros(2, "u8"), [2**64 - 1, 1]),
         (np.zeros(3_000_000, "i4"), random_bits("int32", (3_000_000,))),
     ],
