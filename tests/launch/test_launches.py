@@ -152,6 +152,7 @@ def test_commands_reach_every_live_job(launch, spawn, tmp_path, monkeypatch):
 async def test_a_client_holds_the_jobs_of_several_launches_at_once(launch):
     jobs = {name: launch("--run", name) for name in "ab"}
     async with dbgstream.Client() as client:
+        assert sorted(answer.run for answer in await client.set_trap()) == ["a", "b"]
         async with client.breakpoints("x") as pauses:
             for job in jobs.values():
                 job.send("loop")

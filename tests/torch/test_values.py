@@ -73,7 +73,7 @@ def test_any_layout(summarize):
 
 def test_no_op_allocates_more_than_a_block(on_device):
     gaps = torch.randn(4, 2, 3000)[:, :, ::2]
-    with torch.profiler.profile(profile_memory=True) as profile:
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
         values.summarize(gaps)
     assert max(event.self_cpu_memory_usage for event in profile.events()) == 8 * stats.DEVICE_BLOCK
 
