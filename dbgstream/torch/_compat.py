@@ -29,6 +29,12 @@ def local_shard(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def with_shard(distributed: Any, local: Tensor) -> Tensor:
+    """A DTensor that is laid out as `distributed`, and holds `local` in this process."""
+    result: Tensor = type(distributed)(local, distributed._spec, requires_grad=False)
+    return result
+
+
 def innermost(tensor: Tensor) -> tuple[Tensor, bool]:
     """What PyTorch's distributed wrappers hold, and whether a collective is still writing it."""
     collectives = sys.modules.get("torch.distributed._functional_collectives")

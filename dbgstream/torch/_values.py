@@ -5,7 +5,7 @@ So no op runs on one. PyTorch's own wrappers are opened, and any other is refuse
 is read out of sight of the job's modes, which could replace our ops or count them as the job's.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -63,12 +63,29 @@ def to_array(value: Tensor) -> tuple[str, Array]:
 
 
 def restore(original: Tensor, edited: Array) -> Tensor:
-    # Autograd sees only the clone, so the edit's gradient goes to the original unchanged.
-    result = original.clone()
+    # Autograd sees only the copy, so the edit's gradient goes to the original unchanged.
+    is_distributed = _compat.local_shard(original) is not original
+    copy: Callable[[Tensor], Tensor] = _CopyShard.apply if is_distributed else torch.clone
+    result = copy(original)
     target = _plain(result)
     with _compat.unobserved():
         target.copy_(to_torch(edited))
     return result
+
+
+class _CopyShard(torch.autograd.Function):
+    """A DTensor's own `clone` may sum partial values over the ranks, and only this one edits."""
+
+    @staticmethod
+    def forward(context: object, original: Tensor) -> Tensor:
+        local = _plain(original)
+        with _compat.unobserved():
+            local = local.clone()
+        return _compat.with_shard(original, local)
+
+    @staticmethod
+    def backward(context: object, *gradients: Tensor) -> tuple[Tensor, ...]:
+        return gradients
 
 
 def to_torch(array: Array) -> Tensor:

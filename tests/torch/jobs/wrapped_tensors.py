@@ -37,6 +37,11 @@ for placement in (Shard(0), Partial(), Replicate()):
     if rank == 0:
         check(spread, [0, 1, 2, 3])
 
+leaf = mine.clone().requires_grad_()
+edited = frameworks.restore(DTensor.from_local(leaf, mesh, [Shard(0)]), np.full(4, 7, "f"))
+edited.to_local().square().sum().backward()
+assert (edited.placements, leaf.grad.tolist()) == ((Shard(0),), [14] * 4)
+
 partial = DTensor.from_local(mine, mesh, [Partial()])
 for begin in (
     lambda: all_reduce(mine, "sum", mesh),
