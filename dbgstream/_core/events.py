@@ -20,6 +20,8 @@ STATS_ONLY = "stats only"
 UNINITIALIZED = "uninitialized"
 OPAQUE = "opaque"
 UNSUPPORTED = "unsupported"
+# Ends the reason why a sparse or nested tensor has no value.
+NOT_DENSE = "is not made dense"
 EVICTED = "evicted"
 DAMAGED = "damaged"
 NOT_LOADED = "not loaded"

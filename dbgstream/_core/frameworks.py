@@ -29,8 +29,6 @@ _TENSOR_CLASSES = [
 _SEQUENCES = list, tuple, deque
 _SCALARS = frozenset(numpy_values.SCALARS)
 _CHANGED = "the tapped value changed its shape during the pause"
-# Ends the reason why a sparse or nested tensor has no value.
-NOT_DENSE = "is not made dense"
 
 
 class Framework(Protocol):

@@ -11,8 +11,7 @@ from typing import Any
 from .._core.contents import COUNTING_OPS, NAN_COUNT, holds_no_numbers, reported_stats
 from .._core.dtypes import Array
 from .._core.errors import Closed
-from .._core.events import TensorEvent, check_seconds
-from .._core.frameworks import NOT_DENSE
+from .._core.events import NOT_DENSE, TensorEvent, check_seconds
 from .._core.notes import NoteKind
 from .._core.patterns import check_pattern, close_names, matcher
 from .._core.refs import TensorRef, label, readings

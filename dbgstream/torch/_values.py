@@ -15,7 +15,7 @@ from .._core import dtypes, stats
 from .._core.arrays import Shape
 from .._core.dtypes import Array
 from .._core.errors import Unsupported
-from .._core.frameworks import NOT_DENSE
+from .._core.events import NOT_DENSE
 from .._core.stats import Stats
 from . import _compat
 
