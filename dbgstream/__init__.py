@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from ._core.rules import Rule as Rule
     from ._core.stats import Stats as Stats
     from ._core.status import *  # noqa: F403
+    from ._core.vitals import VitalName as VitalName
+    from ._core.vitals import Vitals as Vitals
     from ._diagnose.diff import diff as diff
     from ._diagnose.why import Finding as Finding
     from ._diagnose.why import Verdict as Verdict
@@ -41,6 +43,7 @@ _EXPORTS = {
     "_core.rules": ["ActiveRule", "Rule"],
     "_core.stats": ["Stats"],
     "_core.status": ["FaultStatus", "JobStatus", "PauseStatus", "Status", "TrapAnswer"],
+    "_core.vitals": ["VitalName", "Vitals"],
     "_listen": ["Breakpoints", "Client", "Fault", "Listener", "Pause", "Subscription"],
     "_publish": ["Counters", "Publisher", "SyncPublisher", "connect_sync"],
     "_store": ["Recording"],

@@ -11,6 +11,7 @@ from .._core.events import Name
 from .._core.patterns import close_names
 from .._core.refs import split_slot
 from .._core.rules import Rule, selects_job
+from .._core.wording import counted
 from .describe import job as job_label
 from .describe import spans
 from .terminal import warn
@@ -48,13 +49,26 @@ def no_match(
     return error
 
 
+def cannot_fire(names: Sequence[Name]) -> str | None:
+    """Why none of these names can fire; None if one can."""
+    if not names or not all(name.unavailable for name in names):
+        return None
+    others = len({name.name for name in names}) - 1
+    rest = f". Nor can the {counted(others, 'other name')}" if others else ""
+    return f"{names[0].name!r} cannot fire: {names[0].unavailable}{rest}"
+
+
 async def check_matches(client: "Client", rule: Rule) -> int:
     """How many names the rule matches now. Only warns of none: a job may come later."""
     offered = await client.names(rule.pattern, run=rule.run, rank=rule.rank)
     fitting = [n for n in offered if rule.slot in (None, n.slot) and rule.op in (None, n.op)]
     connected = {job.run for job in (await client.status()).jobs if job.connected}
-    matching = {n.name for n in fitting if n.run in connected or not connected}
-    if fitting and not matching:
+    current = [n for n in fitting if n.run in connected or not connected]
+    matching = {n.name for n in current}
+    reason = cannot_fire(current)
+    if reason:
+        caution(reason)
+    elif fitting and not matching:
         caution(f"only runs that have ended offered a tensor that matches {rule.pattern!r}")
     elif offered and not matching:
         caution(f"no tensor that matches {rule.pattern!r} has that slot and op")

@@ -100,7 +100,8 @@ When = Annotated[
     Option(
         "--when",
         metavar="CONDITION",
-        help="Only if this holds: nan, nonfinite, or such as 'absmax > 1e4' (min max mean std).",
+        help="Only if this holds: nan, nonfinite, or such as 'absmax > 1e4' "
+        "(min max mean std norm zeros).",
     ),
 ]
 Every = Annotated[int | None, whole("--every", "Only every Nth step.", lowest=1)]

@@ -1,28 +1,21 @@
-"""`status` and `ls`: what a listener or a recording holds."""
+"""`status`: what a listener or a recording holds."""
 
 import time
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from .._core.errors import RecordingError, Unsupported
-from .._core.events import Name, Note, RunInfo
+from .._core.events import Note, RunInfo
 from .._core.jsonable import jsonable
 from .._core.notes import NoteKind
-from .._core.patterns import PatternIndex
 from .._core.refs import label
-from .._core.rules import STRENGTH, ActiveRule, selects_job
+from .._core.rules import ActiveRule
 from .._core.status import JobStatus, Status
 from .._core.wording import counted
 from . import describe
-from .describe import BAD, NAME, span, spans, tensor_type
-from .matching import caution, no_match
-from .options import Json, Pattern, Rank, Records, Run, Token, Url
+from .describe import BAD, NAME, span, spans
+from .matching import caution
+from .options import Json, Records, Token, Url
 from .sources import LiveSource, open_source
-from .terminal import Line, Part, print_json, print_table, say, warn
-
-if TYPE_CHECKING:
-    from .._core.source import Source
+from .terminal import Line, Part, print_json, print_table, say
 
 _LOST = "ended without a goodbye (a crash, a kill or a broken connection)"
 
@@ -160,69 +153,3 @@ def _clock(seconds: float) -> str:
         return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
     except (OverflowError, OSError, ValueError):  # the job chose the number
         return str(seconds)
-
-
-def ls(
-    pattern: Pattern = "*",
-    run: Run = None,
-    rank: Rank = None,
-    record: Records = None,
-    url: Url = None,
-    token: Token = None,
-    as_json: Json = False,
-) -> None:
-    """List the tensors that jobs offer, opened or not."""
-    with open_source(record, url, token, everywhere=True) as source:
-        names = source.names(pattern, run=run, rank=rank)
-        rules = source.status().rules if isinstance(source, LiveSource) else ()
-        known = names or source.names(run=run) or source.names()
-        runs = _newest_first(source, names)
-    if as_json:
-        print_json(names)
-    if not names and (pattern, run, rank) != ("*", None, None):
-        raise no_match(pattern, known, run, rank)
-    if not names:
-        warn("No job has offered a tensor yet.")
-    elif not as_json:
-        _print_names(sorted(names, key=lambda name: runs[name.run]), rules)
-
-
-def _newest_first(source: "Source", names: Sequence[Name]) -> dict[str, int]:
-    """Each run's place in the list: those that are connected, then the recorded ones."""
-    runs = [name.run for name in names]
-    with suppress(Unsupported):
-        runs += [info.run for info in source.runs()]
-    if isinstance(source, LiveSource):
-        runs += [job.run for job in source.status().jobs if job.connected]
-    return {run: place for place, run in enumerate(dict.fromkeys(reversed(runs)))}
-
-
-def _print_names(names: Sequence[Name], rules: Sequence[ActiveRule]) -> None:
-    # Runs and ranks mostly offer the same tensors, and share a row where they do.
-    index = PatternIndex((rule.pattern, rule) for rule in rules)
-    rows: dict[tuple[str, ...], dict[str, list[int]]] = {}
-    for name in names:
-        modes = [
-            rule.mode
-            for rule in index.find(name.name)
-            if selects_job(rule, name.run, name.rank)
-            and rule.slot in (None, name.slot)
-            and rule.op in (None, name.op)
-        ]
-        key = (
-            label(name),
-            tensor_type(name.dtype, name.shape) or "?",
-            name.kind,
-            max(modes, key=STRENGTH.__getitem__, default=""),
-        )
-        rows.setdefault(key, {}).setdefault(name.run, []).append(name.rank)
-    many_runs = len({name.run for name in names}) > 1
-    many_ranks = any(name.rank for name in names)
-    lines: list[Line] = []
-    for (text, *rest), runs in rows.items():
-        run, ranks = next(iter(runs.items()))
-        if len(runs) > 1:
-            run += f" and {len(runs) - 1:,} more"
-        jobs = run if many_runs else "", spans(ranks) if many_ranks else ""
-        lines.append([(text, NAME), *rest, *jobs])
-    print_table(["NAME", "TYPE", "KIND", "WATCHED", "RUN", "RANKS"], lines)

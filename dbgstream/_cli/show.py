@@ -1,4 +1,4 @@
-"""`show`: one tensor, over time and close up."""
+"""`show`: one tensor, over time and close up, and the vitals of that name."""
 
 import shlex
 from dataclasses import replace
@@ -7,12 +7,13 @@ from typing import Annotated, Any
 from typer import Argument
 
 from .._core.errors import InvalidArgument, NotFound
-from .._core.events import STATS_ONLY, TensorEvent
+from .._core.events import STATS_ONLY, Name, TensorEvent
 from .._core.jsonable import jsonable
 from .._core.refs import TensorRef, label
 from .._core.selection import Selection
 from .._core.source import Source
 from .._core.stats import summarize
+from .._core.vitals import Vitals
 from .._core.wording import counted
 from .._query import values
 from .._query.naming import first_of, jobs_offering, one_job, pattern_for, tensor_meant
@@ -21,14 +22,17 @@ from .._query.questions import AskEvent, ask
 from . import describe, detail
 from .describe import NAME, tensor_type
 from .history import print_history
-from .matching import no_match
+from .matching import cannot_fire, no_match
 from .options import Json, Rank, Records, Run, Steps, Token, Url, whole
 from .sources import open_source
 from .terminal import print_json, say
+from .vitals import print_vitals, vitals_of
 
 
 def show(
-    name: Annotated[str, Argument(metavar="NAME", help="A tensor's name, as `ls` prints it.")],
+    name: Annotated[
+        str, Argument(metavar="NAME", help="A tensor, layer or vital, as `ls` prints it.")
+    ],
     index: Annotated[
         str | None, Argument(metavar="SLICE", help="Print these elements, such as '[0, 2:5]'.")
     ] = None,
@@ -42,16 +46,33 @@ def show(
     token: Token = None,
     as_json: Json = False,
 ) -> None:
-    """Show a tensor's statistics over steps, then its last value."""
+    """Show a tensor's vitals and statistics over steps, then its last value."""
     where = None if index is None else values.parse_index(index)
     with open_source(record, url, token, everywhere=run is not None) as source:
-        tensor, attached = _resolve(source, name, run, rank)
+        scope = Selection(run=run, rank=rank).at(step)
+        listed_vitals = []
+        if where is None and iteration is None:
+            listed_vitals = vitals_of(source, name.strip(), scope)
+        vitals = [series for series in listed_vitals if len(series)]
+        try:
+            tensor, attached = _resolve(source, name, run, rank)
+            wanted = scope.only(tensor)
+            selection = one_job(source, wanted)
+            if first_of(source, selection) is None:
+                raise _nothing_to_show(source, wanted, tensor.name)
+        except NotFound:
+            if not listed_vitals:
+                raise
+            _show_only_vitals(name.strip(), vitals, rows, as_json)
+            return
+        if vitals and selection.run != vitals[0].run:  # two launches never mix
+            ages = [info.run for info in source.runs()]
+            if vitals[0].run in ages[ages.index(str(selection.run)) :]:
+                _show_only_vitals(name.strip(), vitals, rows, as_json)
+                return
+            vitals = []
         if attached and where is None:
             where = values.parse_index(attached)
-        wanted = Selection(run=run, rank=rank).only(tensor).at(step)
-        selection = one_job(source, wanted)
-        if first_of(source, selection) is None:
-            raise _nothing_to_show(source, wanted, tensor.name)
         found = ask(source, AskEvent(selection, iteration=iteration))
         event = found.event
         if where is not None and event.value is None:
@@ -62,8 +83,12 @@ def show(
                 for number, each in numbered(counted_events(source, selection))
                 if iteration in (None, number)
             ]
-            print_json(jsonable(event) | {"history": listed} | _as_data(event, where))
+            series = {"vitals": vitals} if vitals else {}
+            print_json(jsonable(event) | {"history": listed} | _as_data(event, where) | series)
             return
+        if vitals:
+            print_vitals(name.strip(), vitals, rows)
+            say()
         elsewhere = _elsewhere(source, wanted.at(None), event)
         say((label(event), f"bold {NAME}"), "  ", describe.job(event), (elsewhere, "dim"))
         # A slice is printed without the history, which can be long.
@@ -74,6 +99,15 @@ def show(
         which = "the worst" if event.stats and event.stats.nonfinite else "one"
         say(f"This is {which} of several in its step; --iteration picks another.")
     _print_event(event, where)
+
+
+def _show_only_vitals(name: str, vitals: list[Vitals], rows: int, as_json: bool) -> None:
+    if not vitals:
+        raise NotFound(f"the vitals of {name!r} have no such step")
+    if as_json:
+        print_json({"name": name, "run": vitals[0].run, "rank": vitals[0].rank, "vitals": vitals})
+    else:
+        print_vitals(name, vitals, rows)
 
 
 def _resolve(source: Source, text: str, run: str | None, rank: int | None) -> tuple[TensorRef, str]:
@@ -95,7 +129,8 @@ def _resolve(source: Source, text: str, run: str | None, rank: int | None) -> tu
             tensor = tensor_meant(distinct[0], matching) if distinct else None
         if tensor:
             return tensor, index
-    raise no_match(wanted, source.names(run=run) or source.names(), run, rank)
+    vitals = [Name(each.name, run=each.run, rank=each.rank) for each in source.vital_names(run=run)]
+    raise no_match(wanted, [*(source.names(run=run) or source.names()), *vitals], run, rank)
 
 
 def _nothing_to_show(source: Source, wanted: Selection, name: str) -> NotFound:
@@ -103,6 +138,11 @@ def _nothing_to_show(source: Source, wanted: Selection, name: str) -> NotFound:
     first = first_of(source, selection)
     last = first_of(source, replace(selection, reverse=True))
     if first is None or last is None:
+        job = next(iter(jobs_offering(source, wanted)), wanted)
+        offered = source.names(name, run=job.run, rank=job.rank)
+        reason = cannot_fire([n for n in offered if (n.name, n.slot) == (name, wanted.slot)])
+        if reason:
+            return NotFound(reason)
         error = NotFound(f"{name!r} is offered, but nothing of it is kept")
         error.add_note(_how_to_open(name))
         return error

@@ -19,12 +19,13 @@ import anyio
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
-from .._core.errors import InvalidArgument, RecordingError, Unauthorized, Unavailable
+from .._core.errors import InvalidArgument, RecordingError, Unauthorized, Unavailable, Unsupported
 from .._core.events import Name, Note, RunInfo, TensorEvent
 from .._core.selection import Selection
 from .._core.source import Source
 from .._core.status import Status
-from .._query.questions import Question
+from .._core.vitals import Vitals
+from .._query.questions import AskProblems, AskVitals, Question
 from .._wire.addresses import chosen_url
 from .terminal import warn
 
@@ -94,7 +95,7 @@ def open_source(
         else:
             if not is_named:
                 _choose_launches(client, everywhere)
-            source = LiveSource(portal, client)
+            source = LiveSource(portal, client, beside=None if is_named else RUNS)
         yield source
 
 
@@ -150,9 +151,15 @@ def entered(portal: BlockingPortal, manager: AbstractAsyncContextManager[T]) -> 
 
 
 class LiveSource(Source):
-    """A listener's recording, read through blocking calls."""
+    """A listener's recording, read through blocking calls.
 
-    def __init__(self, portal: BlockingPortal, client: "Client") -> None:
+    `beside` is a directory of launches whose readable folders the client reads too.
+    """
+
+    def __init__(
+        self, portal: BlockingPortal, client: "Client", beside: Path | None = None
+    ) -> None:
+        self._beside = beside
         self._portal = portal
         self._client = client
 
@@ -161,6 +168,26 @@ class LiveSource(Source):
 
     def runs(self) -> list[RunInfo]:
         return self._portal.call(self._client.runs)
+
+    def problems(self) -> list[str]:
+        from .._store import Recording
+
+        found = []
+        with suppress(Unsupported):  # it keeps nothing, or its release reads only one folder
+            found += self.ask(AskProblems(Selection()))
+        if self._beside and self._beside.is_dir() and any(self._beside.iterdir()):
+            try:
+                with Recording(self._beside) as recording:
+                    found += recording.problems()
+            except RecordingError as error:
+                found.append(str(error))
+        return list(dict.fromkeys(found))
+
+    def select_vitals(self, selection: Selection) -> list[Vitals]:
+        try:
+            return self.ask(AskVitals(selection))
+        except Unsupported:  # it keeps nothing, or is of a release without vitals
+            return []
 
     def names(self, pattern: str = "*", **filters: Any) -> list[Name]:
         return self._portal.call(functools.partial(self._client.names, pattern, **filters))

@@ -5,11 +5,12 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from .._core.errors import InvalidArgument
+from .._core.errors import InvalidArgument, NotFound
+from .._core.selection import Selection
 from .._core.wording import counted
 from .matching import caution, no_match
 from .options import (
@@ -30,12 +31,17 @@ from .options import (
 from .sources import open_source
 from .terminal import console, print_json, say
 
+if TYPE_CHECKING:
+    from .._store.export import Exported
+
 
 def export(
     output: Annotated[
         Path,
         Argument(
-            metavar="OUTPUT", parser=parse_path, help="The file to write; for tfdbg, a directory."
+            metavar="OUTPUT",
+            parser=parse_path,
+            help="The file to write; for tfdbg and tensorboard, a directory.",
         ),
     ],
     pattern: Pattern = "*",
@@ -45,9 +51,10 @@ def export(
             "--format",
             metavar="FORMAT",
             help="Values: npz, safetensors, tfdbg. Statistics: parquet, csv. "
-            "Default: by OUTPUT's suffix.",
+            "Vitals: parquet, csv, tensorboard. Default: by OUTPUT's suffix.",
         ),
     ] = None,
+    vitals: Annotated[bool, Option("--vitals", help="Write vitals, not tensors.")] = False,
     step: Steps = None,
     nonfinite: Annotated[
         bool, Option("--nonfinite", help="Only tensors with a NaN or an infinity.")
@@ -62,8 +69,9 @@ def export(
     token: Token = None,
     as_json: Json = False,
 ) -> None:
-    """Write recorded values or statistics to a file."""
+    """Write recorded values, statistics or vitals to a file."""
     from .._store.export import export as write
+    from .._store.export import export_series
 
     if "*" in output.name:
         raise InvalidArgument(f"the file comes before the pattern: export out.npz {str(output)!r}")
@@ -71,7 +79,19 @@ def export(
         raise InvalidArgument("export writes a file, not standard output: name one")
     if os.path.lexists(output) and not overwrite:
         raise InvalidArgument(f"{output} exists: choose another path, or pass --overwrite")
+    file_format = file_format and file_format.strip().lower().removeprefix(".")
+    if vitals or file_format == "tensorboard":
+        if nonfinite or slot is not None or op is not None:
+            raise InvalidArgument("--nonfinite, --slot and --op choose among tensors, not vitals")
+        wanted = Selection(pattern, run=run, rank=rank).at(step)
+        with open_source(record, url, token, everywhere=run is not None) as source:
+            done = export_series(source, output, file_format, wanted, overwrite)
+        _tell_exported(done, "value", as_json)
+        return
     with open_source(record, url, token, everywhere=run is not None) as source:
+        has_events = any(source.events(pattern, run=run, rank=rank, values=False, limit=1))
+        if not has_events and source.vital_names(pattern, run=run, rank=rank):
+            raise NotFound(f"no recorded tensor matches {pattern!r}, but vitals do: pass --vitals")
         if not source.names(pattern, run=run, rank=rank):
             raise no_match(pattern, source.names(), run, rank)
         everything = (pattern, step, nonfinite, slot, op, rank) == (
@@ -87,7 +107,7 @@ def export(
             done = write(
                 source,
                 output,
-                file_format and file_format.strip().lower().removeprefix("."),
+                file_format,
                 pattern=pattern,
                 run=run,
                 rank=rank,
@@ -98,11 +118,15 @@ def export(
                 overwrite=overwrite,
                 progress=progress,
             )
+    _tell_exported(done, "tensor", as_json)
+
+
+def _tell_exported(done: "Exported", noun: str, as_json: bool) -> None:
     _tell_left_out(done.left_out)
     if as_json:
         print_json(done)
     else:
-        say(f"Wrote {counted(done.written, 'tensor')} to {done.path} as {done.format}.")
+        say(f"Wrote {counted(done.written, noun)} to {done.path} as {done.format}.")
 
 
 def import_(

@@ -99,7 +99,8 @@ class Name:
 
     `kind` is what computes it (an op type, a module class). `inputs` are the names that it
     is computed from, as `name`, `name:slot`, or `^name` for a control input. `dtype` is ""
-    and `shape` None until known. The listener fills in `run` and `rank`.
+    and `shape` None until known. The listener fills in `run` and `rank`. `unavailable` says why
+    the tensor cannot come, such as "the parameter is frozen".
     """
 
     name: str
@@ -112,6 +113,7 @@ class Name:
     inputs: tuple[str, ...] = ()
     run: str = ""
     rank: int = 0
+    unavailable: str = ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,11 +9,31 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from . import limits
 from .dtypes import Array
+from .errors import Error
+from .events import Note, check_text
+from .notes import NoteKind
 
 POINT = np.dtype(
     [("series", "<u4"), ("index", "<u4"), ("step", "<i8"), ("wall_time", "<f8"), ("value", "<f8")]
 )
+
+
+def of_note(note: Note) -> tuple[list[str], Array] | None:
+    """The names and the points of a note of vitals. None for any other, also of that kind."""
+    names = note.data.get("names") if note.kind == NoteKind.VITALS else None
+    if not isinstance(names, list) or len(names) > limits.VITALS:
+        return None
+    if not note.blob or len(note.blob) % POINT.itemsize:
+        return None
+    try:
+        for name in names:
+            check_text("a name", name)
+    except Error:
+        return None
+    held = np.frombuffer(note.blob, POINT)
+    return (names, held) if held["series"].max() < len(names) else None
 
 
 def join(parts: Sequence[Array | bytes]) -> Array:
@@ -45,7 +65,7 @@ def thin(points: Array, width: int | Array) -> Array:
     if not len(points):
         return points
     values, kept = np.ascontiguousarray(points["value"]), begins(points["series"])
-    is_start = kept | begins(points["index"] // width)
+    is_start = kept | begins(points["index"].astype(np.int64) // width)
     kept |= np.roll(kept, -1)
     starts, stretch = np.flatnonzero(is_start), np.cumsum(is_start) - 1
     finite = np.where(np.isfinite(values), values, np.nan)
@@ -73,6 +93,8 @@ def thin_to(points: Array, most: int | Array) -> Array:
     index = points["index"]
     spans = index[starts + counts - 1].astype(np.int64) - index[starts] + 1
     allowed = most if isinstance(most, int) else most[points["series"][starts]]
+    if (counts <= allowed).all():
+        return points
     widths = 2 ** np.ceil(np.log2(spans / np.maximum(allowed // 2 - 2, 1))).clip(0)
     widths[counts <= allowed] = 1
     return thin(points, np.repeat(widths.astype(np.int64), counts))

@@ -1,15 +1,17 @@
 """What the analyses read from."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Protocol, runtime_checkable
 
 from .events import Name, Note, RunInfo, TensorEvent
 from .selection import Selection, step_range
+from .vitals import VitalName, Vitals, main_job, no_such_series
 
 
 @runtime_checkable
 class Source(Protocol):
-    """The reading methods of `Recording`. A class that inherits this one gets `events`."""
+    """The reading methods of `Recording`. A class that inherits this one gets those with a body."""
 
     def runs(self) -> list[RunInfo]: ...
 
@@ -58,3 +60,38 @@ class Source(Protocol):
         rank: int | None = None,
         step: int | range | None = None,
     ) -> list[Note]: ...
+
+    def select_vitals(self, selection: Selection) -> list[Vitals]:
+        """Every matching series of every run and rank, oldest run first.
+
+        The selection's `limit` is that of `vitals`, and with 0 no value is read.
+        """
+
+    def vital_names(
+        self, pattern: str = "*", *, run: str | None = None, rank: int | None = None
+    ) -> list[VitalName]:
+        """The series that are recorded: one entry per run and rank."""
+        found = self.select_vitals(Selection(pattern, run=run, rank=rank, limit=0))
+        return [VitalName(series.name, series.run, series.rank) for series in found]
+
+    def vitals(
+        self,
+        name: str,
+        run: str | None = None,
+        rank: int | None = None,
+        *,
+        step: int | range | None = None,
+        limit: int | None = None,
+    ) -> Vitals:
+        """One series, by default of the newest run and the lowest rank that have it.
+
+        With `limit` it is thinned to about that many values, which hides no extreme or NaN.
+        """
+        wanted = Selection(name=name, run=run, rank=rank, steps=step_range(step), limit=limit)
+        found = self.select_vitals(replace(wanted, limit=0))
+        if found:
+            job_run, job_rank = main_job(found)
+            found = self.select_vitals(replace(wanted, run=job_run, rank=job_rank))
+        if not found:
+            raise no_such_series(name, self.vital_names(run=run, rank=rank))
+        return found[0]

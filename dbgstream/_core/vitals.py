@@ -3,11 +3,14 @@
 A series of the whole model has a plain name, such as `loss`. A layer's is `LAYER/MEASURE`.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from .dtypes import Array
+from .errors import NotFound
+from .patterns import close_names
 
 LOSS = "loss"
 GRADIENT_NORM = "gradient_norm"  # of the model before clipping, and also a layer's measure
@@ -55,7 +58,7 @@ class VitalName:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Vitals:
-    """One series of one rank, in order of steps. Every value is one that the job sent.
+    """One series of one rank, in the order sent. Every value is one that the job sent.
 
     `skipped` counts the values that are left out just before each. A stretch that was thinned
     keeps its lowest and highest value, and its first NaN and infinities.
@@ -85,3 +88,17 @@ class Vitals:
             stop = int(self.steps[at])
             gaps.append(range(start, stop) if start < stop else range(stop, stop + 1))
         return gaps
+
+
+def main_job(found: Sequence[Vitals]) -> tuple[str, int]:
+    """The newest run among the results of a query, and its lowest rank."""
+    run = found[-1].run
+    return run, min(series.rank for series in found if series.run == run)
+
+
+def no_such_series(name: str, known: Sequence[VitalName]) -> NotFound:
+    error = NotFound(f"no vitals called {name!r} are recorded")
+    close = close_names(name, (series.name for series in known))
+    if close:
+        error.add_note(f"Did you mean {' or '.join(map(repr, close))}?")
+    return error

@@ -1,29 +1,43 @@
 """Questions to and from their message, and answers to and from the items of a stream."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
+
+import numpy as np
 
 from .._core import arrays
 from .._core.dtypes import Array
 from .._core.errors import ProtocolError
 from .._core.events import Note, TensorEvent
+from .._core.vitals import Vitals
 from .._query.health import HealthMap
 from .._query.history import History
 from .._query.neighbours import Neighbour, Neighbourhood
 from .._query.occurrences import Found
-from .._query.questions import AskEvent, AskHealthMap, AskHistory, AskNeighbours, Question
+from .._query.questions import (
+    AskEvent,
+    AskHealthMap,
+    AskHistory,
+    AskNeighbours,
+    AskProblems,
+    AskVitals,
+    Question,
+)
 from .._wire.messages import v1
 from .._wire.native.calls import convert
 from .control_messages import query_message, read_query
 
-Answer = Found | History | HealthMap | Neighbourhood
+Answer = Found | History | HealthMap | Neighbourhood | list[Vitals] | list[str]
 
 METHODS: dict[type[Question[Any]], str] = {
     AskEvent: "Find",
     AskHistory: "History",
     AskHealthMap: "HealthMap",
     AskNeighbours: "Neighbours",
+    AskVitals: "Vitals",
+    AskProblems: "Problems",
 }
+_VITALS_COLUMNS = ("steps", "values", "wall_times", "skipped")
 
 
 def question_message(question: Question[Any]) -> v1.Question:
@@ -54,7 +68,28 @@ def answer_items(answer: Answer) -> list[Note | TensorEvent]:
             nodes = [vars(node) | {"event": node.event is not None} for node in answer.nodes]
             data = vars(answer) | {"nodes": nodes}
             events = [node.event for node in answer.nodes if node.event]
+        case [Vitals(), *_]:
+            data, events = {}, _tensors(_vitals_fields(cast(list[Vitals], answer)))
+        case _:
+            data, events = {"items": answer}, []
     return [Note("answer", data), *events]
+
+
+def _vitals_fields(found: list[Vitals]) -> dict[str, Array]:
+    """All the series end to end, with the size of each."""
+    fields = {key: np.concatenate([getattr(s, key) for s in found]) for key in _VITALS_COLUMNS}
+    for key in ("name", "run"):
+        fields[key] = arrays.strings([getattr(s, key).encode() for s in found], (len(found),))
+    fields["rank"] = np.array([series.rank for series in found])
+    fields["size"] = np.array([len(series) for series in found])
+    return fields
+
+
+def _read_vitals(fields: dict[str, Array]) -> list[Vitals]:
+    ends = np.cumsum(fields["size"])[:-1]
+    columns = [np.split(fields[key].copy(), ends) for key in _VITALS_COLUMNS]
+    rows = zip(fields["name"], fields["run"], fields["rank"].tolist(), *columns, strict=True)
+    return [Vitals(name.decode(), run.decode(), *rest) for name, run, *rest in rows]
 
 
 def _tensors(fields: dict[str, Array]) -> list[TensorEvent]:
@@ -77,6 +112,10 @@ def read_answer(question: Question[Any], items: list[Any]) -> Answer:
             case AskHealthMap():
                 names = [name.decode() for name in fields.pop("names")]
                 return HealthMap(names, **note.data, **fields)
+            case AskVitals():
+                return _read_vitals(fields) if fields else []
+            case AskProblems():
+                return [str(problem) for problem in note.data["items"]]
         nodes = (Neighbour(**node) for node in note.data["nodes"])
         whole = [
             replace(node, inputs=tuple(node.inputs), event=events.pop(0) if node.event else None)

@@ -61,6 +61,8 @@ class Client(Control):
         self._members: list[Member] = []
         # What queries read from the disk, or None if they go to the only listener.
         self._directories: list[Path] | None = None
+        # Kept between queries, since it remembers the damage that they came across.
+        self._opened: tuple[list[Path], Recording] | None = None
         self._readers = Workers(1)
         self._stack = AsyncExitStack()
 
@@ -84,7 +86,7 @@ class Client(Control):
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        self._members, self._directories = [], None
+        self._members, self._directories, self._opened = [], None, None
         await self._stack.aclose()
 
     def _read_from(self, members: Iterable[Member], others: Iterable[Path] = ()) -> None:
@@ -182,8 +184,10 @@ class Client(Control):
             directories = [path for path in self._directories or () if path.is_dir()]
             if not directories:
                 raise Unsupported("these listeners keep nothing: give them record= or history=")
-            with Recording(*directories) as recording:
-                return query(recording)
+            opened = self._opened
+            if opened is None or opened[0] != directories:
+                opened = self._opened = directories, Recording(*directories)
+            return query(opened[1])
 
         return await self._readers.run(read)
 

@@ -4,6 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
 from .._core import limits
@@ -14,12 +15,20 @@ from .._core.rules import ActiveRule, Mode, Rule
 from .._core.runs import full_name
 from .._core.selection import Selection, step_range
 from .._core.status import Status, TrapAnswer
+from .._core.vitals import VitalName, Vitals, main_job, no_such_series
 from .._query.health import HealthMap
 from .._query.history import History
 from .._query.naming import pattern_for, tensor_meant
 from .._query.neighbours import Neighbourhood
 from .._query.occurrences import Found
-from .._query.questions import AskEvent, AskHealthMap, AskHistory, AskNeighbours, Question
+from .._query.questions import (
+    AskEvent,
+    AskHealthMap,
+    AskHistory,
+    AskNeighbours,
+    AskVitals,
+    Question,
+)
 from .faults import POLL_SECONDS, Fault, TrapService
 from .pauses import Breakpoints
 from .subscriptions import OnFull, Subscription
@@ -202,6 +211,32 @@ class Control(ABC):
         if kind is not None:
             check_text("kind", kind)
         return await self._notes(kind, Selection(run=run, rank=rank, steps=step_range(step)))
+
+    async def vital_names(
+        self, pattern: str = "*", *, run: str | None = None, rank: int | None = None
+    ) -> list[VitalName]:
+        """As `Recording.vital_names`."""
+        found = await self._ask(AskVitals(Selection(pattern, run=run, rank=rank, limit=0)))
+        return [VitalName(series.name, series.run, series.rank) for series in found]
+
+    async def vitals(
+        self,
+        name: str,
+        run: str | None = None,
+        rank: int | None = None,
+        *,
+        step: int | range | None = None,
+        limit: int | None = None,
+    ) -> Vitals:
+        """As `Recording.vitals`."""
+        wanted = Selection(name=name, run=run, rank=rank, steps=step_range(step), limit=limit)
+        found = await self._ask(AskVitals(replace(wanted, limit=0)))
+        if found:
+            job_run, job_rank = main_job(found)
+            found = await self._ask(AskVitals(replace(wanted, run=job_run, rank=job_rank)))
+        if not found:
+            raise no_such_series(name, await self.vital_names(run=run, rank=rank))
+        return found[0]
 
     async def find(
         self,

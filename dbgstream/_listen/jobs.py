@@ -4,15 +4,19 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from .._core import limits
+from .._core import limits, points
 from .._core.events import Name, Note, TensorEvent
 from .._core.notes import NoteKind
 from .._core.status import JobStatus
+from .._core.vitals import is_loss
 from .._wire.messages import v1
 from .._wire.native.calls import short_text
 from .._wire.tfdbg.metadata import whole_number
 
 _MOST_JOBS = 2000
+_MOST_LOSSES = 16
+_MOST_SYMPTOMS = 100
+_NAMES_OF_A_SYMPTOM = 5
 _MOST_NOTICES = 50
 
 
@@ -49,6 +53,8 @@ class Job:
     trap_requests: dict[int, v1.TrapRequest] = field(default_factory=dict)
     trap_answers: dict[int, v1.TrapAnswer] = field(default_factory=dict)
     last_edit: Note | None = None
+    losses: dict[str, float] = field(default_factory=dict)  # the latest value of each
+    symptoms: set[tuple[str, tuple[str, ...]]] = field(default_factory=set)  # kinds and names
     names: dict[tuple[str, int, str], Name] = field(default_factory=dict)
     notices: dict[str, None] = field(default_factory=dict)
     _marks: list[tuple[float, int]] = field(default_factory=lambda: [(time.monotonic(), 0)] * 2)
@@ -82,6 +88,10 @@ class Job:
         for note in notes:
             if note.kind == NoteKind.GAP:
                 self.dropped += whole_number(note.data, "dropped", 0, 48)
+            elif note.kind == NoteKind.VITALS:
+                self._note_losses(note)
+            elif note.kind == NoteKind.SYMPTOM:
+                self._note_symptom(note)
             elif note.kind == NoteKind.EDIT:
                 self.last_edit = note
             elif note.kind == NoteKind.TRAP:
@@ -90,6 +100,21 @@ class Job:
                 text = note.data.get("text")
                 if not (note.data.get("edit_failed") and self._blame_edit(note.step, text)):
                     self.notice(str(text))
+
+    def _note_losses(self, note: Note) -> None:
+        vitals = points.of_note(note)
+        if vitals:
+            names, held = vitals
+            for series in [at for at, name in enumerate(names) if is_loss(name)][:_MOST_LOSSES]:
+                own = held.compress(held["series"] == series)
+                if len(own) and (names[series] in self.losses or len(self.losses) < _MOST_LOSSES):
+                    self.losses[names[series]] = float(own["value"][own["index"].argmax()])
+
+    def _note_symptom(self, note: Note) -> None:
+        kind, names = note.data.get("kind"), note.data.get("names")
+        if isinstance(kind, str) and len(self.symptoms) < _MOST_SYMPTOMS:
+            shown = names[:_NAMES_OF_A_SYMPTOM] if isinstance(names, list) else []
+            self.symptoms.add((short_text(kind), tuple(short_text(str(name)) for name in shown)))
 
     def _blame_edit(self, step: int, fault: object) -> bool:
         """Tells of a fault in the step that was last edited. False if this is another step."""

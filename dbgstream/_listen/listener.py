@@ -31,6 +31,7 @@ from .control_service import ControlService
 from .faults import Fault, TrapService
 from .health import WATCH, health_handlers
 from .hub import Hub
+from .jobs import Job
 from .native import NativeService
 from .pauses import Breakpoints, Pause
 from .subscriptions import OnFull, Subscription, weigh
@@ -228,6 +229,9 @@ class Listener(Control):
             faults=tuple(hub.traps.statuses()),
             directory=self._directory,
         )
+
+    def _jobs(self) -> list[Job]:
+        return list(self._live().jobs)
 
     async def _trap_services(self) -> list[TrapService]:
         return [] if self._hub.closing else [self._live().traps]

@@ -62,7 +62,7 @@ class SyncPublisher(BasePublisher):
 
     def _would_block_senders(self) -> bool:
         """A signal handler or a finalizer may run in their thread, or under a lock they need."""
-        locks: list[Any] = [self._gates.lock]
+        locks: list[Any] = [self._gates.lock, self._links.vitals.lock]
         for link in self._links.live:
             locks.append(link.outbox.lock)
             if link.ring:

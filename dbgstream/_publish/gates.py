@@ -159,7 +159,7 @@ def _checked(name: Name) -> Name:
     if not isinstance(name, Name):
         raise InvalidArgument(f"declare takes Name objects, not {type(name).__name__}")
     check_text("a name", name.name)
-    for field in ("op", "device", "dtype", "kind"):
+    for field in ("op", "device", "dtype", "kind", "unavailable"):
         check_text(field, getattr(name, field))
     if len(name.inputs) > limits.FIELDS:
         raise LimitExceeded(f"the inputs of {name.name!r} are past the field limit {limits.FIELDS}")

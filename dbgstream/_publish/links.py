@@ -59,8 +59,7 @@ class LinkSet:
         self._retained: RetainedNotes = {}
         shared = self.gates, self._retained, self.trap, self.vitals, self.warn
         self._configured = [
-            Link(address, position, options, *shared)
-            for position, address in enumerate(addresses)
+            Link(address, position, options, *shared) for position, address in enumerate(addresses)
         ]
         self.urls = tuple(address.url for address in addresses)
         self.live = self._configured

@@ -60,7 +60,7 @@ class VitalsLog:
     def __init__(self, warn: Callable[[str], object]) -> None:
         self.history = Backlog()
         self.feeds: list[VitalsFeed] = []
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self._warn = warn
         self._samples: deque[tuple[int, float, tuple[str, ...], array[float], bool]] = deque()
         self._uncollected = 0
@@ -80,9 +80,11 @@ class VitalsLog:
             return
         self._samples.append(sample)
         self._uncollected += len(values)
-        # The senders' loop is blocked, or the job does little else.
-        if self._uncollected > _MOST_UNCOLLECTED and not self.lock.locked():
-            self.collect()
+        if self._uncollected > _MOST_UNCOLLECTED:
+            # The senders' loop is blocked, or the job does little else. A signal handler may
+            # get here in the middle of its own thread's collecting.
+            if not self.lock._is_owned():  # type: ignore[attr-defined]
+                self.collect()
 
     def add_scalar(self, name: str, value: object, step: int) -> None:
         try:

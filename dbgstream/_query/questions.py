@@ -7,6 +7,7 @@ from typing import Generic, Protocol, TypeVar, cast
 from .._core.events import check_index
 from .._core.selection import Selection
 from .._core.source import Source
+from .._core.vitals import Vitals
 from .._store import Recording
 from .health import HealthMap, health_map
 from .history import History, history
@@ -61,6 +62,16 @@ class AskNeighbours(Question[Neighbourhood]):
     def answer(self, recording: Recording) -> Neighbourhood:
         names = recording.names(run=self.selection.run, rank=self.selection.rank)
         return neighbourhood(names, recording, self.selection, self.occurrence)
+
+
+class AskVitals(Question[list[Vitals]]):
+    def answer(self, recording: Recording) -> list[Vitals]:
+        return recording.select_vitals(self.selection)
+
+
+class AskProblems(Question[list[str]]):
+    def answer(self, recording: Recording) -> list[str]:
+        return recording.problems()
 
 
 class Answering(Source, Protocol):

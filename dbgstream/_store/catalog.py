@@ -26,7 +26,7 @@ _DESCRIBE_NAME = f"""
 UPDATE names SET
     device = coalesce(nullif(?, ''), device), dtype = coalesce(nullif(?, ''), dtype),
     shape = coalesce(?, shape), kind = coalesce(nullif(?, ''), kind),
-    inputs = coalesce(nullif(?, '[]'), inputs)
+    inputs = coalesce(nullif(?, '[]'), inputs), unavailable = coalesce(?, unavailable)
 WHERE {_NAME_IS}
 """
 _COUNT = """
@@ -92,7 +92,7 @@ class Catalog:
     def declare(self, names: Sequence[Name], launch: str) -> None:
         keys = [(n.name, self.job(n.run, launch, n.rank, "").run, n.slot, n.op) for n in names]
         rows = [
-            (n.device, n.dtype, _shape_text(n), n.kind, json.dumps(n.inputs), *key)
+            (n.device, n.dtype, _shape_text(n), n.kind, json.dumps(n.inputs), n.unavailable, *key)
             for n, key in zip(names, keys, strict=True)
         ]
         self._db.executemany(_ADD_NAME, [key * 2 for key in keys])
@@ -106,7 +106,7 @@ class Catalog:
             self._db.execute(_ADD_NAME, key * 2)
             name_id = scalar(self._db, f"SELECT id FROM names WHERE {_NAME_IS}", *key)
         shape = _shape_text(event) if event.dtype else None
-        self._db.execute(_DESCRIBE_NAME, (event.device, event.dtype, shape, "", "[]", *key))
+        self._db.execute(_DESCRIBE_NAME, (event.device, event.dtype, shape, "", "[]", None, *key))
         if len(self.seen) >= _MOST_CACHED:
             self.seen.clear()
         self.seen[key] = name_id, layout

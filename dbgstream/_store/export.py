@@ -1,10 +1,10 @@
-"""Writes a recording's values or statistics in formats that other tools read."""
+"""Writes a recording's values, statistics or vitals in formats that other tools read."""
 
 import os
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +12,10 @@ from typing import Any
 
 from .._core.errors import InvalidArgument, NotFound, Unsupported
 from .._core.paths import StrPath
+from .._core.selection import Selection
+from .._core.source import Source
+from .._core.vitals import Vitals
+from . import export_vitals
 from .export_job import ExportJob
 from .export_tables import write_csv, write_parquet
 from .export_values import write_npz, write_safetensors, write_tfdbg
@@ -26,6 +30,13 @@ _WRITERS: dict[str, Callable[[ExportJob, Path], None]] = {
     "tfdbg": write_tfdbg,
 }
 FORMATS = tuple(_WRITERS)
+_VITALS_WRITERS: dict[str, Callable[[Iterable[Vitals], Path], None]] = {
+    "parquet": export_vitals.write_parquet,
+    "csv": export_vitals.write_csv,
+    "tensorboard": export_vitals.write_tensorboard,
+}
+# The formats that are directories, and how the names of their own files begin.
+_DIRECTORIES = {"tfdbg": "_tfdbg_", "tensorboard": export_vitals.EVENT_FILE}
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,30 +71,60 @@ def export(
     with the number of events done so far.
     """
     target = real_path(path)
-    format = format or Path(path).suffix.lower().removeprefix(".")
-    if format not in _WRITERS:
-        problem = f"unknown format {format!r}" if format else f"{target.name} has no suffix"
-        raise InvalidArgument(f"{problem}: choose a format among {', '.join(FORMATS)}")
+    format = _format(path, format, FORMATS)
     filters = {"name": name, "run": run, "rank": rank, "step": step, "slot": slot, "op": op}
     job = ExportJob(source, pattern, {**filters, "nonfinite": nonfinite}, progress)
     with failing_as("write", target):
-        _check_target(target, format == "tfdbg", overwrite)
+        _check_target(target, format, overwrite)
         if not list(source.events(pattern, **job.filters, values=False, limit=1)):
             raise NotFound("nothing to export: no recorded event matches")
-        with _draft_of(target, format == "tfdbg") as draft:
+        with _draft_of(target, format in _DIRECTORIES) as draft:
             _WRITERS[format](job, draft)
             if not job.written:
                 raise Unsupported(f"nothing to export as {format}: {listed(job.left_out)}")
             # Again, because an export can take hours.
-            _check_target(target, format == "tfdbg", overwrite)
+            _check_target(target, format, overwrite)
     return Exported(target, format, job.written, dict(job.left_out))
+
+
+def export_series(
+    source: Source, path: StrPath, format: str | None, selection: Selection, overwrite: bool = False
+) -> Exported:
+    """Writes the matching vitals, as `export` does events. `written` counts their values."""
+    target = real_path(path)
+    format = _format(path, format, tuple(_VITALS_WRITERS))
+    written = 0
+
+    def counted() -> Iterator[Vitals]:
+        nonlocal written
+        for series in export_vitals.chosen_series(source, selection):
+            written += len(series)
+            yield series
+
+    with failing_as("write", target):
+        _check_target(target, format, overwrite)
+        with _draft_of(target, format in _DIRECTORIES) as draft:
+            _VITALS_WRITERS[format](counted(), draft)
+            if not written:
+                raise NotFound("nothing to export: no recorded vitals match")
+            _check_target(target, format, overwrite)
+    return Exported(target, format, written, {})
+
+
+def _format(path: StrPath, format: str | None, choices: tuple[str, ...]) -> str:
+    format = format or Path(path).suffix.lower().removeprefix(".")
+    if format not in choices:
+        problem = f"unknown format {format!r}" if format else f"{Path(path).name} has no suffix"
+        raise InvalidArgument(f"{problem}: choose a format among {', '.join(choices)}")
+    return format
 
 
 def listed(reasons: Counter[str]) -> str:
     return "; ".join(f"{count:,} left out: {reason}" for reason, count in reasons.most_common(5))
 
 
-def _check_target(target: Path, is_dump: bool, overwrite: bool) -> None:
+def _check_target(target: Path, format: str, overwrite: bool) -> None:
+    is_dump = format in _DIRECTORIES
     if not target.exists() or (is_dump and target.is_dir() and not any(target.iterdir())):
         return
     if not (target.is_dir() if is_dump else target.is_file()):
@@ -92,8 +133,10 @@ def _check_target(target: Path, is_dump: bool, overwrite: bool) -> None:
         raise InvalidArgument(f"{target} exists: choose another path, or overwrite it")
     for found in target.rglob("*") if is_dump else ():
         parts = found.relative_to(target).parts
-        if not found.is_dir() and not any(part.startswith("_tfdbg_") for part in parts):
-            raise InvalidArgument(f"{target} is not replaced: {found} is no part of a tfdbg dump")
+        if not found.is_dir() and not any(part.startswith(_DIRECTORIES[format]) for part in parts):
+            raise InvalidArgument(
+                f"{target} is not replaced: {found} is no part of a {format} dump"
+            )
 
 
 @contextmanager

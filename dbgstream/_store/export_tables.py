@@ -7,6 +7,7 @@ from functools import lru_cache
 from itertools import islice
 from operator import attrgetter
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from .._core.errors import Unsupported
@@ -57,23 +58,28 @@ def write_csv(job: ExportJob, path: Path) -> None:
 
 def _cell(value: Any) -> Any:
     if isinstance(value, str):
-        return _as_text(value)
+        return as_text(value)
     if isinstance(value, tuple):
         return str(list(value))
     return None if value != value else value
 
 
 @lru_cache(1 << 14)
-def _as_text(text: str) -> str:
+def as_text(text: str) -> str:
     return f"'{text}" if _MISREAD.match(text) else text
 
 
-def write_parquet(job: ExportJob, path: Path) -> None:
+def import_parquet() -> tuple[ModuleType, ModuleType]:
     try:
         import pyarrow
         from pyarrow import parquet
     except ImportError:
         raise Unsupported("parquet needs pyarrow: pip install 'dbgstream[export]'") from None
+    return pyarrow, parquet
+
+
+def write_parquet(job: ExportJob, path: Path) -> None:
+    pyarrow, parquet = import_parquet()
     shape = pyarrow.list_(pyarrow.int64())
     schema = pyarrow.schema(
         [(key, shape if kind == "shape" else kind) for key, kind in _COLUMNS.items()]

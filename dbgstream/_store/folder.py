@@ -193,7 +193,7 @@ class Folder:
 
 
 def _read_ranks(db: Connection) -> list[Rank]:
-    """The one query that differs between formats 1 and 2."""
+    """Format 1 has no launches."""
     launch, announced, uncounted = "''", [], {}
     if schema.version_of(db) > 1:
         launch = "launch"

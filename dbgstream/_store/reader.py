@@ -13,7 +13,7 @@ from .._core.dtypes import Array
 from .._core.events import EVICTED, NOT_LOADED, Name, Note, TensorEvent
 from .._core.selection import Selection
 from .._core.stats import Stats
-from . import blocks, index
+from . import blocks, index, schema
 from .index import Connection
 from .scan import Chosen, Scan
 from .segments import SegmentReader
@@ -30,12 +30,13 @@ def names(part: Part, selection: Selection) -> list[Name]:
 
     def query(db: Connection) -> list[Name]:
         found = []
-        for row in chosen_names(db, part, selection, *columns):
-            _, name, slot, op, device, dtype, shape, kind, inputs, run_id = row
+        reason = "unavailable" if schema.version_of(db) > 1 else "''"
+        for row in chosen_names(db, part, selection, *columns, reason):
+            _, name, slot, op, device, dtype, shape, kind, inputs, run_id, unavailable = row
             known = None if shape is None else _array(shape)
             origin = part.ranks[run_id]
             described = (name, slot, op, device, dtype, known, kind, _array(inputs))
-            found.append(Name(*described, origin.run, origin.rank))
+            found.append(Name(*described, origin.run, origin.rank, unavailable))
         return found
 
     return part.folder.read(query)

@@ -23,7 +23,8 @@ from .._core.paths import StrPath
 from .._core.runs import Launch, label_launches, narrow_labels
 from .._core.selection import Selection, step_range
 from .._core.source import Source
-from . import reader
+from .._core.vitals import Vitals
+from . import reader, series_reader
 from .files import real_path
 from .folder import Folder, Rank
 from .segments import SegmentReader
@@ -125,6 +126,14 @@ class Recording(Source):
         query = partial(reader.notes, kind=kind)
         lists = [list(read_part(self, p, query, selection)) for p in parts_of(self, selection)]
         return list(heapq.merge(*lists, key=attrgetter("wall_time")))
+
+    def select_vitals(self, selection: Selection) -> list[Vitals]:
+        """Every matching series of every run and rank, oldest run first. See `vitals`."""
+        parts = parts_of(self, selection)
+        started = {rank.run: rank.started for part in parts for rank in part.ranks.values()}
+        pieces = (read_part(self, part, series_reader.pieces, selection) for part in parts)
+        found = series_reader.assemble(chain.from_iterable(pieces), selection)
+        return sorted(found, key=lambda series: (started[series.run], series.rank))
 
     def _events(self, parts: list[Part], selection: Selection) -> Iterator[TensorEvent]:
         with closing(SegmentReader()) as payloads:

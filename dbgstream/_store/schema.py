@@ -75,6 +75,7 @@ CREATE TABLE launches (
 ALTER TABLE publishers ADD COLUMN run INTEGER;
 ALTER TABLE publishers ADD COLUMN dropped INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE publishers ADD COLUMN lost INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE names ADD COLUMN unavailable TEXT NOT NULL DEFAULT '';
 ALTER TABLE segments ADD COLUMN run INTEGER;
 ALTER TABLE segments ADD COLUMN step INTEGER;
 CREATE INDEX coverage_by_publisher ON notes (publisher) WHERE kind = 'coverage';
@@ -88,14 +89,16 @@ ALTER TABLE blocks ADD COLUMN requests BLOB;
 ALTER TABLE notes ADD COLUMN request INTEGER;
 
 CREATE TABLE series (
-    id INTEGER PRIMARY KEY, run INTEGER NOT NULL, metric TEXT NOT NULL, names TEXT NOT NULL
+    id INTEGER PRIMARY KEY, run INTEGER NOT NULL, publisher TEXT NOT NULL, metric TEXT NOT NULL,
+    has_start INTEGER NOT NULL DEFAULT 0, names TEXT NOT NULL DEFAULT '[]',
+    UNIQUE (run, publisher, metric)
 );
 CREATE TABLE series_chunks (
     id INTEGER PRIMARY KEY, series INTEGER NOT NULL, level INTEGER NOT NULL,
-    first_step INTEGER NOT NULL, last_step INTEGER NOT NULL, points INTEGER NOT NULL,
-    data BLOB NOT NULL
+    rolled INTEGER NOT NULL, first_step INTEGER NOT NULL, last_step INTEGER NOT NULL,
+    points INTEGER NOT NULL, data BLOB NOT NULL
 );
-CREATE INDEX chunks_by_step ON series_chunks (series, level, first_step);
+CREATE INDEX chunks_by_step ON series_chunks (series, level, rolled, first_step, last_step, points);
 """
 
 _STEPS = (_VERSION_1, _VERSION_2)

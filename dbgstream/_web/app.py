@@ -44,7 +44,8 @@ def make_app(listener: Listener, local: bool) -> Starlette:
         return answer({"status": "the recording cannot be written"}, 503)
 
     async def metrics(request: Request) -> Response:
-        return Response(exposition(await listener.status()), media_type=CONTENT_TYPE_LATEST)
+        text = exposition(await listener.status(), listener._jobs())
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     table: dict[str, Callable[[Request], Awaitable[Any]]] = {
         "GET /": page,

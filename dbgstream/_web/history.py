@@ -102,7 +102,13 @@ class HistoryRoutes:
 
         def work() -> dict[str, Any] | None:
             finding = why(recording, run=run)
-            return None if finding is None else finding.to_json()
+            if finding is None:
+                return None
+            shown = finding.to_json()
+            del shown["recipe"]  # only a replay needs it, and it can be large
+            if finding.culprit and finding.culprit.operands:
+                shown["culprit"]["call"] = finding.culprit.call
+            return shown
 
         return await self._workers.answer(request, work)
 

@@ -1,13 +1,14 @@
 """A listener's status as Prometheus metrics."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from .._core.status import JobStatus, Status
+from .._listen.jobs import Job
 
 _JOB_LABELS = ("run", "rank", "publisher")
 _PER_JOB = (
@@ -18,13 +19,13 @@ _PER_JOB = (
 )
 
 
-def _labels(job: JobStatus) -> list[str]:
+def _labels(job: JobStatus | Job) -> list[str]:
     return [str(getattr(job, label)) for label in _JOB_LABELS]
 
 
 class _Snapshot(Collector):
-    def __init__(self, status: Status) -> None:
-        self._status = status
+    def __init__(self, status: Status, jobs: Sequence[Job]) -> None:
+        self._status, self._jobs = status, jobs
 
     def collect(self) -> Iterator[Metric]:
         status = self._status
@@ -38,6 +39,7 @@ class _Snapshot(Collector):
         for job in status.jobs:
             held.add_metric(_labels(job), pauses[job.publisher])
         yield held
+        yield from self._health()
         yield GaugeMetricFamily("dbgstream_rules", "Rules in force.", len(status.rules))
         yield GaugeMetricFamily(
             "dbgstream_recording_failed",
@@ -45,8 +47,24 @@ class _Snapshot(Collector):
             status.record_error is not None,
         )
 
+    def _health(self) -> Iterator[Metric]:
+        loss = GaugeMetricFamily(
+            "dbgstream_loss", "A job's latest loss.", labels=[*_JOB_LABELS, "name"]
+        )
+        symptom = GaugeMetricFamily(
+            "dbgstream_symptom",
+            "1 for each symptom that a job has reported, with the first names concerned.",
+            labels=[*_JOB_LABELS, "kind", "names"],
+        )
+        for job in self._jobs:
+            for name, value in job.losses.items():
+                loss.add_metric([*_labels(job), name], value)
+            for kind, names in sorted(job.symptoms):
+                symptom.add_metric([*_labels(job), kind, ",".join(names)], 1)
+        yield from (loss, symptom)
 
-def exposition(status: Status) -> bytes:
+
+def exposition(status: Status, jobs: Sequence[Job]) -> bytes:
     registry = CollectorRegistry()
-    registry.register(_Snapshot(status))
+    registry.register(_Snapshot(status, jobs))
     return generate_latest(registry)

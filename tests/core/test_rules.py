@@ -57,7 +57,8 @@ def test_conditions_as_people_type_them(typed, clean):
         ("max > 1,5", "not a number"),
         ("max > nan", "not a number"),
         ("max > 1 and nan", "not a number"),
-        ("norm > 1", "unknown statistic"),
+        ("median > 1", "unknown statistic"),
+        ("zeros > 90", "share from 0 to 1"),
     ],
 )
 def test_a_bad_condition_names_its_fault(text, cause):
@@ -81,3 +82,20 @@ def test_a_bad_condition_names_its_fault(text, cause):
 )
 def test_infinities_count_in_conditions(text, values, holds):
     assert Condition.parse(text).holds(summarize(np.array(values, "f"))) == holds
+
+
+@pytest.mark.parametrize(
+    ("values", "holding", "failing"),
+    [
+        ([3, -4, 0, 0], ["norm > 4.999", "norm < 5.001"], ["norm > 5.001", "norm < 4.999"]),
+        ([3, 0, 0, 0], ["zeros > 0.7", "zeros > 74 %", "zeros < 1"], ["zeros > 75%"]),
+        ([3, 4, np.nan], ["norm > 4.999", "norm < 5.001", "zeros < 0.1"], []),
+        ([1, -np.inf], ["norm > 1e300"], ["norm < 1e300"]),
+        ([1e200, 1e200], ["norm > 1.41e200", "norm < 1.42e200"], []),
+        ([np.nan], [], ["norm < 1", "norm > 1"]),
+        ([], [], ["zeros < 0.5", "zeros > 0.5"]),
+    ],
+)
+def test_norm_and_the_share_of_zeros(values, holding, failing):
+    stats = summarize(np.float64(values))
+    assert [text for text in holding + failing if Condition.parse(text).holds(stats)] == holding

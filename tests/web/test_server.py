@@ -132,6 +132,21 @@ async def test_health_fails_while_the_recording_cannot_be_written(tmp_path, monk
         await until(lambda: health_is(200))
 
 
+async def test_losses_and_symptoms_are_metrics():
+    async with site() as s, s.job() as publisher:
+        for step in range(3):
+            publisher.adapter.send_vitals(step, {"loss": 3.0 - step, "loss/1": 7.0, "other": 1.0})
+        publisher.note("symptom", {"kind": "dead_units", "names": ['a"\n', "b"]})
+        publisher.note("symptom", {"kind": 3})
+        await publisher.flush()
+        text = (await s.http.get("/metrics")).text
+    found = {family.name: family.samples for family in text_string_to_metric_families(text)}
+    losses = {sample.labels["name"]: sample.value for sample in found["dbgstream_loss"]}
+    assert losses == {"loss": 1, "loss/1": 7}
+    (symptom,) = found["dbgstream_symptom"]
+    assert (symptom.labels["kind"], symptom.labels["names"]) == ("dead_units", 'a"\n,b')
+
+
 async def test_metrics():
     run = 'a "run"\nof\\two lines'
     async with site(rules=[Rule("block.*")]) as s, s.job(run, rank=3) as publisher:

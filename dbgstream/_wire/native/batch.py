@@ -28,7 +28,7 @@ _COLUMNS = {4: "I", 5: "q", 6: "q", 7: "q", 8: "d", 9: "Q", 10: "q"}
 _BATCH = {1: VARINT, 2: MANY, 3: MANY, **dict.fromkeys(_COLUMNS, MANY), 11: BYTES, 12: VARINT}
 _COMMON = {1: BYTES, 2: VARINT, 3: BYTES, 4: BYTES, 5: BYTES, 6: MANY, 7: VARINT, 8: BYTES}
 _HEADER = {**_COMMON, 9: BYTES, 10: VARINT, 11: BYTES}
-_NAME = {**_HEADER, 11: MANY}
+_NAME = {**_HEADER, 11: MANY, 12: BYTES}
 
 
 def _column(field: int, values: Sequence[Any]) -> bytes:
@@ -58,7 +58,8 @@ def encode_names(names: Iterable[Name]) -> Iterator[Message]:
     message = bytearray()
     for name in names:
         inputs = b"".join(proto.blob(11, text.encode()) for text in name.inputs)
-        message += proto.blob(3, _describe(name, name.shape is not None, name.kind) + inputs)
+        described = _describe(name, name.shape is not None, name.kind)
+        message += proto.blob(3, described + inputs + proto.string(12, name.unavailable))
         if len(message) > 32 * limits.KIB:  # a few milliseconds of work at either end
             yield [message]
             message = bytearray()
@@ -193,7 +194,8 @@ class Decoder:
         run, rank, _ = self._origin or (proto.text(found.get(9, b"")), found.get(10, 0), "")
         kind, inputs = proto.text(found.get(8, b"")), tuple(map(proto.text, found.get(11, ())))
         known = shape if found.get(7) else None
-        return Name(name, slot, op, device, dtype, known, kind, inputs, run, rank)
+        unavailable = proto.text(found.get(12, b""))
+        return Name(name, slot, op, device, dtype, known, kind, inputs, run, rank, unavailable)
 
     def _read_columns(self, found: dict[int, Any]) -> list[Sequence[Any]]:
         count = sum(map(len, found.get(4, ()))) // 4

@@ -89,6 +89,19 @@ function runUp(finding, name, points, width) {
   );
 }
 
+function culpritRows({ culprit, sample_text, action_text, action }) {
+  const rows = [
+    ["Line", culprit?.line && `${culprit.file}:${culprit.line}`],
+    ["Code", culprit?.code],
+    ["Op", culprit?.call ?? culprit?.op],
+    ["Sample", sample_text],
+    ["Action", action_text || action],
+  ];
+  return rows
+    .filter(([, text]) => text)
+    .map(([label, text]) => h("p", {}, h("span.muted", {}, `${label}: `), h("span.mono", {}, text)));
+}
+
 function report(finding, width) {
   const facts = [
     ["Blamed", finding.module],
@@ -116,6 +129,7 @@ function report(finding, width) {
         {},
         facts.map(([label, value]) => h("div", {}, h("dt", {}, label), h("dd", {}, String(value)))),
       ),
+      culpritRows(finding),
       finding.details.map((sentence) => h("p", {}, sentence)),
     ),
     exhibits(finding),

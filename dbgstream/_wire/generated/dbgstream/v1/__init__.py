@@ -353,7 +353,7 @@ default_message_pool.register_message("dbgstream.v1", "Header", Header)
 class Hello(betterproto2.Message):
     version: "int" = betterproto2.field(1, betterproto2.TYPE_UINT32)
     """
-    2 added the goodbye, trap requests, faults and skips
+    2 added the goodbye, trap requests, faults, skips and vitals
     """
 
     publisher: "str" = betterproto2.field(2, betterproto2.TYPE_STRING)
@@ -487,6 +487,11 @@ class Name(betterproto2.Message):
     rank: "int" = betterproto2.field(10, betterproto2.TYPE_UINT32)
 
     inputs: "list[str]" = betterproto2.field(11, betterproto2.TYPE_STRING, repeated=True)
+
+    unavailable: "str" = betterproto2.field(12, betterproto2.TYPE_STRING)
+    """
+    why it cannot fire
+    """
 
 
 default_message_pool.register_message("dbgstream.v1", "Name", Name)
