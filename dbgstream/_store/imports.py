@@ -2,12 +2,14 @@
 
 import json
 import math
+import os
 import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +26,13 @@ from .._wire.tfdbg.metadata import text_field, whole_number
 from .export import listed
 from .files import real_path
 from .index import failing_as
-from .npy import read_npy, read_npy_stream, storable
+from .npy import arrays_in_file, arrays_in_stream, storable
 from .recorder import Recorder
 from .recording import Recording
 
 _BATCH_BYTES = 16 * MIB
 _ITEM_BYTES = 4096  # so that a batch of tiny tensors is bounded too
-_DUMP = "_tfdbg_device_*"
+_DEVICE = "_tfdbg_device_"
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,8 +138,7 @@ def _open(path: Path, typed: StrPath, left_out: Counter[str]) -> Iterator[Item]:
     if not path.exists():
         raise NotFound(f"cannot import {path}: no such file or directory")
     if path.is_dir():
-        dumps = [path] if any(path.glob(_DUMP)) else sorted({d.parent for d in path.rglob(_DUMP)})
-        files = [] if dumps else sorted(filter(Path.is_file, path.rglob("*.[nN][pP][yYzZ]")))
+        dumps, files = _search(path, left_out)
         if not dumps and not files:
             raise NotFound(f"cannot import {path}: it holds no tfdbg dump, .npy or .npz file")
         return _read_directory(path, dumps, files, left_out)
@@ -148,8 +149,32 @@ def _open(path: Path, typed: StrPath, left_out: Counter[str]) -> Iterator[Item]:
         return _read_npz(path, "", left_out)
     if Path(typed).suffix.lower() != ".npy":
         raise Unsupported(f"cannot import {path}: only tfdbg dumps, .npy and .npz files are read")
-    read_npy(path)
-    return _read_npy(path, _stem(path, typed))
+    with closing(arrays_in_file(path)) as found:
+        next(found)
+    return _read_npy(path, _stem(path, typed), left_out)
+
+
+def _search(root: Path, left_out: Counter[str]) -> tuple[list[Path], list[Path]]:
+    """The dumps and the NumPy files below a directory. Whatever else is there is counted."""
+    dumps, files = [], []
+
+    def on_error(error: OSError) -> None:
+        left_out[f"{_text(error.filename)}: {error.strerror}"] += 1
+
+    for directory, inner, names in os.walk(root, onerror=on_error):
+        if any(name.startswith(_DEVICE) for name in inner):
+            dumps.append(Path(directory))
+        inner[:] = [name for name in inner if not name.startswith(_DEVICE)]
+        for path in (Path(directory, name) for name in inner + names):
+            if path.is_dir():
+                if path.is_symlink():
+                    left_out[f"{_text(str(path))} is a link to a directory: name it itself"] += 1
+            elif path.suffix.lower() in (".npy", ".npz") and path.is_file():
+                files.append(path)
+            elif not path.name.startswith((".", "_tfdbg_")):
+                kind = _text(path.suffix or path.name)
+                left_out[f"{kind}: only tfdbg dumps, .npy and .npz files are read"] += 1
+    return sorted(dumps), sorted(files)
 
 
 def _read_directory(
@@ -161,7 +186,7 @@ def _read_directory(
         name = _text(path.relative_to(root).with_suffix("").as_posix())
         try:
             if path.suffix.lower() == ".npy":
-                yield from _read_npy(path, name)
+                yield from _read_npy(path, name, left_out)
             else:
                 yield from _read_npz(path, f"{name}/", left_out)
         except Error as error:
@@ -184,8 +209,28 @@ def _read_dump(dump: Path, place: str, left_out: Counter[str]) -> Iterator[Item]
     yield from (replace(late, run=run, rank=rank or 0) for late in waiting)
 
 
-def _read_npy(path: Path, name: str) -> Iterator[TensorEvent]:
-    yield _event(name, read_npy(path), {}, path.stat().st_mtime)
+def _read_npy(path: Path, name: str, left_out: Counter[str]) -> Iterator[TensorEvent]:
+    try:
+        yield from _events(name, arrays_in_file(path), {}, path.stat().st_mtime)
+    except Error as error:
+        left_out[str(error)] += 1
+
+
+def _events(
+    name: str, found: Iterator[Array], labels: dict[str, Any], modified: float
+) -> Iterator[TensorEvent]:
+    """Several arrays in one file are the iterations of one name."""
+    first = _event(name, next(found), labels, modified)
+    try:
+        second = list(islice(found, 1))
+    except Error:
+        yield first
+        raise
+    if second:
+        first.iteration = 0
+    yield first
+    for iteration, array in enumerate(chain(second, found), 1):
+        yield _event(name, array, labels | {"iteration": iteration}, modified)
 
 
 def _archive(path: Path) -> zipfile.ZipFile:
@@ -198,15 +243,18 @@ def _archive(path: Path) -> zipfile.ZipFile:
 def _read_npz(path: Path, prefix: str, left_out: Counter[str]) -> Iterator[TensorEvent]:
     modified = path.stat().st_mtime
     with _archive(path) as archive:
+        # A zip is read from its end, so saving again to an open file hides what came before.
+        hidden = min((member.header_offset for member in archive.infolist()), default=0)
+        if hidden:
+            left_out[f"the first {hidden:,} bytes of {path.name}: it may be several archives"] += 1
         for member in archive.infolist():
             if member.is_dir():
                 continue
             try:
-                arrays.check_size(member.file_size)
-                with archive.open(member) as stream:
-                    array = read_npy_stream(stream)
                 name = prefix + member.filename.removesuffix(".npy")
-                yield _event(name, array, _labels(member.comment), modified)
+                with archive.open(member) as stream:
+                    found = arrays_in_stream(stream, member.file_size)
+                    yield from _events(name, found, _labels(member.comment), modified)
             except (Error, zipfile.BadZipFile, zlib.error, RuntimeError, OSError) as error:
                 left_out[f"{member.filename} in {path.name}: {error}"] += 1
 

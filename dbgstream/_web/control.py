@@ -1,6 +1,5 @@
 """Routes about the live listener: its status, its rules and its pauses."""
 
-import io
 import time
 from dataclasses import fields
 
@@ -15,7 +14,7 @@ from .._core.jsonable import jsonable
 from .._core.rules import Rule
 from .._listen import Listener
 from .._query import values
-from .._store.npy import read_npy_stream
+from .._store.npy import read_npy_bytes
 from .exchange import BODY_BYTES, Workers, answer, read_body, read_object
 from .sessions import Held, Session, Sessions
 
@@ -105,7 +104,7 @@ class ControlRoutes:
 
 
 def _read(file: bytearray, event: TensorEvent) -> Array:
-    array = edits.convert(read_npy_stream(io.BytesIO(file)), event.dtype)
+    array = edits.convert(read_npy_bytes(file), event.dtype)
     return edits.replacement(array, event.dtype, event.shape)
 
 

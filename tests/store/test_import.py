@@ -1,5 +1,6 @@
 import io
 import os
+import resource
 import zipfile
 
 import ml_dtypes
@@ -11,6 +12,7 @@ from dbgstream._core.events import Note
 from dbgstream._store import Recording
 from dbgstream._store.export import export
 from dbgstream._store.imports import import_files
+from dbgstream._store.npy import read_npy, read_npy_bytes
 from tests.store.builders import described, record, tensor
 
 
@@ -143,3 +145,73 @@ def test_what_the_cap_takes_is_reported(tmp_path):
     np.savez(tmp_path / "a.npz", large=np.zeros(1 << 17), small=1)
     done = import_files([tmp_path / "a.npz"], tmp_path / "r", max_bytes=1 << 19)
     assert (done.events, done.evicted) == (2, 1)
+
+
+@pytest.mark.parametrize("size", [3, 1 << 18])
+@pytest.mark.parametrize("tail", [b"", b"\x93NUMPY\x01", npy_declaring("<f8", (9,))])
+@pytest.mark.parametrize("suffix", ["npy", "npz"])
+def test_every_array_of_a_file_that_was_saved_to_again(tmp_path, size, tail, suffix):
+    saved = [np.arange(size, dtype=np.int8), np.arange(2.0 * size).reshape(2, -1).T, np.int16(7)]
+    stream = io.BytesIO()
+    for array in saved:
+        np.save(stream, array)
+    path = tmp_path / f"log.{suffix}"
+    if suffix == "npy":
+        path.write_bytes(stream.getvalue() + tail)
+    else:
+        with zipfile.ZipFile(path, "w") as archive:
+            archive.writestr("log.npy", stream.getvalue() + tail)
+    done = import_files([path], tmp_path / "r")
+    events = list(Recording(tmp_path / "r").events())
+    assert [(event.name, event.iteration) for event in events] == [("log", n) for n in range(3)]
+    assert all(map(np.array_equal, (event.value for event in events), saved))
+    place = f"from byte {stream.tell():,} on"
+    assert [place in reason for reason in done.left_out] == [True] * bool(tail)
+
+
+def test_an_edit_is_never_the_first_of_several_arrays(tmp_path):
+    with open(tmp_path / "a.npy", "wb") as file:
+        np.save(file, 1)
+        np.save(file, 2)
+    with pytest.raises(Error, match="several arrays"):
+        read_npy(tmp_path / "a.npy")
+    with pytest.raises(Error, match="several arrays"):
+        read_npy_bytes((tmp_path / "a.npy").read_bytes())
+
+
+def test_an_archive_that_hides_an_earlier_one_says_so(tmp_path):
+    with open(tmp_path / "a.npz", "wb") as file:
+        np.savez(file, first=1)
+        hidden = file.tell()
+        np.savez(file, second=2)
+    (reason,) = import_files([tmp_path / "a.npz"], tmp_path / "r").left_out
+    assert values_in(tmp_path / "r") == {"second": 2}
+    assert reason.startswith(f"the first {hidden} bytes of a.npz")
+
+
+def test_whatever_is_in_a_directory_is_imported_or_counted(tmp_path):
+    saved = tmp_path / "saved"
+    export(record(tmp_path / "r", [tensor("dumped", 1)]), saved, "tfdbg")
+    (device,) = saved.glob("_tfdbg_device_*")
+    (device / "renamed").write_bytes(b"x")
+    np.save(saved / "beside.npy", 2)
+    for name in ("a.pt", "b.pt", ".DS_Store"):
+        (saved / name).touch()
+    (saved / "link").symlink_to(tmp_path / "r")
+    done = import_files([saved], tmp_path / "back")
+    assert values_in(tmp_path / "back") == {"dumped": 1, "beside": 2}
+    counts = {reason.split()[0].rpartition("/")[2]: n for reason, n in done.left_out.items()}
+    assert counts == {".pt:": 2, "link": 1, "renamed:": 1}
+
+
+def test_more_files_than_may_be_open_at_once(tmp_path):
+    (tmp_path / "saved").mkdir()
+    for number in range(200):
+        np.save(tmp_path / f"saved/{number}.npy", [number])
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 40, limits[1]))
+    try:
+        done = import_files([tmp_path / "saved"], tmp_path / "r")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert (done.events, done.left_out) == (200, {})

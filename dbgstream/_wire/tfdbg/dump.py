@@ -115,6 +115,9 @@ def read_dump(
     ]
     if not timed:
         raise NotFound(f"{root} is not a tfdbg dump directory: it has no {_DEVICE}* files")
+    for path in files:
+        if on_error and not _TIME.search(path.name) and path.is_file():
+            on_error(ProtocolError(f"{path}: its name does not end in a time, as a dump's do"))
     step = 0
     for _, _, path in sorted(timed):
         try:
