@@ -68,6 +68,10 @@ def scalar(db: Connection, query: str, *arguments: object) -> int:
     return int(row[0] or 0) if row else 0
 
 
+def used_bytes(db: Connection) -> int:
+    return (scalar(db, "PRAGMA page_count") - scalar(db, "PRAGMA freelist_count")) * PAGE_BYTES
+
+
 def last_id(db: Connection) -> int:
     """Of the newest event or note ever written."""
     return scalar(db, "SELECT max(last_id) FROM runs")

@@ -1,4 +1,9 @@
-"""The one writer of a recording."""
+"""The one writer of a recording.
+
+- A write is stored whole or not at all, and can be repeated after it has failed.
+- Payloads are on disk before the index points at them, and files go only after it has stopped.
+- Caches of the index are dropped after every rollback and every eviction of rows.
+"""
 
 import json
 import os
@@ -22,15 +27,16 @@ from . import blocks, index, locks, schema, segments
 from .batch_stats import SMALL_BYTES, fill_pending, fill_stats
 from .blocks import EVIDENCE, NONFINITE, ORDINARY, RECORD, Block, Layout, Row
 from .catalog import Account, Catalog, JobIds
-from .eviction import VERDICT_KINDS, Budget, Evictor, check_cap, settle_cap
+from .eviction import Budget, Evictor, Incoming, Ledger, check_cap, settle_cap
+from .evidence import REPORT_KINDS, Evidence, Report
 from .files import private, real_path
 from .index import failing_as, scalar, transaction
+from .trimming import VERDICT_KINDS, Trimmer
 
 _LASTING_NOTES = (*VERDICT_KINDS, NoteKind.GRAPH)
 _RESERVE_NAME = "writer.reserve"
 _MOST_LOOSE_BLOCKS = 16
 _GUESSED_ITEM_BYTES = 96
-_NOTHING = np.zeros(0, RECORD)
 
 
 class Batch(NamedTuple):
@@ -64,7 +70,10 @@ class Recorder:
             self._budget = Budget(settle_cap(self._db, max_bytes))
             index.tune_writer(self._db, self._budget.log_bytes)
             self._catalog = Catalog(self._db)
-            self._evictor = Evictor(self._db, self._budget)
+            self._evidence = Evidence(self._db)
+            self._ledger = Ledger(self._db, self.directory)
+            self._evictor = Evictor(self._db, self._budget, self._evidence, self._ledger)
+            self._trimmer = Trimmer(self._db, self._budget, self._evidence, self._ledger)
             self._segments = segments.SegmentWriter(
                 self._db, self.directory, self._budget.segment_bytes, durable
             )
@@ -125,6 +134,13 @@ class Recorder:
             self._free_reserve()
             self._commit(notes, accounts)
 
+    def shed(self, priority: int, size: int) -> None:
+        """Frees `size` bytes if it can, by evicting the oldest values of one priority."""
+        with failing_as("write to", self.directory):
+            with transaction(self._db):
+                self._evictor.shed(priority, size)
+            self._tidy()
+
     def _hold_reserve(self) -> None:
         with suppress(OSError), open(self.directory / _RESERVE_NAME, "wb", opener=private) as file:
             # Zeros would take no room on a file system that compresses.
@@ -150,6 +166,7 @@ class Recorder:
             except BaseException:
                 self._untidy = True
                 self._catalog.forget()
+                self._evidence.forget()
                 raise
             finally:
                 # Nothing here can undo a commit, so nothing here may report one as failed.
@@ -170,9 +187,10 @@ class Recorder:
                 launches += [launch] * (len(items) - len(names))
             if entries:
                 self._store(entries, launches)
-            if self._evictor.trim_index():
+            if self._trimmer.trim():
                 self._catalog.forget()
-            self._untidy = self._evictor.make_room(_NOTHING, 0)
+            self._untidy = self._evictor.make_room(Incoming())
+            self._ledger.report()
 
     def _store(self, entries: Sequence[TensorEvent | Note], launches: Sequence[str]) -> None:
         (records, layouts), payloads = self._describe(entries, launches)
@@ -180,14 +198,24 @@ class Recorder:
         # Not -inf: that is how healthy masks are written.
         suspect = ((records["nan"] | records["pos_inf"]) > 0) & (records["priority"] == ORDINARY)
         records["priority"][suspect] = NONFINITE
+        is_from_trap = records["priority"] == EVIDENCE
+        reports = []
+        for row in np.flatnonzero(records["name"] == 0).tolist():
+            note = entries[row]
+            assert isinstance(note, Note)
+            is_from_trap[row] = note.kind in REPORT_KINDS
+            if is_from_trap[row]:
+                reports.append(Report.of(note.kind, int(records["run"][row]), note.step, note.data))
         self._catalog.mark_first_nans(records, self._budget.evidence_bytes)
-        if self._evictor.make_room(records, _GUESSED_ITEM_BYTES * len(entries)):
+        owned = segments.owners(self._db, records, is_from_trap)
+        incoming = Incoming(records, owned, reports, _GUESSED_ITEM_BYTES * len(entries))
+        if self._evictor.make_room(incoming):
             # The files must be gone before new bytes come, and forgotten before they go. This
             # commits the entries' names early, which is harmless: a resend declares the same.
             self._db.execute("COMMIT")
             self._tidy()
             self._db.execute("BEGIN")
-        with self._segments.appending(records, payloads):
+        with self._segments.appending(records, owned, payloads):
             fill_pending(records, pending)
             self._index(entries, Block(records, layouts))
 

@@ -1,11 +1,11 @@
-"""Segments: append-only files of values, each of one priority, and evicted whole.
+"""Segments: append-only files of values, each of one owner, and evicted whole.
 
 Bytes are durable before the index points at them, and a file is removed only after the index
 has forgotten it. So a crash can leave too much on disk, but never too little.
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,7 +17,7 @@ from zlib_ng.zlib_ng import crc32
 from .._core.arrays import Bytes
 from .._core.dtypes import Array
 from .._core.events import DAMAGED, EVICTED
-from .blocks import groups
+from .blocks import EVIDENCE, groups
 from .files import private, sync_directory, write_durably
 from .folder import Folder
 from .index import Connection, scalar
@@ -27,6 +27,39 @@ NO_SEGMENT, NO_ROOM = 0, -1
 FILE_PATTERN = "[0-9]" * 16 + ".seg"
 _BACKGROUND_BYTES = 1 << 20
 _MOST_OPEN_FILES = 16
+# Of one rank. A job that fails at every step must not make a file for each.
+_MOST_STEPS_APART = 64
+
+
+class Owner(NamedTuple):
+    """What shares a segment. Only evidence has a `run`, and only a trap's has a `step`."""
+
+    priority: int
+    run: int | None = None
+    step: int | None = None
+
+
+def owners(db: Connection, records: Array, is_from_trap: Array) -> dict[Owner, Array]:
+    """The positions of the records that have a payload, by the owner of their segment."""
+    has_bytes = records["size"] > 0
+    is_evidence = has_bytes & (records["priority"] == EVIDENCE)
+    found = {
+        Owner(priority): rows
+        for priority, rows in groups(records["priority"], has_bytes & ~is_evidence)
+    }
+    for run, rows in groups(records["run"], is_evidence):
+        query = "SELECT step FROM segments WHERE run = ? AND step NOT NULL"
+        steps = {step for (step,) in db.execute(query, (run,))}
+        others = [rows[~is_from_trap[rows]]]
+        for step, among in groups(records["step"][rows], is_from_trap[rows]):
+            if step in steps or len(steps) < _MOST_STEPS_APART:
+                steps.add(step)
+                found[Owner(EVIDENCE, run, step)] = rows[among]
+            else:
+                others.append(rows[among])
+        if any(map(len, others)):
+            found[Owner(EVIDENCE, run)] = np.sort(np.concatenate(others))
+    return dict(sorted(found.items(), key=lambda item: item[1][0]))
 
 
 def path_of(directory: Path, segment: int) -> Path:
@@ -52,7 +85,9 @@ class SegmentWriter:
         self._durable = durable
 
     @contextmanager
-    def appending(self, records: Array, payloads: Sequence[Bytes]) -> Iterator[None]:
+    def appending(
+        self, records: Array, owned: Mapping[Owner, Array], payloads: Sequence[Bytes]
+    ) -> Iterator[None]:
         """Tells each record where its payload goes. The bytes are durable when the block ends.
 
         Many bytes are written by another thread meanwhile: checksums and statistics take about
@@ -60,7 +95,7 @@ class SegmentWriter:
         """
         pieces = [
             (segment, start, [payloads[row] for row in rows])
-            for segment, start, rows in self._place(records)
+            for segment, start, rows in self._place(records, owned)
         ]
 
         def write() -> None:
@@ -71,25 +106,30 @@ class SegmentWriter:
             records["crc"] = list(map(crc32, payloads))
             yield
 
-    def _place(self, records: Array) -> Iterator[tuple[int, int, list[int]]]:
-        storing = (records["size"] > 0) & (records["segment"] != NO_ROOM)
-        for priority, rows in groups(records["priority"], storing):
+    def _place(
+        self, records: Array, owned: Mapping[Owner, Array]
+    ) -> Iterator[tuple[int, int, list[int]]]:
+        """Each segment to append to, with its size so far and the rows that go there."""
+        for owner, wanted in owned.items():
+            rows = wanted[records["segment"][wanted] != NO_ROOM]
             while rows.size:
-                segment, start = self._unfinished(priority) or (int(records["id"][rows[0]]), 0)
+                segment, start = self._unfinished(owner) or (int(records["id"][rows[0]]), 0)
                 ends = start + np.cumsum(records["size"][rows])
                 count = int(ends.searchsorted(self._full_bytes)) + 1
                 now, rows, ends = rows[:count], rows[count:], ends[:count]
                 records["segment"][now] = segment
                 records["offset"][now] = ends - records["size"][now]
                 self._db.execute(
-                    "INSERT OR REPLACE INTO segments VALUES (?, ?, ?, ?, NULL, NULL)",
-                    (segment, int(records["id"][now[-1]]), priority, int(ends[-1])),
+                    "INSERT OR REPLACE INTO segments (id, last_id, size, priority, run, step)"
+                    " VALUES (?, ?, ?, ?, ?, ?)",
+                    (segment, int(records["id"][now[-1]]), int(ends[-1]), *owner),
                 )
                 yield segment, start, now.tolist()
 
-    def _unfinished(self, priority: int) -> tuple[int, int] | None:
-        newest = "SELECT id, size FROM segments WHERE priority = ? ORDER BY id DESC LIMIT 1"
-        for segment, size in self._db.execute(newest, (priority,)).fetchall():
+    def _unfinished(self, owner: Owner) -> tuple[int, int] | None:
+        newest = """SELECT id, size FROM segments WHERE priority = ? AND run IS ? AND step IS ?
+            ORDER BY id DESC LIMIT 1"""
+        for segment, size in self._db.execute(newest, owner).fetchall():
             path = path_of(self._directory, segment)
             # Appending to a file that someone has cut short would misplace the new values too.
             if size < self._full_bytes and path.exists() and path.stat().st_size == size:
