@@ -1,0 +1,322 @@
+"""Around an optimizer's update: confirms the suspect, applies the policy, checks the weights.
+
+Once one optimizer's update has been skipped, so are those of the others that follow in that step.
+"""
+
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..._core.finding import Action, Skipped
+from ..._core.notes import NoteKind
+from ..._diagnose import outcomes
+from ..._diagnose.outcomes import Outcome
+from ..._diagnose.policy import Course, Event, Hopeless, State
+from ..._publish import SyncPublisher
+from .. import _compat
+from ._checks import badness, read, total_norms
+from ._decider import Decider, Verdict
+from ._diagnosis import diagnose_update
+from ._evidence import Case
+from ._lookout import Lookout
+from ._ranks import Trouble
+from ._reporter import Fault, Reporter
+from ._rescue import SkippedUpdate, gradients_of, parameters_of
+from ._suspects import Suspects
+from ._thread import Thread
+from ._trainees import Trainees
+
+
+class Updates:
+    def __init__(
+        self,
+        publisher: SyncPublisher,
+        course: Course,
+        lookout: Lookout,
+        reporter: Reporter,
+        trainees: Trainees,
+        suspects: Suspects,
+    ) -> None:
+        self.decider = Decider(publisher, course, reporter)
+        self.met: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.passes = 0  # backward passes since the last update
+        self.scaler: weakref.ref[Any] | None = None
+        self._publisher, self._course, self._lookout = publisher, course, lookout
+        self._reporter, self._trainees, self._suspects = reporter, trainees, suspects
+        self._ruined: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._skip_is_asked = self._has_told_of_scaler = False
+        # In this step: whether an update has been left out, and whether one has been made.
+        self._has_left_out = self._has_updated = False
+        # While a step is being skipped, the optimizers that have had their turn.
+        self._skipping: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._skipped: SkippedUpdate | None = None
+
+    @property
+    def _step(self) -> int:
+        return self._publisher.current_step
+
+    @property
+    def _acts(self) -> bool:
+        return self._course.policy != "continue"
+
+    def ask_to_skip(self) -> str | None:
+        """From a pause's prompt. Returns a refusal, or None."""
+        ranks = self.decider.ranks
+        if ranks is not None and not ranks.shares_alarms:
+            return "the other ranks would not know of it; use the policy `pause` or `skip`"
+        refusal = self.decider.refusal("skip")
+        self._skip_is_asked = refusal is None
+        return refusal
+
+    def before(self, thread: Thread, optimizer: Optimizer, everyone: Sequence[Optimizer]) -> None:
+        """May hold the job, or raise `Stopped`. `everyone` are all of the job's optimizers."""
+        parameters = parameters_of([optimizer])
+        if optimizer not in self.met:
+            self._meet(optimizer, parameters)
+        self.decider.begin_update()
+        if self._skipping and (optimizer not in self._skipping or not self.passes):
+            self._skip(optimizer)
+            return
+        self._skipping.clear()
+        # Code between the backward pass and the update may spoil gradients too.
+        norms = total_norms(gradients_of(parameters)) if self._acts else []
+        evaluated = [each for each in self._lookout.outputs_of(thread) if not each.entry.modes.grad]
+        is_spoiled = not math.isfinite(sum(self._suspects.read(evaluated, norms)))
+        # A fused optimizer is called even when its scaler has found an overflow, and does nothing.
+        found_inf = getattr(optimizer, "found_inf", None)
+        if (self._suspects.current or is_spoiled) and found_inf is not None and found_inf:
+            self.scaler_skipped(everyone)
+            self._skipped = SkippedUpdate([])
+            return
+        fault = self._confirmed(parameters) or self._spoiled(optimizer, parameters, is_spoiled)
+        device = _compat.local_shard(parameters[0]).device if parameters else torch.device("cpu")
+        fault = self._with_other_ranks(fault, device)
+        if fault is not None:
+            self._resolve(fault, optimizer, everyone, device)
+        elif self._skip_is_asked:
+            self._count_skip()
+            self._skip(optimizer)
+        self._skip_is_asked = False
+
+    def _meet(self, optimizer: Optimizer, parameters: list[Any]) -> None:
+        self.met.add(optimizer)
+        self._trainees.models_changed()
+        self.decider.follow_group()
+        self.decider.meet(optimizer, list(self._trainees.models_of(optimizer)))
+        if not math.isfinite(sum(read(total_norms(parameters)))):
+            self._trainees.allow_infinities(parameters)
+
+    def _confirmed(self, parameters: list[Any]) -> Fault | None:
+        """The suspect, if an update of these parameters would still let it in."""
+        fault = self._suspects.current
+        if fault is None or fault.sighting is None or fault.sighting.backward is None:
+            return None
+        alarm, backward = fault.sighting.alarm, fault.sighting.backward
+        is_bad = _has_bad_gradients(backward.parameters)
+        if is_bad and alarm.pass_ == "backward" and not _has_bad_gradients(parameters):
+            # They are another optimizer's, and may be left over from an update that was dropped.
+            is_real = fault.case is not None and fault.case.finding.reproduced
+            if not is_real or self._suspects.may_be_scaled(fault):
+                return None
+        if is_bad or alarm.pass_ == "forward" or _has_bad_gradients(backward.sent):
+            fault.step, alarm.has_bad_gradients = self._step, is_bad
+            return fault
+        self._suspects.was_repaired = True
+        self._suspects.close(Event.REPAIRED)
+        return None
+
+    def _spoiled(self, optimizer: Optimizer, parameters: list[Any], may_be: bool) -> Fault | None:
+        bad = [each for each in parameters if may_be and _has_bad_gradients([each])]
+        if not bad:
+            return None
+        self._course.see(Event.BAD_PASS)
+        return self._fault_of_update(optimizer, bad, bool(self.passes))
+
+    def _with_other_ranks(self, fault: Fault | None, device: torch.device) -> Fault | None:
+        ranks = self.decider.ranks
+        if ranks is None or not ranks.shares_alarms:
+            return fault
+        own = Trouble.BAD_STEP if fault or self._skip_is_asked else Trouble.NONE
+        worst = ranks.worst(Trouble.BAD_WEIGHTS if self._ruined else own, device)
+        self._skip_is_asked = False  # the policy decides, as it does on the other ranks
+        if worst is Trouble.BAD_WEIGHTS:
+            self._course.see(Event.BAD_WEIGHTS)
+        if worst and fault is None:
+            return Fault(self._step, case=Case(outcomes.on_another_rank(self._step)))
+        return fault
+
+    def _resolve(
+        self,
+        fault: Fault,
+        optimizer: Optimizer | None,
+        everyone: Sequence[Optimizer],
+        device: torch.device,
+    ) -> None:
+        """Applies the policy. With no `optimizer`, a scaler has already left the update out."""
+        self._suspects.diagnose(fault)
+        decision, outcome = self._verdict(fault, optimizer, everyone, device)
+        details = self._settle_buffers(fault, restores=self._acts and outcome is not Outcome.APPLIED_BY_CHOICE or decision == "skip")
+        if decision == "stop":
+            why = self._course.hopeless(fault.step)
+            self._suspects.close(Event.DROPPED)
+            try:
+                self.decider.stop(fault, self._trainees.models, everyone, why, *details)
+            finally:
+                SkippedUpdate(everyone)  # the job may catch the error and go on
+        if decision == "skip":
+            self._count_skip()
+        is_applied = decision == "continue" and optimizer is not None
+        action: Action = "continued" if is_applied else "skipped"
+        text = outcome.value if optimizer else Outcome.DROPPED_BY_SCALER.value
+        self._reporter.send(fault, action, text, *details)
+        if decision == "skip" and optimizer is not None:
+            self._skip(optimizer)
+        self._suspects.close(Event.APPLIED if is_applied else Event.DROPPED)
+
+    def _verdict(
+        self,
+        fault: Fault,
+        optimizer: Optimizer | None,
+        everyone: Sequence[Optimizer],
+        device: torch.device,
+    ) -> Verdict:
+        if ranks := self.decider.ranks:
+            is_in_gradients = fault.sighting is None or fault.sighting.alarm.has_bad_gradients
+            if optimizer is None or not (ranks.shares_alarms or is_in_gradients):
+                return Verdict("continue", Outcome.APPLIED_BY_RANKS)  # the others have seen nothing
+        if self._skip_is_asked:
+            return Verdict("skip", Outcome.SKIPPED)
+        weights = parameters_of(self._trainees.trainers(everyone)) if self._acts else []
+        if self._trainees.bad_weights(weights):  # then skipping is no help
+            self._course.see(Event.BAD_WEIGHTS)
+        return self.decider.decide(fault, self._trainees.models, device)
+
+    def _settle_buffers(self, fault: Fault | None, restores: bool) -> list[str]:
+        """Returns a sentence about those that the fault has spoiled, if it has any."""
+        spoiled = self._lookout.spoiled_buffers() if fault else []
+        for buffers in self._lookout.buffers.values():
+            if restores:
+                buffers.restore()
+            else:
+                buffers.known_bad.update(spoiled)
+        return [outcomes.buffers_text(spoiled, restores)] if spoiled else []
+
+    def _count_skip(self) -> None:
+        self._course.count_skip(self._step)
+        self._has_left_out = True
+        self.decider.show()
+        skipped = Skipped(self._course.skips_in_a_row, by="policy")
+        self._publisher.note(NoteKind.SKIPPED, skipped.to_json())
+
+    def _skip(self, optimizer: Optimizer) -> None:
+        self._skipping.add(optimizer)
+        self._skipped = self._skipped or SkippedUpdate([optimizer])
+        self._settle_buffers(None, restores=True)
+
+    def after(self, optimizer: Optimizer, everyone: Sequence[Optimizer]) -> None:
+        course, ledger = self._course, self._reporter.ledger
+        skipped, self._skipped = self._skipped, None
+        was_checked, self.passes = bool(self.passes), 0
+        ledger.checked(self._step)
+        if skipped is not None:
+            skipped.end()
+            return
+        state, was_ruined = course.state, optimizer in self._ruined
+        weights = parameters_of([optimizer])
+        if not was_ruined:  # an update touches only those with gradients
+            weights = [each for each in weights if each.grad is not None] or weights
+        is_finite = math.isfinite(sum(read(total_norms(weights))))
+        bad = [] if is_finite else self._trainees.bad_weights(weights)
+        if not bad:
+            self._ruined.discard(optimizer)
+            self._has_updated = True
+            if was_ruined or state is State.HARMED or not self._ruined:
+                course.see(Event.GOOD_WEIGHTS)
+            return
+        self._ruined.add(optimizer)
+        course.see(Event.BAD_WEIGHTS)
+        if state is State.HARMED and ledger.latest:
+            ledger.latest.spoiled_weights(self._step)
+            self._reporter.send_coverage(now=True)
+        elif state in (State.HEALTHY, State.SUSPECT) and not was_ruined:
+            fault, ranks = self._fault_of_update(optimizer, bad, was_checked), self.decider.ranks
+            # Ranks that share their alarms hear of it, and stop, in their next update.
+            if self._acts and not (ranks and ranks.shares_alarms):
+                self.decider.stop(fault, self._trainees.models, everyone, Hopeless.BAD_UPDATE)
+            self._reporter.send(fault, "continued", "")
+
+    def _fault_of_update(self, optimizer: Optimizer, bad: list[Tensor], was_checked: bool) -> Fault:
+        models, in_group = self._trainees.models, self.decider.ranks is not None
+        case = diagnose_update(
+            self._step, optimizer, bad, models, was_checked=was_checked, in_group=in_group
+        )
+        return Fault(self._step, case=case)
+
+    def end_step(self) -> None:
+        if self._has_updated and not self._has_left_out:
+            self._course.count_good_update()
+        self._has_left_out = self._has_updated = False
+        self.passes = 0
+
+    # Steps that never reach an optimizer
+
+    def scaler_skipped(self, everyone: Sequence[Optimizer]) -> None:
+        self._suspects.read([])
+        fault = self._suspects.current
+        if fault is not None and fault.sighting and fault.sighting.alarm.pass_ == "forward":
+            self._count_scaler_skip()
+            self._resolve(fault, None, everyone, torch.device("cpu"))
+        elif fault is not None:
+            self._dropped(fault, everyone, by_scaler=True)
+
+    def notice_dropped(self, everyone: Sequence[Optimizer]) -> None:
+        """Before a backward pass: the job may have thrown the suspect's gradients away."""
+        fault = self._suspects.current
+        if fault is None or fault.sighting is None or fault.sighting.backward is None:
+            return
+        were_bad = fault.sighting.alarm.has_bad_gradients
+        if were_bad and not _has_bad_gradients(fault.sighting.backward.parameters):
+            self._dropped(fault, everyone, by_scaler=self._suspects.may_be_scaled(fault))
+
+    def _dropped(self, fault: Fault, everyone: Sequence[Optimizer], *, by_scaler: bool) -> None:
+        """A scaler's skips are no fault until they persist."""
+        persists = self._count_scaler_skip() if by_scaler else []
+        if persists and self._has_told_of_scaler:
+            fault.is_diagnosed, fault.reported = True, self._reporter.ledger.latest
+        self._has_told_of_scaler = bool(persists)
+        if persists or not by_scaler:
+            self._suspects.diagnose(fault)
+        self._suspects.close(Event.DROPPED)
+        if persists and self._acts:
+            self.decider.stop(fault, self._trainees.models, everyone, None, *persists)
+        if persists or not by_scaler:
+            restores = self._acts and bool(self._lookout.spoiled_buffers())
+            outcome = Outcome.DROPPED_BY_SCALER if by_scaler else Outcome.DROPPED_BY_JOB
+            details = [*persists, *self._settle_buffers(fault, restores)]
+            self._reporter.send(fault, "skipped", outcome.value, *details)
+
+    def _count_scaler_skip(self) -> list[str]:
+        """Returns a sentence once the scaler has shown that it cannot help."""
+        scaler = self.scaler() if self.scaler else None
+        scale = scaler.get_scale() if scaler else None
+        is_exhausted, self._has_left_out = self._course.count_scaler_skip(scale), True
+        in_a_row = self._course.scaler_skips_in_a_row
+        self._publisher.note(NoteKind.SKIPPED, Skipped(in_a_row, scale).to_json())
+        return [outcomes.scaler_text(in_a_row, scale)] if is_exhausted else []
+
+    def resolve_without_optimizer(self, fault: Fault) -> None:
+        """Nothing tells when such a job updates its weights, so nothing can be skipped."""
+        self._suspects.diagnose(fault)
+        if self._acts:
+            self.decider.refuse("the job updates its weights without a torch.optim optimizer")
+        self._reporter.send(fault, "continued", "", *self._settle_buffers(fault, restores=False))
+        self._suspects.close(Event.BAD_WEIGHTS)  # until they are seen to be good
+
+
+def _has_bad_gradients(parameters: Sequence[Any]) -> bool:
+    return any(map(badness, gradients_of(parameters)))
