@@ -169,14 +169,14 @@ class Runtime:
             and thread.tape.enter_function()
         ):
             if trap is not None:
-                trap.was_called(thread, models)
+                trap.trainees.called(thread, models)
             return  # reentrant checkpointing, which is an entry of its own
         habits = Habits()
         thread.tape.keep_bytes = KEEP_BYTES
         if trap is not None:
             with trap.lock:
                 trap.before_call(thread, function, models)
-                habits = trap.habits_of(function)
+                habits = trap.suspects.habits_of(function)
         thread.begin(function, self.sites.get(id(function)), habits, args, kwargs)
         frame.trap, frame.has_entry = trap, True
 
@@ -264,9 +264,10 @@ class Runtime:
             return None
         if not is_training or _compat.transform() or not (concerned := self._concerned()):
             return None
-        for _, trap in concerned:
+        thread.recorder.tested.clear()
+        for session, trap in concerned:
             with trap.lock:
-                trap.before_backward(thread)
+                trap.updates.notice_dropped(session.optimizers())
         if thread.probed:
             thread.gradient_probes = GradientProbes()
             thread.gradient_probes.hook(tensors, thread.probed)
@@ -285,7 +286,7 @@ class Runtime:
     def _concerned(self) -> list[tuple[Session, Trap]]:
         """Those whose models have run. If none has, Python cannot have seen whose did."""
         traps, me = self.traps(), threading.get_ident()
-        called = [(s, trap) for s, trap in traps if trap.was_called_by(self.thread())]
+        called = [(s, trap) for s, trap in traps if self.thread() in trap.trainees.callers]
         return called or [(session, trap) for session, trap in traps if session.home == me]
 
     @never_raises
@@ -323,7 +324,7 @@ class Runtime:
         """The gradients are final: `step` has been called, and its closure has run."""
         for session, trap in self._updated_by(optimizer):
             with trap.lock:
-                trap.before_update(self.thread(), optimizer, session.optimizers() or [optimizer])
+                trap.updates.before(self.thread(), optimizer, session.optimizers() or [optimizer])
 
     @never_raises
     def after_step(self, optimizer: Optimizer) -> None:
@@ -335,13 +336,17 @@ class Runtime:
             return
         for session, trap in self._updated_by(optimizer):
             with trap.lock:
-                trap.after_update(optimizer, session.optimizers() or [optimizer])
+                trap.updates.after(optimizer, session.optimizers() or [optimizer])
         for session in list(self.sessions.values()):
             session.after_update(optimizer)
 
     def _updated_by(self, optimizer: Optimizer) -> list[tuple[Session, Trap]]:
         traps = self.traps()
-        return [(s, t) for s, t in traps if optimizer in s.clock.optimizers or t.owns(optimizer)]
+        return [
+            (s, t)
+            for s, t in traps
+            if optimizer in s.clock.optimizers or t.trainees.models_of(optimizer)
+        ]
 
     @never_raises
     def loss_scaled(self, scaler: Any, loss: Any) -> None:
@@ -355,7 +360,7 @@ class Runtime:
         for session, trap in self._updated_by(optimizer):
             with trap.lock:
                 trap.loss_scaled(scaler, None)
-                trap.scaler_skipped(session.optimizers())
+                trap.updates.scaler_skipped(session.optimizers())
         for session in list(self.sessions.values()):
             session.before_update(optimizer)
             session.after_update(optimizer)

@@ -98,7 +98,7 @@ class Session:
         trap.reporter.edit = lambda: self.watches.replay_edit if self.watches.has_edits else None
         if self._was_lifted:
             trap.reporter.ledger.missed("The trap was lifted for some steps.")
-        self.publisher.adapter.on_skip_request(trap.ask_to_skip)
+        self.publisher.adapter.on_skip_request(trap.updates.ask_to_skip)
 
     def _answer(self, request: TrapRequest) -> str | None:
         """In the senders' thread. Setting and lifting wait for the job's next outermost call."""

@@ -254,7 +254,12 @@ def _rows_in_data(cause: Cause, step: Step) -> int:
     """Without a replay, only bad data shows its rows. Returns the size of the batch."""
     for held in step.data if cause.kind is Kind.DATA else ():
         tensor = held.tensor
-        if held.name == cause.value.name and tensor is not None and is_dense(tensor) and tensor.dim():
+        if (
+            held.name == cause.value.name
+            and tensor is not None
+            and is_dense(tensor)
+            and tensor.dim()
+        ):
             bad = values.bad_elements(tensor, cause.value.nan).reshape(len(tensor), -1)
             cause.value.rows = tuple(bad.any(1).nonzero()[:, 0].tolist())
             cause.value.exhibit = values.exhibit(held.name, tensor)

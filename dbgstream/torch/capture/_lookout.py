@@ -27,7 +27,6 @@ from ._tape import Entry, Held, Logged, Result, program
 from ._thread import Habits, Thread
 
 _RUN_UP_STEPS = 20
-MOST_UNREAD_PASSES = 64
 _MOST_UNREAD_OUTPUTS = 4
 
 
@@ -59,7 +58,6 @@ class BackwardPass:
     loss: Tensor | None
     is_scaled: bool
     probes: GradientProbes | None
-    buffers: dict[str, Tensor]
     scalars: list[Tensor] = field(default_factory=list)
     gradient_norms: int = 0  # how many of the scalars they are, after the loss
 
@@ -70,6 +68,11 @@ class Output(NamedTuple):
     entry: Entry
     results: list[tuple[str, Given]]
     scalars: list[Tensor]
+
+    @property
+    def is_final(self) -> bool:
+        """What one part of a model returns, the next may still deal with."""
+        return self.entry.site is None or self.entry.site.is_model
 
 
 class Sighting(NamedTuple):
@@ -101,50 +104,57 @@ class Lookout:
                 # Among other values, or all alone in a larger tensor, -inf is a mask.
                 scalars.append(peak if tensor.numel() == 1 else peak.clamp(min=0))
                 results.append((key, thread.tape.find(tensor)))
-        # What one part of a model returns, the next may still deal with.
-        self.outputs = [
-            each for each in self.outputs if _is_final(each) or each.thread is not thread
-        ]
+        self.outputs = [each for each in self.outputs if each.is_final or each.thread is not thread]
         if scalars:
             self.outputs.append(Output(step, thread, entry, results, scalars))
 
     def due_outputs(self, thread: Thread) -> list[Output]:
         """Those that no backward pass is likely to follow."""
-        own = [each for each in self.outputs if each.thread is thread and _is_final(each)]
+        own = [each for each in self.outputs if each.thread is thread and each.is_final]
         if len(own) > _MOST_UNREAD_OUTPUTS:
             return own[:-1]
         return [e for e in own if not e.entry.modes.grad and checks.reads_are_free(e.scalars)]
 
     def see_backward(self, backward: BackwardPass) -> None:
-        norms = checks.total_norms(
-            [*gradients_of(backward.parameters), *gradients_of(backward.sent)]
-        )
+        norms = checks.total_norms(gradients_of([*backward.parameters, *backward.sent]))
         loss = [] if backward.loss is None else [backward.loss]
-        backward.scalars = [*loss, *norms, *checks.total_norms(list(backward.buffers.values()))]
+        saved = (each for each in self.buffers.values() if each.is_current)
+        buffers = [tensor for each in saved for tensor in each.to_check()]
+        backward.scalars = [*loss, *norms, *checks.total_norms(buffers)]
         backward.gradient_norms = len(norms)
         self.passes.append(backward)
-        thread = backward.computation.thread
-        own = [each for each in self.outputs if each.thread is thread]
-        if own:
-            # The loss and the gradients now speak for the outputs that they were computed from.
-            used = set(backward.computation.entries()) if len(own) > 1 else None
-            spare = [
-                e
-                for e in own
-                if _is_final(e)
-                and (
-                    not e.entry.modes.grad
-                    or (used and e.entry not in used and not e.entry.obstacle)
-                )
-            ]
-            self.outputs = [each for each in self.outputs if each.thread is not thread] + spare
+        # The loss and the gradients now speak for the outputs that they were computed from.
+        own = self.outputs_of(backward.computation.thread)
+        used = set(backward.computation.entries()) if len(own) > 1 else set()
+        for output in own:
+            is_unused = bool(used) and output.entry not in used and not output.entry.obstacle
+            if not output.is_final or (output.entry.modes.grad and not is_unused):
+                self.forget_outputs([output])
+
+    def outputs_of(self, thread: Thread) -> list[Output]:
+        return [each for each in self.outputs if each.thread is thread]
+
+    def forget_outputs(self, outputs: list[Output]) -> None:
+        self.outputs = [each for each in self.outputs if all(each is not e for e in outputs)]
+
+    def save_buffers(self, models: Sequence[Model], every_one: bool) -> None:
+        """Once in a step, before they can change."""
+        for model in models:
+            if model.buffered:
+                buffers = self.buffers.setdefault(model, Buffers())
+                if not buffers.is_current:
+                    buffers.save(model, every_one)
+
+    def end_step(self) -> None:
+        for buffers in self.buffers.values():
+            buffers.is_current = False
 
     def read(
         self, outputs: list[Output], extra: Sequence[Tensor] = ()
     ) -> tuple[list[Sighting], list[float]]:
         """All passes and these outputs, in one transfer with the scalars `extra`."""
         passes, self.passes = self.passes, []
-        self.outputs = [each for each in self.outputs if all(each is not e for e in outputs)]
+        self.forget_outputs(outputs)
         scalars = [scalar for each in (*outputs, *passes) for scalar in each.scalars]
         numbers = iter(checks.read([*scalars, *extra]))
         sightings = [_judge_output(each, numbers) for each in outputs]
@@ -161,7 +171,7 @@ class Lookout:
             gradients = gradients_of([*backward.parameters, *backward.sent])
             alarm.has_bad_gradients = math.isnan(norm) or any(map(badness, gradients))
         if not all(map(math.isfinite, found[backward.gradient_norms :])):
-            alarm.buffers = self._spoiled_buffers()
+            alarm.buffers = self.spoiled_buffers()
         if alarm.result or alarm.has_bad_gradients or alarm.buffers:
             return Sighting(alarm, backward.computation, backward)
         if backward.probes is not None:
@@ -172,7 +182,7 @@ class Lookout:
             self._remember("gradient norm", backward.step, norm)
         return None
 
-    def _spoiled_buffers(self) -> list[str]:
+    def spoiled_buffers(self) -> list[str]:
         spoiled = []
         for buffers in self.buffers.values():
             for buffer in buffers.saved if buffers.is_current else ():
@@ -218,10 +228,6 @@ def _judge_output(output: Output, numbers: Iterator[float]) -> Sighting | None:
     return Sighting(
         alarm, Computation(output.thread, roots, output.entry, log=list(output.thread.tape.log))
     )
-
-
-def _is_final(output: Output) -> bool:
-    return output.entry.site is None or output.entry.site.is_model
 
 
 def _is_container(output: Any) -> bool:

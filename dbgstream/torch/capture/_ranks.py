@@ -23,7 +23,7 @@ _TRAPS_KEY = "dbgstream/ranks with a trap"
 _meetings = itertools.count()
 
 
-class Alarm(IntEnum):
+class Trouble(IntEnum):
     NONE = 0
     BAD_STEP = 1
     BAD_WEIGHTS = 2
@@ -80,12 +80,12 @@ class Ranks:
             self._prefix = prefix
         return self.shares_alarms
 
-    def worst(self, alarm: Alarm, device: torch.device) -> Alarm:
+    def worst(self, own: Trouble, device: torch.device) -> Trouble:
         """The collective."""
         self._shared_updates += 1
-        flag = torch.tensor([int(alarm)], device=device)
+        flag = torch.tensor([int(own)], device=device)
         dist.all_reduce(flag, dist.ReduceOp.MAX)
-        return Alarm(int(flag))
+        return Trouble(int(flag))
 
     def moment(self) -> str:
         """A key that is the same on all ranks in the same update."""

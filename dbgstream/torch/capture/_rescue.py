@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 
 from .. import _compat
 from .._sites import Model
-from ._checks import badness
 from ._ranks import rank
 
 
@@ -66,12 +65,6 @@ def save_state(
         return str(Path(partial).rename(Path(partial).with_suffix(".pt")))
     finally:
         Path(partial).unlink(missing_ok=True)
-
-
-def bad_weights(parameters: Iterable[Tensor], masked: set[int]) -> list[Tensor]:
-    """`masked` has the ids of those that hold infinities on purpose."""
-    found = ((parameter, badness(parameter)) for parameter in parameters)
-    return [each for each, bad in found if bad.nan or (bad and id(each) not in masked)]
 
 
 def _weights_of(model: Model) -> Any:

@@ -246,10 +246,14 @@ class Buffers:
             self._changing.add(name)
         return is_new or name in self._changing
 
-    def to_check(self) -> dict[str, Tensor]:
+    def to_check(self) -> list[Tensor]:
         floats = (buffer for buffer in self.saved if buffer.copy.is_floating_point())
-        now = {buffer.name: buffer.current() for buffer in floats}
-        return {n: t for n, t in now.items() if t is not None and n not in self.known_bad}
+        now = (
+            each.current()
+            for each in floats
+            if not self.known_bad or each.name not in self.known_bad
+        )
+        return [tensor for tensor in now if tensor is not None]
 
     def restore(self) -> None:
         for buffer in self.saved if self.is_current else ():

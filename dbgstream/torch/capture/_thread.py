@@ -52,7 +52,7 @@ class Thread:
         self.probed: list[Probes] = []
         self.gradient_probes: GradientProbes | None = None
         # The modules that have been called without gradients since the tape was cleared.
-        self.evaluated: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._evaluated: weakref.WeakSet[Any] = weakref.WeakSet()
         self.last_results: list[Result | None] = []
         self._backward_passes = self._passes_last_step = 0
         self._owner = threading.current_thread()
@@ -142,6 +142,13 @@ class Thread:
                 habits.stateful.add(state.module)
                 state.let_go_of_graphs()
                 entry.states.append(state)
+
+    def begin_evaluation(self, function: Any) -> None:
+        """Of a call without gradients. A second of the same module begins another batch."""
+        if function in self._evaluated:
+            self.tape.clear()
+            self._evaluated.clear()
+        self._evaluated.add(function)
 
     def end_backward(self) -> None:
         """Clipping comes next, which is not worth recording, unless another batch does."""

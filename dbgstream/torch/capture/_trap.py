@@ -150,7 +150,9 @@ class Trap:
         if self.decider.ranks is None or self.decider.is_replicated:
             return []
         given = held_by(entry for entry in computation.entries() if entry.site)
-        return [each.tensor for each in given if each.tensor is not None and each.tensor.requires_grad]
+        return [
+            each.tensor for each in given if each.tensor is not None and each.tensor.requires_grad
+        ]
 
     # Between steps
 
@@ -179,7 +181,12 @@ class Trap:
         if all(is_at_rest(each.computation.thread) for each in lookout.passes):
             suspects.read([each for each in lookout.outputs if is_at_rest(each.thread)])
         fault = suspects.current
-        if fault is None or fault.sighting is None or fault.is_sent or suspects.may_be_scaled(fault):
+        if (
+            fault is None
+            or fault.sighting is None
+            or fault.is_sent
+            or suspects.may_be_scaled(fault)
+        ):
             return
         if fault.is_diagnosed or is_at_rest(fault.sighting.computation.thread):
             suspects.diagnose(fault)

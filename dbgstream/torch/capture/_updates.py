@@ -160,7 +160,9 @@ class Updates:
         """Applies the policy. With no `optimizer`, a scaler has already left the update out."""
         self._suspects.diagnose(fault)
         decision, outcome = self._verdict(fault, optimizer, everyone, device)
-        details = self._settle_buffers(fault, restores=self._acts and outcome is not Outcome.APPLIED_BY_CHOICE or decision == "skip")
+        # A rank that alone has seen the fault cannot skip, but can put its buffers back.
+        restores = decision != "continue" or (self._acts and outcome is Outcome.APPLIED_BY_RANKS)
+        details = self._settle_buffers(fault, restores)
         if decision == "stop":
             why = self._course.hopeless(fault.step)
             self._suspects.close(Event.DROPPED)
