@@ -30,7 +30,7 @@ def install(extras=""):
     if not (ENVIRONMENT / "bin/pip").exists():
         venv.create(ENVIRONMENT, with_pip=True, symlinks=True)
     pip = "python", "-m", "pip", "install", "--quiet", "--disable-pip-version-check"
-    if "peers" in extras or "bench" in extras:
+    if any(extra in extras for extra in ("peers", "bench", "lint")):  # mypy reads its types
         run(*pip, "torch==2.13.0")  # first, or another package picks the version
     run(*pip, "--editable", f".{extras}")
 

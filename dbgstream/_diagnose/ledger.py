@@ -1,4 +1,4 @@
-"""A trap's account of its run: the faults that it has reported, and the steps that it has checked."""
+"""A trap's account of its run: the faults that it has reported, and the steps checked."""
 
 import time
 from collections.abc import Hashable

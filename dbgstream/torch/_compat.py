@@ -18,6 +18,9 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+OLDEST, NEWEST = (2, 6), (2, 13)
+VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
+
 _C: Any = torch._C
 _torch: Any = torch
 
@@ -327,9 +330,9 @@ def in_full_graph() -> bool:
     """A `fullgraph=True` call raises if it ends under the default stance having run eagerly."""
     frame: Any = sys._getframe(1)
     while frame is not None:
-        if frame.f_code.co_name == "compile_wrapper":
-            if getattr(frame.f_locals.get("self"), "fullgraph", False):
-                return True
+        is_wrapper = frame.f_code.co_name == "compile_wrapper"
+        if is_wrapper and getattr(frame.f_locals.get("self"), "fullgraph", False):
+            return True
         frame = frame.f_back
     return False
 

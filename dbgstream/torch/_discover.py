@@ -110,9 +110,10 @@ class _Discovery(Finder):
         modules = live_modules()
         children = {id(child) for module in modules for child in module.children()}
         for root in modules:
-            if id(root) not in children and id(unwrapped(root)) not in runtime.sites:
-                if any(parameters is None or id(each) in parameters for each in root.parameters()):
-                    self._attach(unwrapped(root))
+            if id(root) in children or id(unwrapped(root)) in runtime.sites:
+                continue
+            if any(parameters is None or id(each) in parameters for each in root.parameters()):
+                self._attach(unwrapped(root))
 
     def _session(self) -> Session | None:
         if torch.utils.data.get_worker_info() is not None:

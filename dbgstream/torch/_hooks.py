@@ -21,7 +21,7 @@ from torch.optim.optimizer import (
 
 from . import _compat
 from ._compat import not_compiled
-from ._guard import never_raises
+from ._guard import log, never_raises
 from ._patches import Patches
 from ._runtime import Finder, runtime
 from ._session import Session
@@ -34,6 +34,8 @@ _place = runtime.place
 
 
 def install() -> None:
+    if not _is_usable():
+        return
     if not patches:
         patches.wrap(nn.Module, "__call__", _around_module)
         patches.wrap(*_compat.RUN_BACKWARD, _around_backward)
@@ -52,6 +54,20 @@ def install() -> None:
         for name, around in (("scale", _around_scale), ("step", _around_scaler_step)):
             if name in vars(scaler):
                 patches.wrap(scaler, name, around)
+
+
+@functools.cache
+def _is_usable() -> bool:
+    """Says so, once, if this PyTorch is not among those tested."""
+    if not _compat.OLDEST <= _compat.VERSION <= _compat.NEWEST:
+        outcome = "sees nothing" if _compat.VERSION < _compat.OLDEST else "may miss things"
+        tested = " to ".join(
+            f"{major}.{minor}" for major, minor in (_compat.OLDEST, _compat.NEWEST)
+        )
+        log.warning(
+            "dbgstream supports PyTorch %s, and %s in %s.", tested, outcome, torch.__version__
+        )
+    return _compat.VERSION >= _compat.OLDEST
 
 
 def uninstall_if_idle() -> None:
@@ -81,9 +97,10 @@ def _around_module(original: Any) -> Any:
 
 
 def _is_quiet(quiet: tuple[Session, int] | None) -> bool:
-    return (
-        quiet is not None and quiet[0].publisher.gate_epoch == quiet[1] and not _place.thread.replay
-    )  # type: ignore[union-attr]
+    if quiet is None or quiet[0].publisher.gate_epoch != quiet[1]:
+        return False
+    thread = _place.thread
+    return thread is None or thread.replay is None
 
 
 not_compiled(_is_quiet, callees=True)

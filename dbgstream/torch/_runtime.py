@@ -238,11 +238,11 @@ class Runtime:
             return None
         for session, _ in traps:
             session.begin_outermost(None)
-        session, trap = traps[0] if traps else (None, None)
-        self._begin_entry(frame, trap, function, session.models if session else [], args, kwargs)
+        models = traps[0][0].models if traps else []
+        self._begin_entry(frame, traps[0][1] if traps else None, function, models, args, kwargs)
         if thread.entry is not None:
             thread.entry.is_compiled = True
-            for model in session.models if session and thread.looks_inside else ():
+            for model in models if thread.looks_inside else ():
                 for site in model.sites.values():
                     if (module := site.module()) is not None:
                         thread.enter(module, None, (), {})

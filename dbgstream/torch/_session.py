@@ -31,7 +31,7 @@ _LOCK_SECONDS = 5.0
 
 
 class Session:
-    """`registry` has every attached module by its id, and `thread` gives the calling thread's tape."""
+    """`registry` has every attached module by its id. `thread` gives the caller's tape."""
 
     def __init__(
         self, publisher: SyncPublisher, registry: dict[int, Site], thread: Callable[[], Thread]

@@ -66,7 +66,8 @@ def restore(original: Tensor, edited: Array) -> Tensor:
     # Autograd sees only the copy, so the edit's gradient goes to the original unchanged.
     is_distributed = _compat.local_shard(original) is not original
     copy: Callable[[Tensor], Tensor] = _CopyShard.apply if is_distributed else torch.clone
-    result = copy(original)
+    with _compat.with_function_modes():  # a subclass stays one
+        result = copy(original)
     target = _plain(result)
     with _compat.unobserved():
         target.copy_(to_torch(edited))

@@ -3,7 +3,6 @@
 import copy
 import math
 from concurrent.futures import ThreadPoolExecutor
-
 from contextlib import aclosing
 
 import numpy as np

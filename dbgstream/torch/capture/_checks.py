@@ -59,7 +59,8 @@ def peak(tensor: Tensor) -> Tensor | None:
 
 def total_norms(tensors: Sequence[Tensor]) -> list[Tensor]:
     """One norm for each device. It is finite only if all is, but can also overflow by itself."""
-    ordinary, halves = [], []
+    ordinary: list[Tensor] = []
+    halves: list[Tensor] = []
     for tensor in tensors:
         is_plain = type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_meta
         if is_plain and tensor.dtype in _NORMED:

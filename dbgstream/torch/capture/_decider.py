@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple, NoReturn, cast
 
 import torch
@@ -142,7 +141,7 @@ class Decider:
         """Also tells whether the deadline has decided."""
         adapter, ranks = self._publisher.adapter, self.ranks if key else None
         self._reporter.send(fault, None, Outcome.HELD.value)
-        finding = fault.case.finding if fault.case else fault.reported and fault.reported.finding
+        finding = fault.finding
         seconds = adapter.break_timeout
         if self.ranks is not None:
             seconds = min(seconds, self.ranks.timeout(device) / 2)
@@ -157,7 +156,7 @@ class Decider:
                 return fault.case.tensors.get(name) if fault.case else None
             return weight.grad if is_gradient(name) else weight  # type: ignore[no-any-return]
 
-        with adapter.hold(replace(finding, step=fault.step), seconds, lookup) as hold:
+        with adapter.hold(finding, seconds, lookup) as hold:
             decision, is_late = None, False
             while decision is None:
                 decision = hold.wait(_POLL_SECONDS)
@@ -195,6 +194,6 @@ class Decider:
             ranks.wait_for_all(
                 f"{ranks.moment()}/saved", _SAVING_SECONDS if why is not Hopeless.BAD_UPDATE else 30
             )
-        finding = fault.case.finding if fault.case else fault.reported and fault.reported.finding
-        headline = [replace(finding, step=fault.step).lines()[0]] if finding else []
+        finding = fault.finding
+        headline = [finding.lines()[0]] if finding else []
         raise Stopped(" ".join([*headline, *reasons, f"{text[0].upper()}{text[1:]}."]), path)

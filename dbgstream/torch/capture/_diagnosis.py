@@ -127,9 +127,8 @@ def _name(cause: Cause) -> None:
 
 def _replay(alarm: Alarm, step: Step, thread: Thread) -> tuple[Replay | None, Value | None, str]:
     """The replay and the harm that it showed, or what stood in its way."""
-    if not step.entries and not any(held.made_by for held in step.data):
-        if all(held.is_computed for held in step.data):
-            return None, None, "it was computed where the trap could not follow"
+    if not step.entries and all(held.is_computed and not held.made_by for held in step.data):
+        return None, None, "it was computed where the trap could not follow"
     try:
         replay = Replay(step)
         thread.run(replay)

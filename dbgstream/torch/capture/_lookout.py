@@ -66,7 +66,7 @@ class Output(NamedTuple):
     step: int
     thread: Thread
     entry: Entry
-    results: list[tuple[str, Given]]
+    results: Sequence[tuple[str, Given]]
     scalars: list[Tensor]
 
     @property
@@ -155,7 +155,8 @@ class Lookout:
         """All passes and these outputs, in one transfer with the scalars `extra`."""
         passes, self.passes = self.passes, []
         self.forget_outputs(outputs)
-        scalars = [scalar for each in (*outputs, *passes) for scalar in each.scalars]
+        scalars = [scalar for each in outputs for scalar in each.scalars]
+        scalars += [scalar for each in passes for scalar in each.scalars]
         numbers = iter(checks.read([*scalars, *extra]))
         sightings = [_judge_output(each, numbers) for each in outputs]
         sightings += [self._judge_pass(each, numbers) for each in passes]

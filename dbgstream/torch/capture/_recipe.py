@@ -132,7 +132,7 @@ class Writer:
 
     def value(self, value: Any) -> Any:
         if isinstance(value, Result):
-            return {"result": [self._numbers[value.entry], value.index]}
+            return {"result": [self._numbers[value.entry], value.output]}
         if isinstance(value, Held):
             if value.tensor is None:
                 raise Unsupported("its data was larger than keep_bytes")

@@ -142,9 +142,9 @@ class Recorder(TorchFunctionMode):
         tape, first = self.tape, args[0] if args else None
         if traits.is_test:
             # A detached scalar that is only read is more likely a metric than the loss.
-            if type(first) is Tensor and first.numel() == 1 and (found := tape.find(first)):
-                if first.requires_grad or isinstance(result, Tensor):
-                    self.tested.append(Tested(found, first.detach()))
+            is_loss = type(first) is Tensor and (first.requires_grad or isinstance(result, Tensor))
+            if is_loss and first is not None and first.numel() == 1 and (found := tape.find(first)):
+                self.tested.append(Tested(found, first.detach()))
             if not isinstance(result, Tensor):
                 return
         if not torch.is_grad_enabled() and tape.enter_function():

@@ -72,7 +72,7 @@ class Replay:
         self._open: Entry | None = None
 
     def run(self) -> None:
-        """Raises `Untrusted` if that cannot be done. The caller has made this the thread's replay."""
+        """Raises `Untrusted` if that cannot be done. Only for `Thread.run`."""
         for entry in self.step.entries:
             if entry.obstacle or entry.function is None:
                 raise Untrusted(entry.obstacle or "its model is gone")
@@ -123,7 +123,9 @@ class Replay:
         roots = [None if root is None else self._tensor_for(root) for root in self.step.roots]
         self.roots = [None if root is None else self.tracer.value_of(root) for root in roots]
         if self.step.gradients is not None:
-            given = [each and self._tensor_for(each) for each in self.step.gradients]
+            given = [
+                None if each is None else self._tensor_for(each) for each in self.step.gradients
+            ]
             pairs = [
                 (r, g)
                 for r, g in zip(roots, given, strict=True)
@@ -244,7 +246,7 @@ class Replay:
             return
         self._guarded.add(id(module))
         state = Attributes(module)
-        self._undo.callback(lambda: state.has_changed() and state.restore())
+        self._undo.callback(lambda: state.restore() if state.has_changed() else None)
         self._undo.callback(
             _restore_items, _compat.own_buffers(module), dict(_compat.own_buffers(module).items())
         )
@@ -323,7 +325,7 @@ class Replay:
 
     def _tensor_for(self, given: Result | Held) -> Tensor:
         if isinstance(given, Result):
-            return self._results[given.entry][given.index]
+            return self._results[given.entry][given.output]
         tensor = given.tensor
         if tensor is None:
             raise Untrusted("its data was larger than keep_bytes")

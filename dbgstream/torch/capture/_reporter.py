@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ..._core.finding import Action
+from ..._core.finding import Action, Finding
 from ..._core.notes import NoteKind
 from ..._diagnose import outcomes
 from ..._diagnose.ledger import LISTED_REPEATS, REPORTS_WITH_EVIDENCE, Ledger, Reported
@@ -34,6 +34,12 @@ class Fault:
     reported: Reported | None = None
     is_diagnosed: bool = False
     is_sent: bool = False
+
+    @property
+    def finding(self) -> Finding | None:
+        """That of the earlier fault, for a presumed repeat."""
+        known = self.case or self.reported
+        return replace(known.finding, step=self.step) if known else None
 
 
 class Reporter:

@@ -52,9 +52,9 @@ class Step:
 def describe_data(held: Held, step: Step) -> Value:
     """Of data that is not finite, with the ops that prepared it as far as they were logged."""
     assert held.tensor is not None
-    if held.made_by and (probes := held.made_by.probes):
-        if found := (probes.value_of(held.probe) if held.probe else probes.last_bad()):
-            return found
+    probes = held.made_by.probes if held.made_by else None
+    if probes and (found := probes.value_of(held.probe) if held.probe else probes.last_bad()):
+        return found
     name = held.name
     value = values.value_of(held.tensor, badness(held.tensor), name)
     value.origin = Origin.UNSEEN if held.is_computed else Origin.DATA

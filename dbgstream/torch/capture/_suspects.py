@@ -53,7 +53,7 @@ class Suspects:
 
     def read(self, outputs: list[Output], extra: Sequence[Tensor] = ()) -> list[float]:
         """Judges all unread passes and these outputs. Returns the values of `extra`."""
-        steps = {each.step for each in (*outputs, *self._lookout.passes)}
+        steps = {each.step for each in outputs} | {each.step for each in self._lookout.passes}
         try:
             sightings, numbers = self._lookout.read(outputs, extra)
         except RuntimeError as error:

@@ -73,7 +73,7 @@ class Result(NamedTuple):
     """A tensor that an entry returned. `after` are the entries that changed a view of it."""
 
     entry: "Entry"
-    index: int
+    output: int
     after: tuple["Entry", ...] = ()
 
 

@@ -43,7 +43,7 @@ class Focus(NamedTuple):
 
     position: int
     shape: torch.Size
-    index: Index
+    element: Index
 
 
 # For a replay that looks for no bad values at all.
@@ -65,7 +65,7 @@ class Tracer(_compat.DispatchMode):
     """`boundary` is the frame from which the replay calls the job's code."""
 
     def __init__(self, rows: list[Rows], focus: Focus | None = None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.rows = rows
         self.scopes: list[Scope] = [Scope(LOSS)]
         self.line: Line | None = None  # of the entry that is being replayed
@@ -139,7 +139,7 @@ class Tracer(_compat.DispatchMode):
                 self._trace(op, made, given, inputs, before, outputs)
             elif self.position == self.focus.position and outputs:
                 fits = _compat.is_pointwise(op) and outputs[0].shape == self.focus.shape
-                index = self.focus.index if fits else None
+                index = self.focus.element if fits else None
                 self.focused = values.operands_of(given, outputs[0].shape, index)
             self._note_reads(op, args, inputs)
             self._own.update(_key(each) for each in outputs)

@@ -94,7 +94,7 @@ def has_bad_constant(args: Iterable[Any]) -> bool:
 
 
 def outlier_remark(data: dict[str, Tensor], rows: tuple[int, ...], axis: int) -> str:
-    """What sets the first of these rows of the batch apart in one of these inputs, if anything plainly does."""
+    """What sets the first of these rows apart in one of the inputs, if anything plainly does."""
     remarks: list[tuple[float, str]] = []
     row = rows[0]
     for name, tensor in data.items():
