@@ -105,7 +105,8 @@ class Suspects:
         for model in self._trainees.models:
             self._publisher.declare(model.scan())
         self._reporter.diagnose(fault, self._trainees.models, self._thread())
-        if fault.case is not None and fault.case.finding.reproduced is False:
+        finding = fault.case.finding if fault.case else None
+        if finding and not finding.reproduced and finding.cause != Kind.RECEIVED:
             for habits in self._habits.values():
                 habits.is_probed = True
 
