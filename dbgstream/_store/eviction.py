@@ -191,7 +191,7 @@ class Evictor:
 
     def _held(self) -> defaultdict[Owner, list[_Segment]]:
         """Owners in order of arrival, each with its newest segment first."""
-        held = defaultdict(list)
+        held: defaultdict[Owner, list[_Segment]] = defaultdict(list)
         query = "SELECT id, last_id, priority, size, run, step FROM segments ORDER BY id"
         for segment, last_id, priority, size, run, step in self._db.execute(query):
             owner = Owner(priority, run, step)

@@ -166,3 +166,22 @@ async def test_a_second_listener_on_the_directory_is_refused(socket, tmp_path):
         with pytest.raises(dbgstream.RecordingError, match="another writer"):
             async with dbgstream.Listener(port=0, record=tmp_path):
                 pass
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs prlimit")
+async def test_what_a_job_takes_with_it_from_a_full_disk_counts_as_dropped(socket, tmp_path):
+    url = f"unix://{socket}"
+
+    async def all_counted():
+        return [(run.events, run.dropped) for run in dbgstream.Recording(tmp_path).runs()] == [
+            (1, 5)
+        ]
+
+    async with listener_process(socket, tmp_path) as process:
+        async with dbgstream.Publisher(url, shared_memory=False) as publisher:
+            await publisher.publish("small", 1)
+            await publisher.flush(60)
+            resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (1 << 20, resource.RLIM_INFINITY))
+            for _ in range(5):
+                await publisher.tap("large", np.ones(2 << 20, np.uint8), gated=False)
+        await until(all_counted)
