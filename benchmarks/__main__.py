@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 GROUPS = ["streaming", "taps", "latency", "scaling", "recording", "executor", "training"]
-GROUPS += ["trap", "jax_tap", "page"]
+GROUPS += ["trap", "jax_tap", "page", "vitals"]
 
 parser = argparse.ArgumentParser()
 parser.add_argument("groups", nargs="*")

@@ -73,6 +73,7 @@ class Budget:
         self.index_bytes = self.room * 3 // 4
         self.ordinary_bytes = self.room // 8
         self.evidence_bytes = self.room // 8
+        self.vitals_bytes = self.room // 8  # of the index
         self.segment_bytes = min(cap // 32, 256 * MIB)
         self.block_events = min(cap // (2 * KIB), 4096)
         self.slice_bytes = min(cap // 64, 8 * MIB)

@@ -16,7 +16,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from .._core import events
+from .._core import events, points
 from .._core.arrays import Bytes, byte_view, to_bytes
 from .._core.dtypes import Array
 from .._core.errors import RecordingError
@@ -31,6 +31,7 @@ from .eviction import Budget, Evictor, Incoming, Ledger, check_cap, settle_cap
 from .evidence import REPORT_KINDS, Evidence, Report
 from .files import private, real_path
 from .index import failing_as, scalar, transaction
+from .series import SeriesWriter
 from .trimming import VERDICT_KINDS, Trimmer
 
 _LASTING_NOTES = (*VERDICT_KINDS, NoteKind.GRAPH)
@@ -74,6 +75,7 @@ class Recorder:
             self._ledger = Ledger(self._db, self.directory)
             self._evictor = Evictor(self._db, self._budget, self._evidence, self._ledger)
             self._trimmer = Trimmer(self._db, self._budget, self._evidence, self._ledger)
+            self._series = SeriesWriter(self._db, self._budget.vitals_bytes)
             self._segments = segments.SegmentWriter(
                 self._db, self.directory, self._budget.segment_bytes, durable
             )
@@ -165,6 +167,7 @@ class Recorder:
                 self._write(batches, accounts)
             except BaseException:
                 self._untidy = True
+                self._series.forget()
                 self._catalog.forget()
                 self._evidence.forget()
                 raise
@@ -187,6 +190,7 @@ class Recorder:
                 launches += [launch] * (len(items) - len(names))
             if entries:
                 self._store(entries, launches)
+            self._series.trim()
             if self._trimmer.trim():
                 self._catalog.forget()
             self._untidy = self._evictor.make_room(Incoming())
@@ -241,7 +245,7 @@ class Recorder:
         for entry, launch in zip(entries, launches, strict=True):
             run, publisher = catalog.job(entry.run, launch, entry.rank, entry.publisher)
             if isinstance(entry, Note):
-                payloads.append(entry.blob)
+                payloads.append(b"" if points.of_note(entry) else entry.blob)
                 lasting = entry.kind in _LASTING_NOTES
                 numbers += (run, publisher, 0, 0, entry.step, -1, entry.seq, lasting)
                 continue
@@ -274,6 +278,10 @@ class Recorder:
 
     def _add_note(self, note: Note, record: Array) -> None:
         job = JobIds(int(record["run"]), int(record["publisher"]))
+        vitals = points.of_note(note)
+        if vitals:
+            self._series.add(job.run, note, *vitals)
+            return
         if note.kind in (NoteKind.COVERAGE, NoteKind.LOST):  # only a publisher's latest matters
             # The kind is spelled out, or SQLite could not use the index that is partial to it.
             earlier = f"DELETE FROM notes WHERE kind = '{NoteKind(note.kind)}' AND publisher = ?"

@@ -3,7 +3,8 @@
 import numpy as np
 
 from dbgstream._core.arrays import normalize, to_bytes
-from dbgstream._core.events import STATS_ONLY, TensorEvent
+from dbgstream._core.events import STATS_ONLY, Note, TensorEvent
+from dbgstream._core.points import POINT
 from dbgstream._core.stats import summarize
 from dbgstream._store import Recorder, Recording
 
@@ -22,6 +23,18 @@ def stats_only(name, value, **fields):
     event = tensor(name, value, **fields, missing=STATS_ONLY, stats=summarize(np.asarray(value)))
     event.value = None
     return event
+
+
+def vitals(series, first=0, every=1, run="run", rank=0, publisher="p", **flags):
+    """A note with the values of each series, from its value number `first` on."""
+    parts = []
+    for position, values in enumerate(series.values()):
+        part = np.zeros(len(values), POINT)
+        part["series"], part["value"] = position, values
+        part["index"] = first + np.arange(len(values))
+        part["step"] = part["wall_time"] = part["index"] * every
+        parts.append(part.tobytes())
+    return Note("vitals", {"names": list(series), **flags}, b"".join(parts), run, rank, publisher)
 
 
 def described(event):
