@@ -13,6 +13,7 @@ import pytest
 import pytest_asyncio
 
 from dbgstream import Name, Rule, connect_sync
+from dbgstream._core.finding import Culprit, Finding, Operand
 from dbgstream.graph import Executor, Graph, ops
 from tests.store.builders import record, stats_only, tensor
 from tests.trapped import be_held, finding
@@ -564,3 +565,29 @@ async def test_deciding_at_a_fault(browser):
         await expect(page.get_by_text("The job stops.")).to_be_visible()
         await expect(banner).to_have_count(0)
         await asyncio.to_thread(dbg.close)
+
+
+async def test_why_shows_the_culprit_the_sample_and_the_action(browser):
+    operand = Operand("float32", (), 262.9)
+    finding = Finding(
+        *("elu", "forward", "elu", 5, "overflow", "exp overflowed."),
+        culprit=Culprit("exp", "train.py", 10, "y = exp(x) < b", (operand,), float("inf")),
+        sample_text="row 3 of the batch",
+        action="skipped",
+        action_text="the update was skipped",
+        recipe={"seed": 1},
+    )
+    async with site() as s, s.job() as publisher:
+        publisher.note("trap", finding.to_json(), step=5)
+        await publisher.flush()
+        assert "recipe" not in await s.get("why", run="run")
+        async with tab(browser, s.link) as page:
+            await click(page, "Why", "link")
+            for row in (
+                "Line: train.py:10",
+                "Code: y = exp(x) < b",
+                "Op: exp(262.9) = inf",
+                "Sample: row 3 of the batch",
+                "Action: the update was skipped",
+            ):
+                await expect(page.get_by_text(row)).to_be_visible()
