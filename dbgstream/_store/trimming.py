@@ -92,7 +92,9 @@ class Trimmer:
         oldest = self._one_slice(
             db.execute(f"SELECT id, bytes FROM ({_history(lasting)}) ORDER BY thinned, id")
         )
-        for item_id in oldest:
+        # The newest block goes only on its own: the names that the others free may be enough.
+        newest = scalar(db, "SELECT max(id) FROM blocks")
+        for item_id in [each for each in oldest if each != newest] or oldest:
             row = db.execute(f"{blocks.SELECT} WHERE id = ?", (item_id,)).fetchone()
             if row:
                 self._thin(Row(*row))
