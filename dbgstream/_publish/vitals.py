@@ -80,11 +80,11 @@ class VitalsLog:
             return
         self._samples.append(sample)
         self._uncollected += len(values)
-        if self._uncollected > _MOST_UNCOLLECTED:
-            # The senders' loop is blocked, or the job does little else. A signal handler may
-            # get here in the middle of its own thread's collecting.
-            if not self.lock._is_owned():  # type: ignore[attr-defined]
-                self.collect()
+        # The senders' loop may be blocked, or the job may do little else.
+        is_behind = self._uncollected > _MOST_UNCOLLECTED
+        # A signal handler can get here in the middle of its own thread's collecting.
+        if is_behind and not self.lock._is_owned():  # type: ignore[attr-defined]
+            self.collect()
 
     def add_scalar(self, name: str, value: object, step: int) -> None:
         try:
