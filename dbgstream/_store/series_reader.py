@@ -95,10 +95,12 @@ def _read_span(blob: sqlite3.Blob, count: int, span: range) -> bytes:
     size = points.POINT.itemsize
 
     def series_at(row: int) -> int:
-        return int.from_bytes(blob[row * size : row * size + 4], "little")
+        blob.seek(row * size)
+        return int.from_bytes(blob.read(4), "little")
 
     first, end = (bisect_left(range(count), at, key=series_at) for at in (span.start, span.stop))
-    return blob[first * size : end * size]
+    blob.seek(first * size)
+    return blob.read((end - first) * size)
 
 
 def _finest_level(db: Connection, series: int, most_points: int) -> int:
