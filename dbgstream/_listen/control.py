@@ -3,7 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
@@ -137,12 +137,14 @@ class Control(ABC):
         if run is not None:
             check_text("run", run)
         answers, failure = [], None
-        for service in await self._trap_services():
+        services = await self._trap_services()
+        for service in services:
             try:
                 answers += await service.set_trap(TrapRequest(on, on_fault), run)
             except (Unavailable, Unsupported) as error:
                 failure = error
-        if failure:
+        # One of several listeners may have just ended, or be too old and have no such job.
+        if failure and (len(services) == 1 or await self._has_unanswered_job(answers, run)):
             for answer in answers:
                 failure.add_note(
                     f"At another listener, {answer.run} rank {answer.rank}: {answer.outcome}"
@@ -150,22 +152,31 @@ class Control(ABC):
             raise failure
         return answers
 
+    async def _has_unanswered_job(self, answers: list[TrapAnswer], run: str | None) -> bool:
+        answered = {answer.publisher for answer in answers}
+        return any(
+            job.publisher not in answered and run in (None, job.run, full_name(job.run, job.launch))
+            for job in (await self.status()).jobs
+            if job.connected
+        )
+
     async def faults(self, *, run: str | None = None) -> AsyncGenerator[Fault, None]:
         """Each fault that holds a job, now or later, once. Leaving the loop releases no job."""
         if run is not None:
             check_text("run", run)
         seen: set[str] = set()
         while services := await self._trap_services():
+            # One launch's listener may end with its job, or be too old, while others serve.
+            excused = (Unavailable, Unsupported) if len(services) > 1 else ()
             listed = {}
             for service in services:
-                # One launch's listener may end with its job, or be too old, while others serve.
-                with suppress(Unavailable, Unsupported) if len(services) > 1 else nullcontext():
+                with suppress(*excused):
                     for status in await service.list_faults():
                         if run in (None, status.run, full_name(status.run, status.launch)):
                             listed[status.id] = service
             for identifier, service in listed.items():
                 if identifier not in seen:
-                    with suppress(PauseEnded):  # while the caller was busy with another
+                    with suppress(PauseEnded, *excused):  # while the caller was busy with another
                         report = await service.get_fault(identifier)
                         if not report.ended:
                             yield Fault(report, service, self._select)

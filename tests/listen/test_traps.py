@@ -1,8 +1,9 @@
 """Requests to a job's trap, jobs held at a fault, and skips at a pause."""
 
 import asyncio
+import os
 import threading
-from contextlib import AsyncExitStack, aclosing
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import dbgstream
 from dbgstream import Client, Listener, connect_sync
 from dbgstream._core.finding import Exhibit
 from dbgstream._core.policies import TrapRequest
-from dbgstream._listen import control_service, traps
+from dbgstream._listen import control_service, registry, traps
 from dbgstream._listen.native import NativeService
 from tests.faults.accounting import eventually
 from tests.faults.raw import raw_job
@@ -110,6 +111,45 @@ async def test_a_listener_from_before_traps_says_so(monkeypatch, connect, hold, 
             await next_fault(client)
         hold(await connect(old.url))
         await eventually(lambda: "too old to show a job that is held" in caplog.text)
+
+
+@asynccontextmanager
+async def findable_listener():
+    path = registry.new_socket()
+    try:
+        with registry.announced(registry.Entry(os.getpid(), str(path))):
+            async with Listener(None, socket=path) as listener:
+                yield listener
+    finally:
+        registry.remove_socket(path)
+
+
+async def test_an_old_listener_among_several_matters_only_to_its_own_jobs(monkeypatch, connect):
+    async with findable_listener() as new:
+        monkeypatch.setattr(control_service, "trap_handlers", lambda traps: {})
+        async with findable_listener() as old, Client() as client:
+            dbg = await connect(new.url, run="new")
+            take_trap_requests(dbg)
+            await asyncio.to_thread(dbg.ready)
+            assert [answer.outcome for answer in await client.set_trap()] == ["applied"]
+            await asyncio.to_thread((await connect(old.url, run="old")).ready)
+            assert [answer.outcome for answer in await client.set_trap(run="new")] == ["applied"]
+            with pytest.raises(dbgstream.Unsupported, match="too old"):
+                await client.set_trap()
+
+
+async def test_faults_go_on_when_a_held_launch_ends_before_its_turn(connect, hold):
+    async with findable_listener() as first, AsyncExitStack() as ending:
+        second = await ending.enter_async_context(findable_listener())
+        async with findable_listener() as third, Client() as client:
+            for run, listener in {"a": first, "b": second, "c": third}.items():
+                hold(await connect(listener.url, run=run))
+                await next_fault(listener)
+            async with aclosing(client.faults()) as faults:
+                runs = [(await soon(anext(faults))).status.run]
+                await ending.aclose()
+                runs.append((await soon(anext(faults))).status.run)
+    assert runs == ["a", "c"]
 
 
 @pytest.mark.parametrize("decision", ["skip", "continue", "stop"])
