@@ -69,7 +69,7 @@ def _is_fork() -> bool:
     """A forked child shares its parent's connection to the store, and would garble it."""
     me = psutil.Process()
     parent = me.parent()
-    return parent is not None and (parent.cmdline(), parent.environ()) == (
-        me.cmdline(),
-        me.environ(),
-    )
+    # The command first: the environment of slurmstepd or sshd, which are root's, cannot be read.
+    if parent is None or parent.cmdline() != me.cmdline():
+        return False
+    return parent.environ() == me.environ()

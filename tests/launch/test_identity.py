@@ -8,9 +8,10 @@ import sys
 import textwrap
 from collections import namedtuple
 
+import psutil
 import pytest
 
-from dbgstream._launch import roll_call
+from dbgstream._launch import process_group, roll_call
 
 DEADLINE = 120
 Who = namedtuple("Who", "run launch rank")
@@ -199,3 +200,12 @@ def test_nodes_agree_through_torchruns_store_before_there_is_a_process_group(scr
     nodes = [agent | {"RANK": n, "DBGSTREAM_HOME": tmp_path / str(n)} for n in range(2)]
     launch = the_launch(start([script("import torch; tell()")], *nodes), 2)
     assert store.get("dbgstream/launch/0") == launch.encode()
+
+
+def test_a_rank_whose_parent_is_a_daemon_of_root_is_no_fork(monkeypatch):
+    def environ(process):
+        raise psutil.AccessDenied(process.pid)
+
+    monkeypatch.setattr(psutil.Process, "cmdline", lambda process: [str(process.pid)])
+    monkeypatch.setattr(psutil.Process, "environ", environ)
+    assert not process_group._is_fork()
