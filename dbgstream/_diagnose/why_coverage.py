@@ -79,7 +79,9 @@ class RunCoverage:
         return tuple(Checked(tuple(group), *steps) for steps, group in ranks.items())
 
     def lost(self) -> list[str]:
-        what = "ended without a goodbye (a crash, a kill or os._exit) at or after step"
+        what = (
+            "ended without a goodbye (a crash, a kill, os._exit or Pool.terminate) at or after step"
+        )
         unseen = "what it did last was not seen"
         return _by_rank(
             [(note.rank, f"the job {what} {note.step}; {unseen}.") for note in self._lost]
