@@ -55,6 +55,14 @@ class Hosting:
     # The lasting listener that records the launch, if it has no folder.
     service: str | None = None
 
+    def reading_options(self) -> list[str]:
+        """What a command needs to find the result, here or in a shell with no DBGSTREAM_URL."""
+        if self.service:
+            is_found = self.service == _usual_address().url and not chosen_url()
+            return [] if is_found else ["--url", self.service]
+        is_found = self.root == RUNS and not chosen_url()
+        return [] if is_found else ["--record", str(self.root)]
+
 
 @asynccontextmanager
 async def hosted(launch: Launch) -> AsyncIterator[Hosting]:
@@ -78,6 +86,10 @@ async def hosted(launch: Launch) -> AsyncIterator[Hosting]:
         if not hosting.service:
             await _listen(stack, launch, hosting, vacant)
         yield hosting
+        try:
+            await stack.aclose()
+        except Exception as error:  # the job's exit code matters more
+            warn(f"dbgstream: the recording may lack its end: {error}")
 
 
 def _can_stand_in(address: Address) -> bool:
@@ -94,7 +106,11 @@ def _destinations(url: str | None) -> list[tuple[Address, bool]]:
             return [(address, True) for address in parse_urls(chosen)]
         except InvalidArgument as error:
             warn(f"dbgstream: ignoring DBGSTREAM_URL: {error}")
-    return [(Address("unix", path=str(default_socket())), False)]
+    return [(_usual_address(), False)]
+
+
+def _usual_address() -> Address:
+    return Address("unix", path=str(default_socket()))
 
 
 async def _use_service(

@@ -120,20 +120,22 @@ def _is_from_here(member: "Member") -> bool:
 
 
 def _folders_beside(services: Sequence["Member"]) -> list[Path]:
-    """This directory's launches, but for those that a lasting listener holds too."""
+    """This directory's launches, but for those whose every rank a lasting listener holds too."""
     from .._store import Recording, launch_folders
 
-    def launches(directory: Path | str) -> set[str]:
+    def ranks(directory: Path | str) -> set[tuple[str, int | None]]:
         with Recording(directory) as recording:
-            return {info.full_name for info in recording.runs()}
+            runs = recording.runs()
+        # None stands for the launch itself, which may have sent nothing.
+        return {(info.full_name, rank) for info in runs for rank in (None, *info.ranks)}
 
     if not RUNS.is_dir():
         return []
     try:
         folders = launch_folders(RUNS)
-        kept = [member.status.directory for member in services if member.status.directory]
-        held = {launch for directory in kept for launch in launches(directory)}
-        return [folder for folder in folders if not (held and launches(folder) <= held)]
+        kept = [member.directory for member in services if member.directory]
+        held = {rank for directory in kept for rank in ranks(directory)}
+        return [folder for folder in folders if not (held and ranks(folder) <= held)]
     except RecordingError as error:
         warn(f"Leaving out {RUNS}: {error}")
         return []

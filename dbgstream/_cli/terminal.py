@@ -51,8 +51,12 @@ def say(*parts: Part) -> None:
 
 
 def warn(*parts: Part) -> None:
-    """Prints one line on stderr."""
-    print(render(parts, sys.stderr), file=sys.stderr, flush=True)
+    """Prints one line on stderr. A full log or a terminal that has gone must not end a command."""
+    try:
+        print(render(parts, sys.stderr), file=sys.stderr, flush=True)
+    except OSError:
+        # Python would flush the line again at exit, fail, and change the exit code.
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115
 
 
 def json_line(value: object) -> str:

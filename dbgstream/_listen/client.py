@@ -91,7 +91,7 @@ class Client(Control):
 
     def _read_from(self, members: Iterable[Member], others: Iterable[Path] = ()) -> None:
         """Has queries read the recordings of these listeners, and `others`, as one."""
-        kept = [Path(m.status.directory) for m in members if m.status.directory]
+        kept = [Path(member.directory) for member in members if member.directory]
         self._directories = [*kept, *others]
 
     async def _each(self, call: Callable[[Remote], Awaitable[T]]) -> dict[Remote, T]:
@@ -204,7 +204,7 @@ class Client(Control):
             pattern, run, rank = selection.pattern, selection.run, selection.rank
             names = await self._read(lambda recording: recording.names(pattern, run=run, rank=rank))
         for member in self._members:
-            if member.status.directory is None:
+            if member.directory is None:
                 names += await member.remote._names(selection)
         return names
 

@@ -29,6 +29,11 @@ class Member:
     def is_launch(self) -> bool:
         return self.entry is not None and self.entry.run is not None
 
+    @property
+    def directory(self) -> str | None:
+        """Of its recording or its history. A listener of release 0.1 tells only the first."""
+        return self.status.directory or self.status.record
+
 
 async def join(stack: AsyncExitStack, remote: Remote) -> Member:
     await stack.enter_async_context(remote)

@@ -1,5 +1,6 @@
 """Several `dbgstream run`s, and the commands that find them. The jobs need no framework."""
 
+import asyncio
 import contextlib
 import math
 import os
@@ -7,12 +8,14 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
 import dbgstream
+from dbgstream._cli.hosting import Launch, hosted
 from dbgstream._listen import registry
 from dbgstream._wire import places
 from tests.cli.support import COMMAND, DEADLINE, cli, cli_json
@@ -294,3 +297,54 @@ def test_a_restart_by_torchrun_is_a_launch_of_its_own_with_a_verdict(spawn, torc
     older, newer = cli_json("status")["runs"]
     assert older["ranks"] == newer["ranks"] == [0, 1]
     assert (losses(run=older["run"]), losses(run="train")) == (["nan"] * 2, ["1.0"] * 2)
+
+
+def test_a_rank_that_only_a_folder_has_counts_beside_those_that_serve_has(launch, serve, tmp_path):
+    serve("--record", "kept")
+    step = {"SLURM_JOB_ID": "81", "SLURM_STEP_ID": "0", "SLURM_NTASKS": "2"}
+    finish(launch(env=step | {"SLURM_PROCID": "0"}), 1)
+    finish(launch(env=step | {"SLURM_PROCID": "1", "DBGSTREAM_HOME": str(tmp_path / "n")}), "nan")
+    assert cli_json("why")["rank"] == 1
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_log_on_a_full_disk_costs_neither_the_job_nor_its_exit_code():
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(
+            [*COMMAND, "run", "-c", "exit(7)"],
+            stderr=full,
+            env=os.environ | {"PYTHONUNBUFFERED": ""},
+            timeout=DEADLINE,
+        )
+    assert done.returncode == 7
+
+
+async def test_a_recording_that_fails_to_close_does_not_hide_the_end_of_the_job(
+    monkeypatch, capsys
+):
+    close = dbgstream.Listener.__aexit__
+
+    async def close_and_fail(listener, *exception):
+        await close(listener, *exception)
+        raise OSError("Stale file handle")
+
+    monkeypatch.setattr(dbgstream.Listener, "__aexit__", close_and_fail)
+    async with hosted(Launch("train", "1", None, None, [])):
+        pass
+    assert "Stale file handle" in capsys.readouterr().err
+    assert not registry.entries()
+
+
+async def test_the_recording_of_a_serve_of_the_last_release_is_read_beside_the_launches(
+    launch, monkeypatch
+):
+    finish(launch("--run", "earlier"), 1)
+    status = dbgstream.Listener.status
+
+    async def old_status(listener):
+        return replace(await status(listener), directory=None)
+
+    monkeypatch.setattr(dbgstream.Listener, "status", old_status)
+    async with dbgstream.Listener(None, socket=places.default_socket(), record="kept"):
+        await asyncio.to_thread(lambda: finish(launch("--run", "later"), "nan"))
+        assert (await asyncio.to_thread(cli_json, "why"))["run"] == "later"
