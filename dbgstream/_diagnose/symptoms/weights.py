@@ -49,6 +49,7 @@ class WeightRules:
         self._no_gradient = Rule(wording.no_gradient)
         self._not_optimized = Rule(wording.not_optimized)
         self._updates_vanish = Rule(wording.updates_vanish)
+        self._used: set[str] = set()
         self._rates: dict[str, float] = {}
 
     def see(self, sample: Sample, has_dead_units: bool) -> list[Symptom]:
@@ -74,15 +75,13 @@ class WeightRules:
             if each.layer in learning or (each.gradient is None and each.has_moved)
         )
         starved = [each for each in weights if each.rate and each.has_run]
+        rule.clear(each.name for each in starved if each.gradient is None and each.is_used is False)
         starved = [each for each in starved if rule.is_open(each.name)]
-        self.to_trace = {e.layer for e in starved if e.gradient is None and e.is_used is None}
+        self._used.update(each.layer for each in starved if each.is_used)
+        self.to_trace = {each.layer for each in starved if each.gradient is None} - self._used
         # Dead units explain zeros, and are reported themselves.
-        return [
-            each
-            for each in starved
-            if (each.is_used is not False if each.gradient is None else not has_dead_units)
-            and (each.gradient is not None or each.is_used or each.name not in rule.streaks)
-        ]
+        suspects = [each for each in starved if each.gradient is None or not has_dead_units]
+        return [e for e in suspects if e.layer not in self.to_trace or e.name not in rule.streaks]
 
     def _without_optimizer(self, weights: list[Weight]) -> list[Weight]:
         rule = self._not_optimized

@@ -1,6 +1,6 @@
 """The sentences of each symptom."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from ..._core.symptom import Symptom
 from ..wording import listed, steps_text
@@ -8,6 +8,19 @@ from .samples import Activation, Layer, Weight
 from .trends import Growth, Leap, Task
 
 _MOST_NAMES = 200
+
+# What was not examined.
+COMPILED = "The layers inside compiled code were not seen, so only their parameters were judged."
+SHARDED = "Sharded parameters were not judged."
+FAILED = "dbgstream failed to take some measurements: the job's log has the error."
+
+
+def muted(kinds: Iterable[str]) -> str:
+    return f"Muted in the job: {', '.join(kinds)}."
+
+
+def untraced(layers: Sequence[str]) -> str:
+    return f"{_quoted(layers)} got no gradient. Whether the output is used was not found out."
 
 
 def _names(names: Sequence[str]) -> tuple[str, ...]:
