@@ -23,6 +23,10 @@ if TYPE_CHECKING:
     from ._core.vitals import VitalName as VitalName
     from ._core.vitals import Vitals as Vitals
     from ._diagnose.diff import diff as diff
+    from ._diagnose.symptoms.check import Examination as Examination
+    from ._diagnose.symptoms.check import Symptom as Symptom
+    from ._diagnose.symptoms.check import check as check
+    from ._diagnose.symptoms.check import examine as examine
     from ._diagnose.why import Finding as Finding
     from ._diagnose.why import Verdict as Verdict
     from ._diagnose.why import verdict as verdict
@@ -33,6 +37,7 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "_diagnose.diff": ["diff"],
+    "_diagnose.symptoms.check": ["Examination", "Symptom", "check", "examine"],
     "_diagnose.why": ["Finding", "Verdict", "verdict", "why"],
     "_core.errors": [
         *("Closed", "ConnectTimeout", "Error", "FlushTimeout", "InvalidArgument", "Lagged"),

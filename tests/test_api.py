@@ -17,7 +17,7 @@ MODULES = ["dbgstream", "dbgstream.graph", "dbgstream.graph.ops", "dbgstream.tes
 ADAPTERS = ["dbgstream.jax", "dbgstream.torch"]
 # They only group private modules.
 FOLDERS = [f"dbgstream.graph.{name}" for name in ("formats", "kernels", "model", "runtime")]
-FOLDERS += ["dbgstream.torch.capture", "dbgstream.torch.watch"]
+FOLDERS += ["dbgstream.torch.capture", "dbgstream.torch.vitals", "dbgstream.torch.watch"]
 PROTOCOLS = ("__aenter__", "__anext__", "__enter__", "__getitem__", "__iter__", "__contains__")
 
 

@@ -9,6 +9,7 @@ from typer.core import TyperCommand
 from . import (
     attach,
     breaking,
+    check,
     demo,
     diff,
     link,
@@ -87,6 +88,7 @@ _COMMANDS: dict[str, Callable[..., Any]] = {
     "trap": trap.trap,
     "show": show.show,
     "why": why.why,
+    "check": check.check,
     "diff": diff.diff,
     "export": transfer.export,
     "import": transfer.import_,

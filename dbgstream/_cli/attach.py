@@ -9,6 +9,7 @@ import anyio
 from typer import Argument
 
 from .._core.errors import InvalidArgument, Unavailable
+from .._core.symptom import check_kinds
 from . import launching
 from .launching import JobOptions
 from .serve import stop_signals
@@ -27,6 +28,9 @@ async def attach(
     ],
     trap: launching.Trap = True,
     on_fault: launching.OnFault = launching.PolicyName.CONTINUE,
+    vitals: launching.Vitals = True,
+    skip_spikes: launching.SkipSpikes = False,
+    mute: launching.Mute = None,
     first_step: launching.FirstStep = 0,
     watch: launching.Watches = None,
     record: launching.Record = None,
@@ -39,7 +43,7 @@ async def attach(
     from .._launch import identity, injection
     from .hosting import Launch, hosted
 
-    options = JobOptions(trap, on_fault, first_step, uncompile, compiled_watches)
+    options = JobOptions(trap, on_fault, first_step, uncompile, compiled_watches, vitals, skip_spikes, check_kinds(mute or ()))
     rules = launching.rules(watch)
     processes = list(dict.fromkeys(job for pid in pids for job in injection.find_job(pid)))
     # All are asked before any is changed, so that a refusal leaves the whole job alone.
@@ -62,7 +66,7 @@ async def attach(
         if not await _wait_for_end(processes):
             warn("dbgstream: the job goes on with no listener. Attach again to be one.")
             return
-    await asyncio.to_thread(launching.conclude_launch, launch, hosting, trap)
+    await asyncio.to_thread(launching.conclude_launch, launch, hosting, options)
 
 
 async def _ask(process: "psutil.Process", request: Mapping[str, str]) -> dict[str, Any]:

@@ -12,6 +12,8 @@ from typer import Option
 from .._core.errors import InvalidArgument
 from .._core.rules import Rule
 from .._launch.settings import Settings
+from . import check
+from .check import Mute as Mute
 from .options import parse_path, whole
 from .sources import RUNS as RUNS
 from .sources import open_source
@@ -40,6 +42,13 @@ OnFault = Annotated[
         case_sensitive=False,
         help="At a NaN: continue, skip the update, pause before it, or stop and save.",
     ),
+]
+Vitals = Annotated[
+    bool, Option("--vitals/--no-vitals", help="Keep a history, and warn of faults that make no NaN.")
+]
+SkipSpikes = Annotated[
+    bool,
+    Option("--skip-spikes", help="Drop updates whose loss or gradient leaps, and those with a NaN."),
 ]
 FirstStep = Annotated[
     int, whole("--first-step", "The number of the first step, for a resumed job.")
@@ -86,16 +95,24 @@ class JobOptions:
     first_step: int
     uncompile: bool
     compiled_watches: bool
+    vitals: bool
+    skip_spikes: bool
+    mute: tuple[str, ...]
 
     def __post_init__(self) -> None:
         if not self.trap and self.on_fault != PolicyName.CONTINUE:
             raise InvalidArgument(f"--on-fault {self.on_fault} needs the trap: drop --no-trap")
+        if self.skip_spikes and not (self.trap and self.vitals):
+            raise InvalidArgument("--skip-spikes needs the trap and vitals: drop the --no- option")
 
     def settings(self, hosting: "Hosting") -> Settings:
         return Settings(
             urls=tuple(hosting.urls),
             trap=self.trap,
             on_fault=self.on_fault.value,
+            vitals=self.vitals,
+            skip_spikes=self.skip_spikes,
+            mute=self.mute,
             first_step=self.first_step,
             uncompile=self.uncompile,
             compiled_watches=self.compiled_watches,
@@ -111,17 +128,17 @@ def rules(patterns: list[str] | None) -> list[Rule]:
     return [Rule(pattern.strip(), "values") for pattern in patterns or ()]
 
 
-def conclude_launch(launch: "Launch", hosting: "Hosting", trap: bool) -> None:
+def conclude_launch(launch: "Launch", hosting: "Hosting", options: JobOptions) -> None:
     """Repeats the verdict at the end, where it is seen. It never costs the job its exit code."""
-    if trap and (hosting.folder or hosting.service):
+    if (options.trap or options.vitals) and (hosting.folder or hosting.service):
         with suppress(OSError):  # the terminal may have gone
             try:
-                _conclude(launch, hosting)
+                _conclude(launch, hosting, options)
             except Exception as error:
                 warn(f"dbgstream: there is no verdict, for the result cannot be read: {error}")
 
 
-def _conclude(launch: "Launch", hosting: "Hosting") -> None:
+def _conclude(launch: "Launch", hosting: "Hosting", options: JobOptions) -> None:
     records = [hosting.folder] if hosting.folder else None
     where = []
     if hosting.root not in (None, RUNS):
@@ -133,7 +150,7 @@ def _conclude(launch: "Launch", hosting: "Hosting") -> None:
         runs = source.runs()
         if hosting.service:
             runs = [info for info in runs if info.launch.partition(".restart")[0] == launch.id]
-        if not runs:
+        if not runs and options.trap:
             warn(
                 f"dbgstream: nothing was recorded as {launch.run}: the program called no PyTorch "
                 "model, or it took the name of another node. `dbgstream status` lists the runs."
@@ -144,4 +161,7 @@ def _conclude(launch: "Launch", hosting: "Hosting") -> None:
             name = info.run if is_unique else info.full_name
             if len(runs) > 1:
                 warn(f"dbgstream: {name}:")
-            conclude(source, name, shlex.join(["dbgstream", "why", "--run", name, *where]))
+            if options.vitals:
+                check.conclude(source, name)
+            if options.trap:
+                conclude(source, name, shlex.join(["dbgstream", "why", "--run", name, *where]))

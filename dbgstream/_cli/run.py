@@ -14,6 +14,7 @@ from typer import Argument
 
 from .._core.errors import InvalidArgument
 from .._launch.settings import VARIABLE
+from .._core.symptom import check_kinds
 from . import launching
 from .launching import JobOptions
 from .terminal import warn
@@ -36,6 +37,9 @@ async def run(
     ],
     trap: launching.Trap = True,
     on_fault: launching.OnFault = launching.PolicyName.CONTINUE,
+    vitals: launching.Vitals = True,
+    skip_spikes: launching.SkipSpikes = False,
+    mute: launching.Mute = None,
     first_step: launching.FirstStep = 0,
     watch: launching.Watches = None,
     record: launching.Record = None,
@@ -49,7 +53,7 @@ async def run(
     from .._launch.signals import Relay
     from .hosting import Launch, hosted
 
-    options = JobOptions(trap, on_fault, first_step, uncompile, compiled_watches)
+    options = JobOptions(trap, on_fault, first_step, uncompile, compiled_watches, vitals, skip_spikes, check_kinds(mute or ()))
     arguments = _resolve(command)
     _leave_outer_launch()
     name = name or os.environ.get("DBGSTREAM_RUN", "").strip()
@@ -70,7 +74,7 @@ async def run(
         code = await relay.run_child(arguments, environment)
         if hosting.listener:
             await _outlast_other_processes(hosting.listener, relay)
-    await asyncio.to_thread(launching.conclude_launch, launch, hosting, trap)
+    await asyncio.to_thread(launching.conclude_launch, launch, hosting, options)
     raise typer.Exit(code)
 
 

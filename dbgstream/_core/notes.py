@@ -12,7 +12,10 @@ class NoteKind(StrEnum):
     NOTICE = "notice"  # why some watch cannot fire
 
     VITALS = "vitals"  # values of series, which a recording keeps apart from its notes
+    # `symptom.py` defines their data.
     SYMPTOM = "symptom"
+    CHECKUP = "checkup"
+    CHECKSUMS = "checksums"
 
     GRAPH = "graph"
     MODULES = "modules"  # the tensors that each PyTorch module returns in an exported ONNX model

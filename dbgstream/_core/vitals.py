@@ -17,6 +17,7 @@ GRADIENT_NORM = "gradient_norm"  # of the model before clipping, and also a laye
 LEARNING_RATE = "learning_rate"
 LOSS_SCALE = "loss_scale"
 STEP_SECONDS = "step_seconds"
+SKIPPED_SPIKE = "skipped_spike"  # 1 in each step whose update was dropped as a spike
 
 RMS = "rms"  # of the layer's output
 ABSMAX = "absmax"

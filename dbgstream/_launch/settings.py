@@ -18,6 +18,9 @@ class Settings:
     urls: tuple[str, ...]
     trap: bool = True
     on_fault: Policy = "continue"
+    vitals: bool = True
+    skip_spikes: bool = False
+    mute: tuple[str, ...] = ()
     first_step: int = 0
     uncompile: bool = False
     compiled_watches: bool = False
@@ -30,7 +33,7 @@ class Settings:
     @classmethod
     def from_json(cls, text: str) -> Self:
         fields = json.loads(text)
-        return cls(**fields | {"urls": tuple(fields["urls"])})
+        return cls(**fields | {key: tuple(fields.get(key, ())) for key in ("urls", "mute")})
 
     @classmethod
     def from_environment(cls) -> Self:

@@ -1,9 +1,10 @@
 """What a test's listener has received, and assertions about it."""
 
 import asyncio
+import math
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -18,6 +19,9 @@ from .._core.refs import TensorRef, label, readings
 from .._core.selection import Selection, step_range
 from .._core.source import Source
 from .._core.stats import Stats
+from .._core.vitals import GRADIENT_NORM, is_loss
+from .._diagnose.symptoms.check import examine
+from .._diagnose.why import why
 from .._publish import SyncPublisher
 from .._query.occurrences import counted_events
 from ._publisher import DELIVERY_TIMEOUT
@@ -94,6 +98,26 @@ class Tensors:
 
     def assert_finite(self, pattern: str = "*", **filters: Any) -> None:
         self._assert_none("NaN or infinity", ("nan", "pos_inf", "neg_inf"), pattern, filters)
+
+    def assert_healthy(self, *, run: str | None = None, mute: str | Iterable[str] = ()) -> None:
+        """Fails with the trap's finding or the symptoms, and if no training step was examined."""
+        self._flush()
+        examination = examine(self._source, run, mute=mute)
+        if finding := why(self._source, run=run):
+            raise AssertionError(str(finding))
+        if examination.symptoms:
+            raise AssertionError(str(examination))
+        if not examination.judged:
+            raise AssertionError(
+                "no training step was examined: "
+                "use attach(model, publisher, optimizer=optimizer, trap=True, vitals=True)"
+            )
+        for name in self._source.vital_names("*", run=run):
+            if is_loss(name.name) or name.name == GRADIENT_NORM:  # there may be no trap
+                series = self._source.vitals(name.name, run=name.run, rank=name.rank)
+                for step, value in zip(series.steps, series.values, strict=True):
+                    if not math.isfinite(value):
+                        raise AssertionError(f"{name.name} is {value} at step {step}")
 
     def assert_snapshot(
         self,
