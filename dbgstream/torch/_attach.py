@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from .._core.errors import InvalidArgument, Unsupported
 from .._core.events import check_choice, check_index, check_text
 from .._core.policies import POLICIES, Policy
+from .._core.symptom import check_kinds
 from .._publish import SyncPublisher, connect_sync
 from . import _compat, _hooks
 from ._runtime import innermost_optimizer, runtime
@@ -70,6 +71,9 @@ def attach(
     optimizer: Optimizer | Iterable[Optimizer] | None = None,
     trap: bool = False,
     on_fault: Policy = "continue",
+    vitals: bool = False,
+    skip_spikes: bool = False,
+    mute: str | Iterable[str] = (),
     prefix: str = "",
     uncompile: bool = False,
     keep_bytes: int = KEEP_BYTES,
@@ -80,6 +84,8 @@ def attach(
     the step. `trap` explains a NaN, for which it holds at most `keep_bytes` of the step's data.
     `on_fault` is what the job then does; any policy but "continue" sets the trap. `prefix` tells
     several models apart. `uncompile` suspends torch.compile while a watch on a module is open.
+    `vitals` keeps a history and reports symptoms, but for the kinds in `mute`. `skip_spikes` sets
+    both, and drops updates far outside the recent range, as well as those with a NaN.
     Attaching a model again replaces its first attachment.
     """
     if not isinstance(model, nn.Module):
@@ -91,7 +97,9 @@ def attach(
     check_text("the prefix", prefix)
     check_choice("on_fault", on_fault, POLICIES)
     keep_bytes = check_index("keep_bytes", keep_bytes, bits=62)
-    optimizers = _optimizers_in(optimizer)
+    muted, optimizers = check_kinds(mute), _optimizers_in(optimizer)
+    if skip_spikes and on_fault == "continue":
+        on_fault = "skip"
     for each in optimizers if on_fault in ("skip", "pause") else ():
         if reason := cannot_skip(each):
             raise Unsupported(f"on_fault={on_fault!r} cannot be made safe: {reason}")
@@ -112,6 +120,8 @@ def attach(
         session.keep_bytes = keep_bytes
     wanted = on_fault != "continue" or (trap and session.trap is None)
     configure(session, on_fault if wanted else None, uncompile)
+    if vitals or skip_spikes:
+        session.set_vitals(muted, skip_spikes)
     return attachment
 
 

@@ -172,6 +172,10 @@ COMPILED_CHILD = "_orig_mod"
 HIDDEN_CHILDREN = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
+BatchNorm = nn.modules.batchnorm._BatchNorm
+Dropout = nn.modules.dropout._DropoutNd
+
+
 def is_compiled_in_place(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None
 
@@ -189,6 +193,17 @@ FUNCTION_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
 
 def in_backward() -> bool:
     return graph_task() != -1
+
+
+def in_function_forward() -> bool:
+    """Of a custom autograd function, such as a reentrant checkpoint, and not a plain `no_grad`."""
+    return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def loss_scale(scaler: Any) -> Tensor:
+    """Where it is: `get_scale` would wait for the device."""
+    scale: Tensor = scaler._get_scale_async()
+    return scale
 
 
 def node_number(node: Any) -> int:

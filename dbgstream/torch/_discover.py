@@ -128,6 +128,8 @@ class _Discovery(Finder):
         for optimizer in self._optimizers:
             session.clock.add(optimizer)
         configure(session, settings.on_fault if settings.trap else None, settings.uncompile)
+        if settings.vitals:
+            session.set_vitals(settings.mute, settings.skip_spikes)
         return session
 
     def _attach(self, model: nn.Module) -> None:

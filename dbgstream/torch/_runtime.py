@@ -24,6 +24,7 @@ from .capture._probes import GradientProbes, Probes
 from .capture._ranks import world_size
 from .capture._thread import Habits, Thread
 from .capture._trap import Trap
+from .vitals._vitals import Vitals
 
 
 class Finder:
@@ -93,6 +94,9 @@ class Runtime:
 
     def traps(self) -> list[tuple[Session, Trap]]:
         return [(each, trap) for each in list(self.sessions.values()) if (trap := each.trap)]
+
+    def _vitals(self) -> list[Vitals]:
+        return [each.vitals for each in list(self.sessions.values()) if each.vitals]
 
     # Calls of modules
 
@@ -262,6 +266,8 @@ class Runtime:
                 thread.gradient_probes.hook(tensors, thread.probed)
                 thread.probed = []
             return None
+        for vitals in self._vitals() if is_training and not _compat.transform() else ():
+            vitals.before_backward(tensors)
         if not is_training or _compat.transform() or not (concerned := self._concerned()):
             return None
         thread.recorder.tested.clear()
@@ -298,8 +304,13 @@ class Runtime:
         thread = self.thread()
         for session in list(self.sessions.values()):
             session.clock.gradients_computed(session.parameters)
+        concerned = self._concerned() if computation else []
+        trapped = [session.vitals for session, _ in concerned]
+        for vitals in self._vitals() if not _compat.transform() else ():
+            if vitals.was_called or len(self.sessions) == 1:
+                vitals.after_backward(roots, computation if vitals in trapped else None)
         try:
-            for session, trap in self._concerned() if computation else ():
+            for session, trap in concerned:
                 with trap.lock:
                     trap.after_backward(computation, roots, session.optimizers())  # type: ignore[arg-type]
         finally:
@@ -325,6 +336,8 @@ class Runtime:
         for session, trap in self._updated_by(optimizer):
             with trap.lock:
                 trap.updates.before(self.thread(), optimizer, session.optimizers() or [optimizer])
+        for vitals in self._vitals():
+            vitals.before_update(optimizer)
 
     @never_raises
     def after_step(self, optimizer: Optimizer) -> None:
@@ -352,6 +365,8 @@ class Runtime:
     def loss_scaled(self, scaler: Any, loss: Any) -> None:
         for _, trap in self.traps():
             trap.loss_scaled(scaler, loss)
+        for vitals in self._vitals():
+            vitals.loss_scaled(scaler, loss)
 
     @never_raises
     def scaler_skipped(self, scaler: Any, optimizer: Optimizer) -> None:
@@ -377,14 +392,14 @@ class Runtime:
     def exiting(self) -> None:
         """Before `os._exit`, which runs no handler, and with which a forked worker ends."""
         for session, _ in self.traps():
-            session.finish()
+            session.end()
             session.publisher.adapter.deliver(5)
         self.finder.exiting()
 
     def forked(self) -> None:
         """In the child, where the publishers are silent and any lock may be held."""
         for session in self.sessions.values():
-            session.trap = None
+            session.trap = session.vitals = None
         if (thread := self.place.thread) is not None:
             thread.forget()
         self.finder.forked()

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from ._tree import leaves, replaced
 from .capture._ranks import world_size
 from .capture._thread import Thread
 from .capture._trap import Trap
+from .vitals._vitals import Vitals
 from .watch._idle import IdleWatchReporter
 from .watch._watches import Watches
 
@@ -43,6 +44,7 @@ class Session:
         self.idle = IdleWatchReporter(publisher)
         self.watches = Watches(publisher, self.idle, self.follow_gates)
         self.trap: Trap | None = None
+        self.vitals: Vitals | None = None
         self.keep_bytes = KEEP_BYTES
         self.directory: str | None = None  # where a stopped job saves its state
         self.first_step = publisher.current_step
@@ -55,7 +57,7 @@ class Session:
         self._request: TrapRequest | None = None
         self._was_lifted = False
         publisher.add_barrier(self.settle)
-        publisher.adapter.on_close(self.finish)
+        publisher.adapter.on_close(self.end)
         publisher.adapter.on_trap_request(self._answer)
 
     def add(self, root: nn.Module, prefix: str, take_over: bool) -> Model:
@@ -70,7 +72,7 @@ class Session:
 
     def remove(self, model: Model, keeps_trap: bool = False) -> None:
         if len(self.models) == 1 and not keeps_trap:
-            self.finish()
+            self.end()
         else:
             self.settle()
         self.models.remove(model)
@@ -85,6 +87,24 @@ class Session:
         self.watches.close()
         self.publisher.adapter.on_trap_request(None)
 
+    def set_vitals(self, muted: Collection[str], skips_spikes: bool) -> None:
+        """Skipping spikes takes a trap that acts, and so turns `continue` into `skip`."""
+        if self.vitals is None:
+            self.vitals = Vitals(self.publisher, self.models, self.clock)
+        self.vitals.monitor.muted = (*dict.fromkeys((*self.vitals.monitor.muted, *muted)),)
+        if skips_spikes and (self.trap is None or self.trap.course.policy == "continue"):
+            self.set_trap("skip")
+        if self.trap is not None:
+            self.trap.lookout.observer = self.vitals
+            self.trap.decider.skips_spikes |= skips_spikes
+
+    @never_raises
+    def end(self) -> None:
+        self.finish()
+        vitals, self.vitals = self.vitals, None
+        if vitals is not None:
+            vitals.finish()
+
     # The trap
 
     def set_trap(self, policy: Policy) -> None:
@@ -94,6 +114,7 @@ class Session:
         self.trap = trap = Trap(
             self.publisher, self.models, policy, self.keep_bytes, self.first_step, self._thread
         )
+        trap.lookout.observer = self.vitals
         trap.decider.directory = self.directory
         trap.reporter.edit = lambda: self.watches.replay_edit if self.watches.has_edits else None
         if self._was_lifted:
@@ -166,6 +187,8 @@ class Session:
             self.rescan()
             if id(module) not in self._registry:
                 self._unregistered.add(type(module))
+        if self.vitals and self.vitals.sampling and id(module) not in self._registry:
+            self.vitals.sampling.see_stray(module)
 
     def enter(self, site: Site, parent: Call | None, args: Any, kwargs: Any) -> Call | None:
         self.follow_gates()
@@ -175,11 +198,13 @@ class Session:
             return None
         call = Call(site, parent, recomputed=_compat.in_backward())
         if parent is not None:
-            call.survey = parent.survey
+            call.survey, call.is_sampled = parent.survey, parent.is_sampled
         elif not call.recomputed:
             call.survey = site.outermost_calls % _SURVEY_EVERY < 2
             site.outermost_calls += 1
             self.begin_outermost(site)
+            if self.vitals and self.vitals.before_call(site, args, kwargs):
+                call.survey = call.is_sampled = True
             self.watches.begin_pass(self.parameters)
             self.idle.begin_call()
         if not call.recomputed:
@@ -235,6 +260,8 @@ class Session:
         else:
             tensors = list(leaves(output, site.name))[:_OUTPUTS_PER_MODULE]
             self._declare_outputs(site, tensors)
+        if call.is_sampled and self.vitals and not call.recomputed:
+            self.vitals.after_call(call, tensors)
         if not self.watches.open:
             return tensors, None
         edits = self.watches.offer_outputs(call, tensors)
@@ -279,6 +306,8 @@ class Session:
             with trap.lock:
                 trap.end_step(thread)
             thread.end_step(will_train=self.clock.has_trained)
+        if self.vitals is not None:
+            self.vitals.end_step(self._step)
         self.idle.end_step(self._step)
         self.watches.begin_step()
         self._step = step

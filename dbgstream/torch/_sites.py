@@ -159,7 +159,7 @@ def names_of(name: str, kind: str, tensor: Tensor) -> list[Name]:
 class Call:
     """One call of a module."""
 
-    __slots__ = ("first_node", "number", "parent", "recomputed", "site", "stand_in", "survey")
+    __slots__ = ("first_node", "is_sampled", "number", "parent", "recomputed", "site", "stand_in", "survey")
 
     def __init__(self, site: Site, parent: "Call | None", recomputed: bool) -> None:
         self.site = site
@@ -168,6 +168,7 @@ class Call:
         self.number = 0  # among the module's calls in this step
         self.stand_in = False  # the call of torch.compile's wrapper around the module
         self.survey = False  # look at every module, even though no gate is open
+        self.is_sampled = False  # by vitals
         self.first_node = 0  # the number of the first autograd node that it may have made
 
 

@@ -35,6 +35,7 @@ class Verdict(NamedTuple):
 class Decider:
     def __init__(self, publisher: SyncPublisher, course: Course, reporter: Reporter) -> None:
         self.directory: str | None = None
+        self.skips_spikes = False
         self.ranks: Ranks | None = None
         # Whether DistributedDataParallel shows every rank the same gradients. None until known.
         self.is_replicated: bool | None = None
@@ -90,7 +91,7 @@ class Decider:
                 m.is_replicated and not m.is_sharded for m in models
             )
         if ranks is not None and self._course.policy != "continue" and not obstacle:
-            if self.is_replicated:
+            if self.is_replicated and not self.skips_spikes:  # each rank has its own loss
                 is_everyone = ranks.all_have_traps()
             else:
                 is_everyone = ranks.shares_alarms or ranks.start_sharing_alarms()

@@ -8,7 +8,7 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -83,8 +83,25 @@ class Sighting(NamedTuple):
     backward: BackwardPass | None = None
 
 
+class Observer(Protocol):
+    """Vitals, which share the lookout's numbers and its reads."""
+
+    def riders(self) -> list[Tensor]:
+        """Scalars to take along in a read. `deliver` gets their values."""
+
+    def deliver(self, numbers: Sequence[float]) -> None: ...
+
+    def see_pass(self, backward: BackwardPass, loss: float | None, norm: float | None) -> None: ...
+
+    def wants_skip(self) -> bool:
+        """Whether a pass since the last update was a spike. `skipped` tells that it was dropped."""
+
+    def skipped(self) -> None: ...
+
+
 class Lookout:
     def __init__(self) -> None:
+        self.observer: Observer | None = None
         self.buffers: dict[Model, Buffers] = {}
         self.passes: list[BackwardPass] = []
         self.outputs: list[Output] = []
@@ -157,7 +174,10 @@ class Lookout:
         self.forget_outputs(outputs)
         scalars = [scalar for each in outputs for scalar in each.scalars]
         scalars += [scalar for each in passes for scalar in each.scalars]
-        numbers = iter(checks.read([*scalars, *extra]))
+        riders = self.observer.riders() if self.observer and (scalars or extra) else []
+        numbers = iter(checks.read([*riders, *scalars, *extra]))
+        if self.observer and riders:
+            self.observer.deliver([next(numbers) for _ in riders])
         sightings = [_judge_output(each, numbers) for each in outputs]
         sightings += [self._judge_pass(each, numbers) for each in passes]
         return [each for each in sightings if each], list(numbers)
@@ -166,6 +186,9 @@ class Lookout:
         found = [next(numbers) for _ in backward.scalars]
         loss = 0.0 if backward.loss is None else found.pop(0)
         norm = math.hypot(*found[: backward.gradient_norms])
+        if self.observer:
+            seen_loss = None if backward.loss is None else loss
+            self.observer.see_pass(backward, seen_loss, norm if backward.gradient_norms else None)
         alarm = Alarm(backward.step, Badness.of_range(loss, loss), gradient_probes=backward.probes)
         # A norm can overflow though every element is finite.
         if not math.isfinite(norm):

@@ -25,8 +25,9 @@ _meetings = itertools.count()
 
 class Trouble(IntEnum):
     NONE = 0
-    BAD_STEP = 1
-    BAD_WEIGHTS = 2
+    SPIKE = 1
+    BAD_STEP = 2
+    BAD_WEIGHTS = 3
 
 
 def world_size() -> int:

@@ -95,13 +95,22 @@ class Updates:
             return
         fault = self._confirmed(parameters) or self._spoiled(optimizer, parameters, is_spoiled)
         device = _compat.local_shard(parameters[0]).device if parameters else torch.device("cpu")
-        fault = self._with_other_ranks(fault, device)
+        fault, is_spike = self._with_other_ranks(fault, self._is_spike(), device)
         if fault is not None:
             self._resolve(fault, optimizer, everyone, device)
         elif self._skip_is_asked:
             self._count_skip()
             self._skip(optimizer)
+        elif is_spike and (observer := self._lookout.observer):
+            observer.skipped()
+            self._skip(optimizer)
         self._skip_is_asked = False
+
+    def _is_spike(self) -> bool:
+        observer, ranks = self._lookout.observer, self.decider.ranks
+        if not (self.decider.skips_spikes and self._acts and observer):
+            return False
+        return (ranks is None or ranks.shares_alarms) and observer.wants_skip()
 
     def _meet(self, optimizer: Optimizer, parameters: list[Any]) -> None:
         self.met.add(optimizer)
@@ -137,18 +146,20 @@ class Updates:
         self._course.see(Event.BAD_PASS)
         return self._fault_of_update(optimizer, bad, bool(self.passes))
 
-    def _with_other_ranks(self, fault: Fault | None, device: torch.device) -> Fault | None:
+    def _with_other_ranks(self, fault: Fault | None, is_spike: bool, device: torch.device) -> tuple[Fault | None, bool]:
         ranks = self.decider.ranks
         if ranks is None or not ranks.shares_alarms:
-            return fault
-        own = Trouble.BAD_STEP if fault or self._skip_is_asked else Trouble.NONE
+            return fault, is_spike
+        own = Trouble.SPIKE if is_spike else Trouble.NONE
+        if fault or self._skip_is_asked:
+            own = Trouble.BAD_STEP
         worst = ranks.worst(Trouble.BAD_WEIGHTS if self._ruined else own, device)
         self._skip_is_asked = False  # the policy decides, as it does on the other ranks
         if worst is Trouble.BAD_WEIGHTS:
             self._course.see(Event.BAD_WEIGHTS)
-        if worst and fault is None:
-            return Fault(self._step, case=Case(outcomes.on_another_rank(self._step)))
-        return fault
+        if worst >= Trouble.BAD_STEP and fault is None:
+            fault = Fault(self._step, case=Case(outcomes.on_another_rank(self._step)))
+        return fault, worst is Trouble.SPIKE
 
     def _resolve(
         self,

@@ -76,10 +76,10 @@ class Vitals:
     """`models` is its session's own list."""
 
     def __init__(
-        self, publisher: SyncPublisher, models: list[Model], clock: Clock, muted: Collection[str]
+        self, publisher: SyncPublisher, models: list[Model], clock: Clock
     ) -> None:
         self.lock = threading.RLock()
-        self.monitor = Monitor(self._tell, muted)
+        self.monitor = Monitor(self._tell)
         self.unseen: dict[str, None] = {}
         self._publisher, self._models, self._clock = publisher, models, clock
         self._postbox, self._schedule = Postbox(), Schedule()
@@ -103,6 +103,11 @@ class Vitals:
         self._losses: dict[Hashable, list[float]] = {}  # the position, the sum and the count
         self._in_training: set[Model] = set()
         self._has_trained = self._has_gradients = False
+
+    @property
+    def was_called(self) -> bool:
+        """Whether one of its models has run with gradients since the last backward pass."""
+        return bool(self._task)
 
     # The forward pass
 
@@ -236,6 +241,8 @@ class Vitals:
     @_guarded
     def before_update(self, optimizer: Optimizer) -> None:
         """After the trap's turn, and so after its read."""
+        if not self._has_gradients and optimizer not in self._clock.optimizers:
+            return
         step, self._has_trained = self._publisher.current_step, True
         self._postbox.flush()
         self.monitor.see_update()
