@@ -26,15 +26,15 @@ class Leap:
 class Range:
     """Finds values far above the recent ones.
 
-    A leap is `factor` times the recent level, far beyond the recent spread, and no small thing
+    A leap is `factor` times the recent level, `spreads` beyond the recent maximum, and no small thing
     beside the level at the start: a loss near zero is uneven by nature. It is a spike if it is
     huge or ends as abruptly as it began. Otherwise the job has moved on, as to a new stage.
     """
 
-    def __init__(self, factor: float, share_of_start: float) -> None:
+    def __init__(self, factor: float, spreads: float, share_of_start: float) -> None:
         self.start = 0.0  # the magnitude of the first values
         self.leap: Leap | None = None  # until it is known to be a spike or not
-        self._factor, self._share_of_start = factor, share_of_start
+        self._factor, self._spreads, self._share_of_start = factor, spreads, share_of_start
         self._recent: deque[float] = deque(maxlen=_WINDOW)
         self._since: list[float] = []
         self._is_told = False
@@ -62,7 +62,7 @@ class Range:
         return None
 
     def _is_far(self, value: float, leap: Leap) -> bool:
-        is_beyond_spread = value - leap.highest > 6 * (leap.highest - leap.median)
+        is_beyond_spread = value - leap.highest > self._spreads * (leap.highest - leap.median)
         return is_beyond_spread and value - leap.median > self._factor * abs(leap.median) > 0
 
     def _follow(self, leap: Leap, value: float) -> Leap | None:
@@ -101,8 +101,9 @@ class Task:
     """The losses and gradient norms of backward passes that are alike."""
 
     def __init__(self) -> None:
-        self.loss = Range(factor=3, share_of_start=0.5)
-        self.gradient = Range(factor=20, share_of_start=5)
+        self.loss = Range(factor=3, spreads=6, share_of_start=0.5)
+        # Healthy gradient norms have a much heavier tail.
+        self.gradient = Range(factor=20, spreads=20, share_of_start=5)
         self.growth = Growth()
         self.level = 0.0  # the median of the last few losses' magnitudes
         self._last: deque[float] = deque(maxlen=5)
