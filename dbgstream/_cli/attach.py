@@ -43,7 +43,16 @@ async def attach(
     from .._launch import identity, injection
     from .hosting import Launch, hosted
 
-    options = JobOptions(trap, on_fault, first_step, uncompile, compiled_watches, vitals, skip_spikes, check_kinds(mute or ()))
+    options = JobOptions(
+        trap,
+        on_fault,
+        first_step,
+        uncompile,
+        compiled_watches,
+        vitals,
+        skip_spikes,
+        check_kinds(mute or ()),
+    )
     rules = launching.rules(watch)
     processes = list(dict.fromkeys(job for pid in pids for job in injection.find_job(pid)))
     # All are asked before any is changed, so that a refusal leaves the whole job alone.

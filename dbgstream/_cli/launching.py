@@ -44,11 +44,14 @@ OnFault = Annotated[
     ),
 ]
 Vitals = Annotated[
-    bool, Option("--vitals/--no-vitals", help="Keep a history, and warn of faults that make no NaN.")
+    bool,
+    Option("--vitals/--no-vitals", help="Keep a history, and warn of faults that make no NaN."),
 ]
 SkipSpikes = Annotated[
     bool,
-    Option("--skip-spikes", help="Drop updates whose loss or gradient leaps, and those with a NaN."),
+    Option(
+        "--skip-spikes", help="Drop updates whose loss or gradient leaps, and those with a NaN."
+    ),
 ]
 FirstStep = Annotated[
     int, whole("--first-step", "The number of the first step, for a resumed job.")

@@ -13,8 +13,8 @@ import typer
 from typer import Argument
 
 from .._core.errors import InvalidArgument
-from .._launch.settings import VARIABLE
 from .._core.symptom import check_kinds
+from .._launch.settings import VARIABLE
 from . import launching
 from .launching import JobOptions
 from .terminal import warn
@@ -53,7 +53,16 @@ async def run(
     from .._launch.signals import Relay
     from .hosting import Launch, hosted
 
-    options = JobOptions(trap, on_fault, first_step, uncompile, compiled_watches, vitals, skip_spikes, check_kinds(mute or ()))
+    options = JobOptions(
+        trap,
+        on_fault,
+        first_step,
+        uncompile,
+        compiled_watches,
+        vitals,
+        skip_spikes,
+        check_kinds(mute or ()),
+    )
     arguments = _resolve(command)
     _leave_outer_launch()
     name = name or os.environ.get("DBGSTREAM_RUN", "").strip()

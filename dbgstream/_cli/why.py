@@ -28,8 +28,8 @@ def why(
 
     With no listener to ask, it reads what `dbgstream run` recorded in this directory.
     """
-    from .._diagnose.why import verdict as judge
     from .._diagnose.symptoms.check import check
+    from .._diagnose.why import verdict as judge
 
     with open_source(record, url, token, everywhere=run is not None) as source:
         verdict = judge(source, run=run)
@@ -52,7 +52,9 @@ def why(
         warn(f"To see another run, add --run {shlex.quote(verdict.other_faults[0])}")
     if symptoms:
         kinds = ", ".join(dict.fromkeys(each.kind for each in symptoms))
-        (warn if as_json else say)(f"It has symptoms that make no NaN: {kinds}. See `dbgstream check`.")
+        (warn if as_json else say)(
+            f"It has symptoms that make no NaN: {kinds}. See `dbgstream check`."
+        )
     if finding is None:
         if not verdict.trapped:
             warn(

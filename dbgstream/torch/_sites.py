@@ -159,7 +159,16 @@ def names_of(name: str, kind: str, tensor: Tensor) -> list[Name]:
 class Call:
     """One call of a module."""
 
-    __slots__ = ("first_node", "is_sampled", "number", "parent", "recomputed", "site", "stand_in", "survey")
+    __slots__ = (
+        "first_node",
+        "is_sampled",
+        "number",
+        "parent",
+        "recomputed",
+        "site",
+        "stand_in",
+        "survey",
+    )
 
     def __init__(self, site: Site, parent: "Call | None", recomputed: bool) -> None:
         self.site = site

@@ -87,7 +87,9 @@ def _chosen(source: Source, run: str | None) -> list[RunInfo]:
     newest = max(runs, key=lambda each: each.started, default=None)
     if newest is None:
         return []
-    return [each for each in runs if each is newest or (each.launch and each.launch == newest.launch)]
+    return [
+        each for each in runs if each is newest or (each.launch and each.launch == newest.launch)
+    ]
 
 
 def _parsed(
@@ -108,7 +110,9 @@ def _examine_run(source: Source, info: RunInfo, muted: tuple[str, ...]) -> Exami
         return list(_parsed(source.notes(kind, run=info.run), parse, unseen))
 
     told = read(NoteKind.SYMPTOM, Symptom.from_json)
-    latest = {note.publisher: (note, each) for note, each in read(NoteKind.CHECKUP, Checkup.from_json)}
+    latest = {
+        note.publisher: (note, each) for note, each in read(NoteKind.CHECKUP, Checkup.from_json)
+    }
     checksums = read(NoteKind.CHECKSUMS, Checksums.from_json)
     comparison = compare(Report(note.step, note.rank, each) for note, each in checksums)
     # Replicas show the same symptom, which is listed for the lowest rank.

@@ -75,7 +75,10 @@ class Monitor:
         if loss is not None and math.isfinite(loss) and task.diverges(step, loss):
             if not self._has_told("diverging"):
                 self._report(wording.loss_diverging(step, task))
-        for what, series, value in (("loss", task.loss, loss), ("gradient norm", task.gradient, norm)):
+        for what, series, value in (
+            ("loss", task.loss, loss),
+            ("gradient norm", task.gradient, norm),
+        ):
             if value is None or not math.isfinite(value):
                 continue
             was_leaping = series.leap is not None

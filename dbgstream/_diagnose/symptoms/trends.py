@@ -67,7 +67,10 @@ class Range:
 
     def _follow(self, leap: Leap, value: float) -> Leap | None:
         last = self._since[-1]
-        if value - leap.highest < (last - leap.highest) / 4 and last > (leap.value + leap.highest) / 2:
+        if (
+            value - leap.highest < (last - leap.highest) / 4
+            and last > (leap.value + leap.highest) / 2
+        ):
             self.leap = None
             self._recent.append(value)
             return None if self._is_told else leap

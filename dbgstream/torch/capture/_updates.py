@@ -146,7 +146,9 @@ class Updates:
         self._course.see(Event.BAD_PASS)
         return self._fault_of_update(optimizer, bad, bool(self.passes))
 
-    def _with_other_ranks(self, fault: Fault | None, is_spike: bool, device: torch.device) -> tuple[Fault | None, bool]:
+    def _with_other_ranks(
+        self, fault: Fault | None, is_spike: bool, device: torch.device
+    ) -> tuple[Fault | None, bool]:
         ranks = self.decider.ranks
         if ranks is None or not ranks.shares_alarms:
             return fault, is_spike

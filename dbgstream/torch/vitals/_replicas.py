@@ -21,13 +21,18 @@ class Replicas:
         self._searches = self._searched_for = 0
 
     def measure(
-        self, parameters: Sequence[ParameterRef], postbox: Postbox, tell: Callable[[Checksums], None]
+        self,
+        parameters: Sequence[ParameterRef],
+        postbox: Postbox,
+        tell: Callable[[Checksums], None],
     ) -> None:
         if len(parameters) != self._searched_for and self._searches < _MOST_SEARCHES:
             # A module does not know its wrapper, and a wrapper that is bypassed is never called.
             self._searches, self._searched_for = self._searches + 1, len(parameters)
             everything = gc.get_objects()
-            self._wrappers.update(e for e in everything if issubclass(type(e), DistributedDataParallel))
+            self._wrappers.update(
+                e for e in everything if issubclass(type(e), DistributedDataParallel)
+            )
         names = {id(each.get()): each.name for each in parameters}
         for wrapper in self._wrappers:
             shared = {

@@ -95,7 +95,9 @@ class Sampling:
         tracked = weights.tracked if weights else {}
         held = {id(each): each for each in parameters_of(optimizers)}
         # Such as master weights in float32.
-        copies = sum(p.numel() for key, p in held.items() if key not in tracked and p.grad is not None)
+        copies = sum(
+            p.numel() for key, p in held.items() if key not in tracked and p.grad is not None
+        )
         left_out = [e.parameter.numel() for key, e in tracked.items() if key not in held]
         is_known = bool(held) and copies < max(left_out, default=0)
         for key, each in tracked.items():

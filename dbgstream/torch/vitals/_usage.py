@@ -23,7 +23,9 @@ _OF_FIRST = frozenset(("to", "type_as", "view_as", "expand_as", "reshape_as"))
 def can_trace(models: Iterable[Model]) -> bool:
     """A mode would make compiled code compile again, and turn off attention's inference kernel."""
     modules = (site.module() for model in models for site in model.sites.values())
-    is_fused = any(isinstance(each, nn.MultiheadAttention) and not each.training for each in modules)
+    is_fused = any(
+        isinstance(each, nn.MultiheadAttention) and not each.training for each in modules
+    )
     return not is_fused and not _compat.compiler_has_run()
 
 

@@ -11,7 +11,7 @@ import math
 import threading
 import time
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -75,9 +75,7 @@ class _Pass(NamedTuple):
 class Vitals:
     """`models` is its session's own list."""
 
-    def __init__(
-        self, publisher: SyncPublisher, models: list[Model], clock: Clock
-    ) -> None:
+    def __init__(self, publisher: SyncPublisher, models: list[Model], clock: Clock) -> None:
         self.lock = threading.RLock()
         self.monitor = Monitor(self._tell)
         self.unseen: dict[str, None] = {}
