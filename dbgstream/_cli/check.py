@@ -27,7 +27,7 @@ def check(
     mute: Mute = None,
     as_json: Json = False,
 ) -> None:
-    """List the faults that make no NaN. Exits with 1 if there are any, 2 with nothing to judge by."""
+    """List faults that make no NaN. Exits with 1 if there are any, 2 with nothing to judge by."""
     from .._core.errors import NotFound, Unavailable
     from .._diagnose.symptoms.check import Examination, examine
 

@@ -29,6 +29,7 @@ VERDICT_KINDS = (
     NoteKind.COVERAGE,
     NoteKind.LOST,
     NoteKind.SYMPTOM,
+    NoteKind.CHECKUP,
 )
 
 _ROW_BYTES = 48  # roughly what SQLite adds to a row and its index entry

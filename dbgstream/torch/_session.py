@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._core import limits
+from .._core.events import Name
 from .._core.policies import Policy, TrapRequest
+from .._core.refs import gradient_of
 from .._publish import SyncPublisher
 from . import _compat
 from ._clock import Clock
@@ -257,6 +259,9 @@ class Session:
             if not site.described:
                 site.described = True
                 self.publisher.declare(names_of(site.name, site.kind, output))
+                if not (output.is_floating_point() or output.is_complex()):
+                    name, reason = gradient_of(site.name), "its output is no floating-point tensor"
+                    self.publisher.declare([Name(name, kind=site.kind, unavailable=reason)])
         else:
             tensors = list(leaves(output, site.name))[:_OUTPUTS_PER_MODULE]
             self._declare_outputs(site, tensors)

@@ -1,6 +1,7 @@
 """The models, modules and parameters that have names, and one call of such a module."""
 
 import weakref
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,6 +11,8 @@ from .._core.events import Name
 from .._core.refs import PARAMETER_KIND, gradient_of
 from .._diagnose.record import Scope
 from . import _compat
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 
 class Site:
@@ -51,6 +54,7 @@ class ParameterRef:
         self.key = key
         self.name = name
         self.backwards = 0
+        self.is_frozen: bool | None = None  # as it was last declared
 
     def get(self) -> Any:
         module = self.site.module()
@@ -106,7 +110,9 @@ class Model:
                 site = Site(module, name, f"{name}." if path else self.scope, self)
                 # Before the module's id can be given to another object.
                 site.module = weakref.ref(module, lambda _, key=key: registry.pop(key, None))  # type: ignore[misc]
-                names += [Name(name, kind=site.kind), Name(gradient_of(name), kind=site.kind)]
+                reason = "the module is never called" if type(module) in _CONTAINERS else ""
+                texts = name, gradient_of(name)
+                names += [Name(text, kind=site.kind, unavailable=reason) for text in texts]
             found[key] = registry[key] = site
             names += _scan_parameters(site, module, seen)
             if len(_compat.own_buffers(module)):
@@ -134,8 +140,11 @@ def _scan_parameters(site: Site, module: nn.Module, seen: set[int]) -> list[Name
             seen.add(id(parameter))
             reference = old.get(key) or ParameterRef(site, key, site.scope + key)
             site.parameters.append(reference)
-            if key not in old:
-                names += names_of(reference.name, PARAMETER_KIND, parameter)
+            if reference.is_frozen is not (is_frozen := not parameter.requires_grad):
+                reference.is_frozen = is_frozen
+                value, *gradient = names_of(reference.name, PARAMETER_KIND, parameter)
+                reason = "the parameter is frozen" if is_frozen else ""
+                names += [value, *(replace(each, unavailable=reason) for each in gradient)]
     return names
 
 

@@ -72,9 +72,9 @@ class Monitor:
             task = self._tasks[kind] = Task()
         if norm is not None and math.isfinite(norm):
             self._norm += (norm - self._norm) / (5 if self._norm else 1)
-        if loss is not None and math.isfinite(loss) and task.diverges(step, loss):
-            if not self._has_told("diverging"):
-                self._report(wording.loss_diverging(step, task))
+        diverges = loss is not None and math.isfinite(loss) and task.diverges(step, loss)
+        if diverges and not self._has_told("diverging"):
+            self._report(wording.loss_diverging(step, task))
         for what, series, value in (
             ("loss", task.loss, loss),
             ("gradient norm", task.gradient, norm),

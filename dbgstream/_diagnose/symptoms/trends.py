@@ -26,9 +26,9 @@ class Leap:
 class Range:
     """Finds values far above the recent ones.
 
-    A leap is `factor` times the recent level, `spreads` beyond the recent maximum, and no small thing
-    beside the level at the start: a loss near zero is uneven by nature. It is a spike if it is
-    huge or ends as abruptly as it began. Otherwise the job has moved on, as to a new stage.
+    A leap is `factor` times the recent level, `spreads` beyond the recent maximum, and no small
+    thing beside the level at the start: a loss near zero is uneven by nature. It is a spike if it
+    is huge or ends as abruptly as it began. Otherwise the job has moved on, as to a new stage.
     """
 
     def __init__(self, factor: float, spreads: float, share_of_start: float) -> None:

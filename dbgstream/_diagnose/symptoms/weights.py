@@ -12,7 +12,7 @@ _SAMPLES, _STEPS = 4, 16
 
 
 class Rule:
-    """Follows a condition on each parameter. One that has once been seen well is cleared for good."""
+    """Follows a condition on each parameter. One that was once seen well is cleared for good."""
 
     def __init__(self, word: Callable[[int, int, list[Weight]], Symptom]) -> None:
         self.streaks: dict[str, Streak] = {}

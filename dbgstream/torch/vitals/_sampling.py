@@ -73,11 +73,11 @@ class Sampling:
         for model in self._models:
             for reference in () if model.is_sharded else model.parameters():
                 parameter, site = reference.get(), reference.site
-                if id(parameter) not in known and is_measurable(parameter):
-                    if parameter.requires_grad:
-                        weight = Weight(reference.name, site.name, None)
-                        weight.is_set_aside = not getattr(site.module(), "training", True)
-                        yield Tracked(weight, parameter, site)
+                is_new = id(parameter) not in known and is_measurable(parameter)
+                if is_new and parameter.requires_grad:
+                    weight = Weight(reference.name, site.name, None)
+                    weight.is_set_aside = not getattr(site.module(), "training", True)
+                    yield Tracked(weight, parameter, site)
         for position, module in enumerate(self._strays):
             layer = f"unregistered {type(module).__name__} {position}"
             for key, parameter in _compat.own_parameters(module).items():
