@@ -161,7 +161,7 @@ def test_twenty_steps_show_a_layer_that_never_learns(dbg_sync_publisher, dbg_ten
         if learns:
             dbg_tensors.assert_healthy()
         else:
-            with pytest.raises(AssertionError, match="No optimizer has `0.weight`"):
+            with pytest.raises(AssertionError, match=r"No optimizer has `0\.weight`"):
                 dbg_tensors.assert_healthy()
 
 
