@@ -15,6 +15,8 @@ from .stats import Stats
 
 Pass = Literal["forward", "backward", "update"]
 Action = Literal["continued", "skipped", "stopped"]
+# These causes say that a rank had bad values, and nothing of where they began.
+SECOND_HAND = ("received", "unseen")
 
 _SHOWN = 4
 _TRENDS_SHOWN = 6

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .._core.events import EVICTED, EVIDENCE, IDENTITY, NOT_LOADED, Note, RunInfo
-from .._core.finding import Coverage, Exhibit, Finding
+from .._core.finding import SECOND_HAND, Coverage, Exhibit, Finding
 from .._core.notes import NoteKind
 from .._core.refs import TensorRef
 from .._core.source import Source
@@ -16,8 +16,6 @@ from .why_traced import trace_events
 from .wording import listed, ranks_text
 
 _SHOWN = 3
-# These say that a rank had bad values, and nothing of where they began.
-_SECOND_HAND = (Kind.RECEIVED, Kind.UNSEEN)
 # What traps wrote of their evidence in recordings of format 1, before any could be evicted.
 _CLAIMS = (
     f"Saved under the op {EVIDENCE}: ",
@@ -48,7 +46,7 @@ def faults_of(source: Source, run: RunInfo) -> list[Fault]:
         latest[note.publisher, *moment] = Fault(finding, note.publisher, True, moment in harmless)
     faults = list(latest.values())
     telling = [fault for fault in faults if not fault.harmless] or faults
-    if all(fault.finding.cause in _SECOND_HAND for fault in telling):
+    if all(fault.finding.cause in SECOND_HAND for fault in telling):
         for rank in set(run.ranks) - {fault.finding.rank for fault in telling}:
             if traced := trace_events(source, run, rank):
                 faults.append(Fault(*traced, from_trap=False))
@@ -57,7 +55,7 @@ def faults_of(source: Source, run: RunInfo) -> list[Fault]:
 
 def _order(fault: Fault) -> tuple[bool, int, bool, int, int]:
     finding = fault.finding
-    second_hand = finding.cause in _SECOND_HAND
+    second_hand = finding.cause in SECOND_HAND
     return fault.harmless, finding.step, second_hand, finding.position, finding.rank
 
 

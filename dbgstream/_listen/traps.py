@@ -18,7 +18,7 @@ import anyio
 
 from .._core.errors import Error, NotFound, PauseEnded, ProtocolError, Unavailable, Unsupported
 from .._core.events import TensorEvent, full_name
-from .._core.finding import Finding
+from .._core.finding import SECOND_HAND, Finding
 from .._core.policies import DECISIONS, Decision, TrapRequest
 from .._core.status import FaultStatus, TrapAnswer, TrapOutcome
 from .._wire.grpc.stream import Stream
@@ -117,7 +117,7 @@ class _Fault:
 
 
 def _blame_order(finding: Finding) -> tuple[bool, int, int]:
-    return finding.cause == "received", finding.position, finding.rank
+    return finding.cause in SECOND_HAND, finding.position, finding.rank
 
 
 def _common_decision(ranks: list[_HeldRank]) -> Decision | None:

@@ -1,7 +1,7 @@
 """Which evidence matters most.
 
 One fault makes every rank fail, and each saves much the same. Only the *origin* explains it: the
-finding with the lowest step, then one that did not merely receive the bad values, then the
+finding with the lowest step, then one that saw the bad values begin, then the
 lowest position. Its evidence arrives before it does. So evidence is stored by rank and step, in
 segments of its own, and ranked only when something must go.
 """
@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from .._core.finding import SECOND_HAND
 from .._core.notes import NoteKind
 from .._core.runs import Launch
 from .index import Connection, decoding
@@ -26,14 +27,14 @@ class Report(NamedTuple):
     kind: str
     run: int
     step: int
-    is_received: bool
+    is_second_hand: bool
     position: int
 
     @classmethod
     def of(cls, kind: str, run: int, step: int, data: Mapping[str, Any]) -> "Report":
         position = data.get("position")
-        is_received = data.get("cause") == "received"
-        return cls(kind, run, step, is_received, position if isinstance(position, int) else 0)
+        is_second_hand = data.get("cause") in SECOND_HAND
+        return cls(kind, run, step, is_second_hand, position if isinstance(position, int) else 0)
 
 
 class Ranked(NamedTuple):
@@ -56,7 +57,7 @@ class _Precedence(NamedTuple):
 
     is_harmless: bool
     step: int
-    is_received: bool
+    is_second_hand: bool
     position: int
     rank: int
 
@@ -127,7 +128,7 @@ def _findings(
         r: _Precedence(
             (r.run, r.step, r.position) in harmless,
             r.step,
-            r.is_received,
+            r.is_second_hand,
             r.position,
             ranks[r.run].number,
         )

@@ -201,9 +201,10 @@ async def test_the_end_of_a_hold_is_told(control, connect, hold):
     assert await soon(fault.wait_ended()) is None
 
 
-async def test_ranks_at_one_step_are_one_fault(control, connect, hold, monkeypatch):
+@pytest.mark.parametrize("cause", ["received", "unseen"])
+async def test_ranks_at_one_step_are_one_fault(control, connect, hold, monkeypatch, cause):
     monkeypatch.setenv("DBGSTREAM_LAUNCH", "one")
-    ranks = [hold(await connect(rank=0), finding(cause="received"), {"w": np.zeros(1)}.get)]
+    ranks = [hold(await connect(rank=0), finding(cause=cause), {"w": np.zeros(1)}.get)]
     ranks.append(hold(await connect(rank=1), lookup={"w": np.ones(1)}.get))
     other = hold(await connect(run="other"))
 

@@ -41,9 +41,10 @@ def value_bytes(recording, run):
     [
         ({"step": 1, "cause": "received", "position": 9}, {"step": 2}),
         ({"step": 2, "position": 9}, {"step": 2, "cause": "received"}),
+        ({"step": 2, "position": 9}, {"step": 2, "cause": "unseen"}),
         ({"step": 2, "position": 4}, {"step": 2}),
     ],
-    ids=["step", "cause", "position"],
+    ids=["step", "received", "unseen", "position"],
 )
 def test_the_origin_outlives_the_other_ranks_whenever_it_arrives(tmp_path, origin, first, others):
     def batches():
