@@ -143,11 +143,7 @@ def conclude_launch(launch: "Launch", hosting: "Hosting", options: JobOptions) -
 
 def _conclude(launch: "Launch", hosting: "Hosting", options: JobOptions) -> None:
     records = [hosting.folder] if hosting.folder else None
-    where = []
-    if hosting.root not in (None, RUNS):
-        where = ["--record", str(hosting.root)]
-    elif hosting.service and launch.url:
-        where = ["--url", hosting.service]
+    where = hosting.reading_options()
     with open_source(records, hosting.service, None) as source:
         # A launch that restarted is several, and its script may name runs of its own.
         runs = source.runs()

@@ -35,6 +35,9 @@ def why(
         verdict = judge(source, run=run)
         symptoms = check(source, run) if verdict.run and verdict.finding is None else []
     finding = verdict.finding
+    if run is None and verdict.run is not None and not verdict.other_faults:
+        # The launch that the user has in mind may have recorded elsewhere.
+        warn(f"This is about the run {verdict.run!r}.")
     if as_json and finding:
         report = finding.to_json()
         del report["recipe"]

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import math
 import os
+import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -348,3 +350,22 @@ async def test_the_recording_of_a_serve_of_the_last_release_is_read_beside_the_l
     async with dbgstream.Listener(None, socket=places.default_socket(), record="kept"):
         await asyncio.to_thread(lambda: finish(launch("--run", "later"), "nan"))
         assert (await asyncio.to_thread(cli_json, "why"))["run"] == "later"
+
+
+@pytest.mark.parametrize("served", [False, True], ids=["vacant", "served"])
+def test_the_last_line_gives_a_command_that_works_in_any_shell(served, spawn, serve, monkeypatch):
+    if served:
+        serve("--record", "kept", "--socket", "own.sock")
+        monkeypatch.setattr(registry, "entries", list)  # as if it were on another host
+    job = spawn("run", JOB, env={"DBGSTREAM_URL": "own.sock"})
+    finish(job, "nan")
+    command = shlex.split(re.search(r"`dbgstream (why .*)` has the rest", job.text)[1])
+    assert cli_json(*command)["step"] == 0
+    monkeypatch.setenv("DBGSTREAM_URL", "own.sock")
+    assert cli_json(*command)["step"] == 0
+
+
+def test_why_names_the_launch_that_it_has_picked(launch):
+    finish(launch("--run", "yesterday"), 1)
+    finish(launch("--run", "today", "--record", "scratch"), "nan")
+    assert "'yesterday'" in cli("why", code=1).stderr
