@@ -14,11 +14,11 @@ from tests.torch.support import DEADLINE, JOBS, Station, blamed, cli, models, st
 pytestmark = pytest.mark.peer("torch")
 
 
-def torchrun(directory, *urls):
+def torchrun(directory, *urls, job="ranks.py"):
     """The ranks meet through files: PyTorch's TCP store would listen on every interface."""
     command = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     command += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file"]
-    command += [f"--rdzv-endpoint={directory}/rendezvous", JOBS / "ranks.py", directory / "store"]
+    command += [f"--rdzv-endpoint={directory}/rendezvous", JOBS / job, directory / "store"]
     environment = os.environ | {
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
