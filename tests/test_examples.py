@@ -24,7 +24,8 @@ def example(spawn):
 
 def test_every_example_is_run_here():
     source = Path(__file__).read_text()
-    assert not [p.name for p in EXAMPLES.glob("*.py") if f'example("{p.name}"' not in source]
+    others = [p.name for p in EXAMPLES.glob("*.py") if f'example("{p.name}"' not in source]
+    assert others == ["train.py"]  # tests/cli/test_tutorial.py runs it as the README does
 
 
 def test_async_app_answers_the_same_with_and_without_a_listener(example, serve):

@@ -75,6 +75,19 @@ def test_it_leaves_the_job_to_a_listener_that_is_there(plain, spawn, serve):
 
 
 @pytest.mark.peer("torch")
+def test_it_saves_a_run_that_was_started_without_it(plain, spawn):
+    job = plain(TRAIN, "--wait")
+    job.expect("training")
+    attach = spawn("attach", job.process.pid, "--on-fault", "skip")
+    attach.expect("attached to process")
+    wait_for_steps(2)
+    Path("fail").touch()
+    job.expect("the weights are finite")
+    assert (job.wait(), attach.wait()) == (0, 0)
+    assert cli_json("why")["action"] == "skipped"
+
+
+@pytest.mark.peer("torch")
 def test_torchrun_stands_for_its_ranks(plain, spawn, torchrun):
     job = plain(*torchrun, TRAIN, "--wait")
     job.expect("training(?s:.*)training")

@@ -46,4 +46,6 @@ for step in itertools.count():
         break
     time.sleep(0.02)
 train(-torch.ones(8, 4))
+if model.head.weight.isfinite().all():
+    print("the weights are finite")
 print("done", flush=True)
