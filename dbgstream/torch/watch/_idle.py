@@ -1,17 +1,14 @@
 """Tells the user of watches that are open and have nothing to show."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from ..._core.notes import NoteKind
 from ..._core.refs import is_gradient
 from ..._diagnose.wording import listed
+from ..._publish import SyncPublisher
 from .._compat import compiler_has_run
 from .._guard import log
 from .._sites import Site
-
-if TYPE_CHECKING:
-    from ..._publish import SyncPublisher
 
 _NOTICES = 100
 _REMEDY = (
@@ -21,7 +18,9 @@ _REMEDY = (
 
 
 class IdleWatchReporter:
-    def __init__(self, publisher: "SyncPublisher") -> None:
+    """A name is reported once, when a whole call or step has passed without it."""
+
+    def __init__(self, publisher: SyncPublisher) -> None:
         self._publisher = publisher
         self.uncompile = False
         self.waiting: set[str] = set()  # open, and neither heard from nor reported since

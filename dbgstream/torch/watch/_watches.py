@@ -4,29 +4,44 @@ import bisect
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
+from ..._core.dtypes import Array
 from ..._core.events import IDENTITY
 from ..._core.frameworks import restore, to_array
 from ..._core.refs import gradient_of, is_gradient, primal_of
+from ..._core.rules import Trigger
+from ..._publish import SyncPublisher
 from .. import _compat
 from .._compat import local_shard
 from .._guard import never_raises
 from .._sites import Call, Hook, ParameterRef, Site, takes_hooks
 from ._idle import IdleWatchReporter
 
-if TYPE_CHECKING:
-    from ..._publish import SyncPublisher
-
 _REPLAYED_EDITS = 64
 _LEAF_HOOKS = 10_000
 
 
+class _Edit(NamedTuple):
+    name: str
+    original: bytes
+    value: Array
+
+
+class _ParameterHook(NamedTuple):
+    parameter: Tensor
+    handle: RemovableHandle
+
+
 class Watches:
+    """`open` has the names whose gates are open. `poll` brings it up to date."""
+
     def __init__(
-        self, publisher: "SyncPublisher", idle: IdleWatchReporter, poll: Callable[[], None]
+        self, publisher: SyncPublisher, idle: IdleWatchReporter, poll: Callable[[], None]
     ) -> None:
         self._publisher = publisher
         self._idle = idle
@@ -35,19 +50,19 @@ class Watches:
         self._gradients_open = False
         self._outputs_open = False
         self._sent_parameters: set[str] = set()
-        self._parameter_hooks: dict[ParameterRef, tuple[Any, Any]] = {}
-        self._leaf_hooks: deque[Any] = deque()
-        self._edits: deque[tuple[str, bytes, Any]] = deque(maxlen=_REPLAYED_EDITS)
+        self._parameter_hooks: dict[ParameterRef, _ParameterHook] = {}
+        self._leaf_hooks: deque[RemovableHandle] = deque()
+        self._edits: deque[_Edit] = deque(maxlen=_REPLAYED_EDITS)
         self._stance: Any = None
 
-    def follow_gates(self, sites: list[Site], slots: list[ParameterRef]) -> None:
+    def follow_gates(self, sites: list[Site], references: list[ParameterRef]) -> None:
         outputs = {name for site in sites for name in self._open_outputs(site)}
-        self.open = outputs | self._open_among(slot.name for slot in slots)
+        self.open = outputs | self._open_among(each.name for each in references)
         self._sent_parameters &= self.open
         self._outputs_open = bool(outputs)
         self._gradients_open = any(is_gradient(name) for name in outputs)
         self._expect()
-        self.hook_parameters(slots)
+        self.hook_parameters(references)
 
     def follow_new_outputs(self, site: Site) -> None:
         if opened := self._open_outputs(site):
@@ -65,43 +80,48 @@ class Watches:
         self._edits.clear()
         while self._leaf_hooks:
             self._leaf_hooks.pop().remove()
-        for slot in self._parameter_hooks:
-            slot.backwards = 0
+        for reference in self._parameter_hooks:
+            reference.backwards = 0
         self.choose_stance()
 
-    def begin_pass(self, slots: list[ParameterRef]) -> None:
+    def begin_pass(self, references: list[ParameterRef]) -> None:
         """Sends each open parameter once a step, before the step uses it if it can."""
         self.choose_stance()
         if not self.open:
             return
-        self.hook_parameters(slots)
-        for slot in slots:
-            if slot.name in self.open and slot.name not in self._sent_parameters:
-                parameter = slot.get()
+        self.hook_parameters(references)
+        for reference in references:
+            if reference.name in self.open and reference.name not in self._sent_parameters:
+                parameter = reference.get()
                 if parameter is not None and not torch.nn.parameter.is_lazy(parameter):
-                    self._sent_parameters.add(slot.name)
-                    self.tap_in_place(slot.name, parameter, None)
+                    self._sent_parameters.add(reference.name)
+                    self.tap_in_place(reference.name, parameter, None)
 
-    def hook_parameters(self, slots: list[ParameterRef]) -> None:
-        for slot, (parameter, handle) in list(self._parameter_hooks.items()):
-            current = slot.get()
+    def hook_parameters(self, references: list[ParameterRef]) -> None:
+        for reference, (parameter, handle) in list(self._parameter_hooks.items()):
+            current = reference.get()
             # During a pass, a whole copy that gets no `.grad` stands in for a sharded parameter.
             gathered = local_shard(parameter) is not parameter and local_shard(current) is current
-            if gradient_of(slot.name) not in self.open or not (current is parameter or gathered):
+            if gradient_of(reference.name) not in self.open or not (
+                current is parameter or gathered
+            ):
                 handle.remove()
-                del self._parameter_hooks[slot]
+                del self._parameter_hooks[reference]
         if self.open:
-            self._hook_new_parameters(slots)
+            self._hook_new_parameters(references)
 
-    def _hook_new_parameters(self, slots: list[ParameterRef]) -> None:
-        for slot in slots:
-            if gradient_of(slot.name) in self.open and slot not in self._parameter_hooks:
-                parameter = slot.get()
+    def _hook_new_parameters(self, references: list[ParameterRef]) -> None:
+        for reference in references:
+            if gradient_of(reference.name) in self.open and reference not in self._parameter_hooks:
+                parameter = reference.get()
                 if takes_hooks(parameter):
-                    handle = parameter.register_post_accumulate_grad_hook(_Accumulated(self, slot))
-                    self._parameter_hooks[slot] = parameter, handle
+                    handle = parameter.register_post_accumulate_grad_hook(
+                        _Accumulated(self, reference)
+                    )
+                    self._parameter_hooks[reference] = _ParameterHook(parameter, handle)
 
-    def offer_outputs(self, call: Call, tensors: list[tuple[str, Any]]) -> dict[str, Any]:
+    def offer_outputs(self, call: Call, tensors: list[tuple[str, Tensor]]) -> dict[str, Tensor]:
+        """Returns the tensors that a pause has replaced, by name."""
         edits, module = {}, call.site.name
         for slot, (name, tensor) in enumerate(tensors):
             if call.recomputed:
@@ -109,7 +129,7 @@ class Watches:
             else:
                 result = self.offer(name, module, slot, tensor, call.number)
                 if result is not tensor:
-                    self._edits.append((name, _bits(tensor), to_array(result)[1].copy()))
+                    self._edits.append(_Edit(name, _bits(tensor), to_array(result)[1].copy()))
             if result is not tensor:
                 edits[name] = result
             # All gradients, not only open ones: a pause may open the next or step to it.
@@ -118,7 +138,7 @@ class Watches:
         self._hook_new_parameters(call.site.parameters)  # lazy ones exist only now
         return edits
 
-    def offer(self, name: str, module: str, slot: int, tensor: Any, number: int) -> Any:
+    def offer(self, name: str, module: str, slot: int, tensor: Tensor, number: int) -> Tensor:
         """A tensor that a module returns among others is also a slot of the module's own name."""
         if name in self.open:
             tensor = self.tap(name, tensor, number)
@@ -129,19 +149,20 @@ class Watches:
                 tensor = self.tap(module, tensor, number, slot)
         return tensor
 
-    def tap(self, name: str, tensor: Any, number: int | None, leaf: int | None = None) -> Any:
+    def tap(self, name: str, tensor: Tensor, number: int | None, leaf: int | None = None) -> Tensor:
         self._idle.heard(name)
         local = local_shard(tensor)
         device = str(local.device)
         if local is not tensor:
-            device += f" {'x'.join(map(repr, tensor.placements))} of {list(tensor.shape)}"
+            placements = "x".join(map(repr, getattr(tensor, "placements", ())))
+            device += f" {placements} of {list(tensor.shape)}"
         result = self._publisher.tap(name, tensor, leaf or 0, device=device, iteration=number)
         for slot, part in enumerate(_stored_parts(local) if leaf is None else (), 1):
             self._publisher.adapter.forbid_edits(name, slot, IDENTITY, "it is sparse or nested")
             self._publisher.tap(name, part, slot, device=device, iteration=number)
         return result
 
-    def tap_in_place(self, name: str, tensor: Any, number: int | None) -> None:
+    def tap_in_place(self, name: str, tensor: Tensor, number: int | None) -> None:
         with torch.no_grad():
             result = self.tap(name, tensor, number)
             if result is not tensor:
@@ -165,7 +186,7 @@ class Watches:
         by_slot = {name for name in names for slot in slots if self._triggers(name, slot)}
         return self._open_among(site.outputs) | by_slot
 
-    def _triggers(self, name: str, slot: int) -> list[Any]:
+    def _triggers(self, name: str, slot: int) -> list[tuple[int, Trigger]]:
         """Unlike `is_open`, this tells rules apart and declares no name."""
         return self._publisher.adapter.triggers(name, slot)
 
@@ -179,7 +200,7 @@ class Watches:
 
         self._idle.expect(name for name in self.open if not covered(primal_of(name)))
 
-    def _hook_gradient(self, hook: "_Gradient", tensor: Any, call: Call) -> None:
+    def _hook_gradient(self, hook: "_Gradient", tensor: Tensor, call: Call) -> None:
         handle = tensor.register_hook(hook)
         if tensor.grad_fn is None:  # it may outlive the step, and would collect hooks
             self._leaf_hooks.append(handle)
@@ -198,14 +219,16 @@ class Watches:
         if base.numel() == tensor.numel() and base.is_contiguous() and tensor.is_contiguous():
             base.register_hook(_BaseGradient(hook, tensor.shape))
 
-    def replay_edit(self, name: str, tensor: Any) -> Any:
+    def replay_edit(self, name: str, tensor: Tensor) -> Tensor:
         """Checkpointing must recompute what the forward pass went on with."""
-        for edited_name, original, edited in self._edits:
-            if edited_name == name and _bits(tensor) == original:
-                return restore(tensor, edited)
+        for edit in self._edits:
+            if edit.name == name and _bits(tensor) == edit.original:
+                edited: Tensor = restore(tensor, edit.value)
+                return edited
         return tensor
 
     def choose_stance(self, may_restore: bool = True) -> None:
+        """Under `uncompile`, compiled code runs eagerly while a watch on a module is open."""
         eager = self._idle.uncompile and self._outputs_open
         # The stance cannot change inside compiled code; the next chance will do.
         with suppress(RuntimeError):
@@ -230,7 +253,7 @@ class _Gradient(Hook):
         self.fired = False
 
     @never_raises
-    def __call__(self, gradient: Any) -> Any:
+    def __call__(self, gradient: Tensor | None) -> Tensor | None:
         self.fired = True
         self.watches.poll()
         if gradient is None:
@@ -242,11 +265,11 @@ class _Gradient(Hook):
 class _BaseGradient(Hook):
     __slots__ = ("shape", "view")
 
-    def __init__(self, view: _Gradient, shape: Any) -> None:
+    def __init__(self, view: _Gradient, shape: torch.Size) -> None:
         self.view, self.shape = view, shape
 
     @never_raises
-    def __call__(self, gradient: Any) -> Any:
+    def __call__(self, gradient: Tensor | None) -> Tensor | None:
         edited = None
         if not self.view.fired and gradient is not None:
             edited = self.view(gradient.reshape(self.shape))
@@ -255,25 +278,25 @@ class _BaseGradient(Hook):
 
 
 class _Accumulated(Hook):
-    __slots__ = ("slot", "watches")
+    __slots__ = ("reference", "watches")
 
-    def __init__(self, watches: Watches, slot: ParameterRef) -> None:
-        self.watches, self.slot = watches, slot
+    def __init__(self, watches: Watches, reference: ParameterRef) -> None:
+        self.watches, self.reference = watches, reference
 
     @never_raises
-    def __call__(self, parameter: Any) -> None:
+    def __call__(self, parameter: Tensor) -> None:
         if parameter.grad is not None:
             self.watches.tap_in_place(
-                gradient_of(self.slot.name), parameter.grad, self.slot.backwards
+                gradient_of(self.reference.name), parameter.grad, self.reference.backwards
             )
-            self.slot.backwards += 1
+            self.reference.backwards += 1
 
 
-def _bits(tensor: Any) -> bytes:
+def _bits(tensor: Tensor) -> bytes:
     return to_array(tensor)[1].tobytes()
 
 
-def _stored_parts(tensor: Any) -> tuple[Any, ...]:
+def _stored_parts(tensor: Tensor) -> tuple[Tensor, ...]:
     """The dense tensors that a sparse or nested one is made of, its values first."""
     if tensor.layout is torch.strided and not tensor.is_nested:
         return ()
