@@ -53,6 +53,19 @@ def histograms(model, directory):
         yield
 
 
+def time_compiled(publisher):
+    """Each job has a function of its own, or the two would share their compiled code."""
+    plain, points = Transformer(), Transformer()
+    plain.run = torch.compile(lambda tokens: plain.model(tokens), fullgraph=True)
+    points.run = torch.compile(lambda tokens: points.model(tokens), fullgraph=True)
+
+    def attached():
+        options = {"optimizer": points.optimizer, "compiled_watches": True}
+        return dbgstream.torch.attach(points.model, publisher, **options)
+
+    return interleave({"plain": plain.timer(ExitStack), "points": points.timer(attached)}, ROUNDS)
+
+
 def main():
     torch.set_num_threads(1)
     job = Transformer()
@@ -88,6 +101,7 @@ def main():
         }
         timers = {label: job.timer(setting) for label, (setting, _) in contenders.items()}
         samples = interleave({"plain": job.timer(ExitStack), **timers}, ROUNDS)
+        compiled = time_compiled(closed)
         watched.flush()
         counters = watched.counters()
         assert (counters.sent, counters.dropped) == (
@@ -98,6 +112,8 @@ def main():
     figure("plain training step", [1000 * seconds for seconds in samples["plain"]], "ms")
     for label, (_, target) in contenders.items():
         ratio(label, samples[label], samples["plain"], at_most=target)
+    label = "compiled with watch points, gates closed"
+    ratio(label, compiled["points"], compiled["plain"], at_most=1.03)
 
 
 if __name__ == "__main__":

@@ -115,7 +115,7 @@ class EventReader:
             if op is None:
                 continue
             inputs = [each for each in self.inputs_of(seen)[0] if each.stats.nonfinite]
-            if not (inputs or self.inputs) and gradient and gradient.index < seen.index:
+            if not inputs and self._guesses(seen) and gradient and gradient.index < seen.index:
                 inputs = [gradient]
             for each in inputs:
                 if each not in values:
@@ -124,7 +124,7 @@ class EventReader:
                 op.inputs.append(values[each])
         self.seen_as = {value: seen for seen, value in values.items()}
         pass_ = pass_of(fault.event.name)
-        return StepRecord(step, pass_, values[fault], guessed_inputs=not self.inputs)
+        return StepRecord(step, pass_, values[fault], guessed_inputs=self._guesses(fault))
 
     def _value(self, seen: Seen, watched_before: set[Key] | None) -> Value:
         """`watched_before` has the tensors of the step before, and is None in the first step."""
@@ -188,7 +188,7 @@ class EventReader:
 
     def inputs_of(self, seen: Seen) -> tuple[list[Seen], list[str]]:
         """The nearest watched tensors that `seen` was computed from, and the unwatched between."""
-        if not self.inputs:
+        if self._guesses(seen):
             return self.at_step[max(seen.index - 1, 0) : seen.index], []
         found, unwatched, visited = [], [], set()
         pending = deque(self.inputs.get(seen.event.name, ()))
@@ -207,11 +207,15 @@ class EventReader:
                 pending.extend(self.inputs.get(key[0], ()))
         return found, unwatched
 
+    def _guesses(self, seen: Seen) -> bool:
+        """Whether only the order of arrival is known. A graph of modules has only their outputs."""
+        return not self.inputs or (self._hides_weights and seen.event.name not in self.inputs)
+
     def _reaches_result(self, seen: Seen) -> bool:
         name, scalar = seen.event.name, seen.stats.count == 1
         if not (seen.stats.pos_inf or (scalar and seen.stats.neg_inf)):
             return False
-        if self.inputs:
+        if self.inputs and not self._hides_weights:
             return name not in self.consumed
         return scalar or bool(_RESULT.search(name)) or self._kind(seen) == PARAMETER_KIND
 

@@ -16,6 +16,7 @@ from . import _compat, _hooks
 from ._runtime import innermost_optimizer, runtime
 from ._session import KEEP_BYTES, Session
 from .capture._rescue import cannot_skip
+from .watch._compiled import points
 
 _attached: dict[int, "Attachment"] = {}  # by the id of the model
 
@@ -76,17 +77,22 @@ def attach(
     mute: str | Iterable[str] = (),
     prefix: str = "",
     uncompile: bool = False,
+    compiled_watches: bool = False,
     keep_bytes: int = KEEP_BYTES,
 ) -> Attachment:
     """Offers a model's outputs, parameters and their gradients to the publisher's listeners.
 
-    Without a publisher it connects to the default listener. `optimizer`, one or several, advances
-    the step. `trap` explains a NaN, for which it holds at most `keep_bytes` of the step's data.
-    `on_fault` is what the job then does; any policy but "continue" sets the trap. `prefix` tells
-    several models apart. `uncompile` suspends torch.compile while a watch on a module is open.
-    `vitals` keeps a history and reports symptoms, but for the kinds in `mute`. `skip_spikes` sets
-    both, and drops updates far outside the recent range, as well as those with a NaN.
-    Attaching a model again replaces its first attachment.
+        Without a publisher it connects to the default listener. `optimizer`, one or several, advances
+        the step. `trap` explains a NaN, for which it holds at most `keep_bytes` of the step's data.
+        `on_fault` is what the job then does; any policy but "continue" sets the trap. `prefix` tells
+        several models apart. `uncompile` suspends torch.compile while a watch on a module is open.
+    <<<<<<< HEAD
+        `vitals` keeps a history and reports symptoms, but for the kinds in `mute`. `skip_spikes` sets
+        both, and drops updates far outside the recent range, as well as those with a NaN.
+    =======
+        `compiled_watches` puts watch points into whatever is compiled from now on.
+    >>>>>>> c3d78b1 (Watch inputs and compiled modules, and declare the edges between modules)
+        Attaching a model again replaces its first attachment.
     """
     if not isinstance(model, nn.Module):
         raise InvalidArgument(f"attach takes a torch.nn.Module, not a {type(model).__name__}")
@@ -110,6 +116,8 @@ def attach(
         if earlier.publisher is publisher:
             owned, earlier._owns_publisher = earlier._owns_publisher, False
         earlier.detach()
+    if compiled_watches:  # after the detaching, which may turn them off
+        points.turn_on()
     attachment = Attachment(model, publisher or connect_sync(), prefix.rstrip("."), take_over=True)
     attachment._owns_publisher = owned
     session = attachment._session
@@ -143,6 +151,7 @@ def session_of(publisher: SyncPublisher) -> Session:
 def configure(session: Session, policy: Policy | None, uncompile: bool) -> None:
     """With a policy, sets the trap."""
     session.idle.uncompile |= uncompile
+    session.idle.compiled_watches = points.is_on
     if _compat.compiler_has_run():
         session.idle.warn_of_compilation()
     if policy is not None:

@@ -3,10 +3,12 @@
 No other module may touch one, so that a new release of PyTorch is a change to this file alone.
 """
 
+import importlib
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeVar
+from types import FrameType, FunctionType, MethodType
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -267,6 +269,25 @@ def remove_function_mode(mode: TorchFunctionMode) -> bool:
     return any(each is mode for each in stack)
 
 
+# The arguments that PyTorch forgets when it hands these functions to a mode.
+_FORGOTTEN: dict[Any, str] = {nn.functional.l1_loss: "weight", torch.chain_matmul: "out"}
+_FORGOTTEN[Tensor.dim_order] = "ambiguity_check"
+
+
+def all_keywords(function: Any, kwargs: dict[str, Any] | None) -> dict[str, Any]:
+    """For a function mode: the keyword arguments as the job gave them."""
+    kwargs = kwargs or {}
+    if is_tracing_graph() or type(function) is not FunctionType or function not in _FORGOTTEN:
+        return kwargs
+    key = _FORGOTTEN[function]
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not function.__code__:
+        frame = frame.f_back
+    if frame is None or key not in frame.f_locals:
+        return kwargs
+    return {key: frame.f_locals[key], **kwargs}
+
+
 def written_arguments(op: Any) -> list[tuple[int, str]]:
     """The positions and names of the arguments that an ATen op changes in place."""
     arguments = enumerate(op._schema.arguments)
@@ -322,6 +343,7 @@ def not_compiled(function: F, *, callees: bool = False) -> F:
     return function
 
 
+not_compiled(all_keywords)
 # With None it switches the compiler off in this thread. Returns what to call it with afterwards.
 set_frame_callback: Callable[[Any], Any] = _C._dynamo.eval_frame.set_eval_frame
 
@@ -333,6 +355,86 @@ def compiler_is_loaded() -> bool:
 def compiler_has_run() -> bool:
     utilities = sys.modules.get("torch._dynamo.utils")
     return bool(getattr(utilities, "counters", {}).get("stats", {}).get("unique_graphs"))
+
+
+def has_compilable() -> bool:
+    """Whether anything has been given to torch.compile, even if it has not been called yet."""
+    backends = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {})
+    return any(callable(backend) for backend in backends.values())
+
+
+is_tracing_graph: Callable[[], bool] = torch.compiler.is_dynamo_compiling
+wraps_tensors: Callable[[Tensor], bool] = _python_dispatch.is_traceable_wrapper_subclass
+
+
+def is_reshaped(view: Tensor, base: Tensor) -> bool:
+    """Whether a view has all of its base's elements, in order. Adds no guard on their sizes."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    is_whole = statically_known_true(view.numel() == base.numel())
+    return is_whole and view.is_contiguous() and base.is_contiguous()
+
+
+def define_effect(
+    library: Any, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]
+) -> None:
+    """Defines an op that the compiler neither drops nor moves, though nothing uses its result."""
+    from torch._higher_order_ops import effects
+
+    tags = [getattr(torch.Tag, tag, None) for tag in ("flexible_layout", "cudagraph_unsafe")]
+    name = library.define(schema, tags=[tag for tag in tags if tag is not None])
+    library.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{library.ns}::{name}", fake, lib=library)
+    op = getattr(getattr(torch.ops, library.ns), name).default
+    effects._register_effectful_op(op, effects._EffectType.ORDERED)
+
+
+def trace_module_calls() -> bool:
+    """Has the compiler trace `Module.__call__` as it is now. False if it cannot.
+
+    It skips straight to `forward` for the `__call__` that it found when it was imported.
+    """
+    variables: Any = importlib.import_module("torch._dynamo.variables.nn_module")
+    if not hasattr(variables, "unpatched_nn_module_call"):
+        return False
+    variables.unpatched_nn_module_call = nn.Module._wrapped_call_impl
+    return True
+
+
+def while_tracing() -> Any:
+    """A function that, in traced code, has the compiler call its argument with a context."""
+    return importlib.import_module("torch._dynamo.comptime").comptime
+
+
+class TracedModule(NamedTuple):
+    module: nn.Module
+    root: Any  # the variable of the compiled frame from which the module is reached
+    guard_identity: Callable[[], None]
+
+
+def traced_module(context: Any, local: str) -> TracedModule | None:
+    """The module in a local variable of traced code. None where an op with effects may not go."""
+    guards = _torch._dynamo.guards
+    frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    variable, graph = frame.symbolic_locals[local].realize(), frame.output
+    module, source = getattr(variable, "value", None), variable.source
+    if graph.export or source is None or not isinstance(module, nn.Module):
+        return None
+    # The body of `cond`, of a checkpoint or of an autograd function is a graph of its own.
+    if graph.current_tracer.parent is not None or _C._are_functorch_transforms_active():
+        return None
+    start = source
+    while hasattr(start, "base"):
+        start = start.base
+    root = graph.root_tx.f_locals.get(getattr(start, "local_name", None))
+    guard = source.make_guard(guards.GuardBuilder.ID_MATCH)
+    owner = root.__self__ if isinstance(root, MethodType) else root
+    return TracedModule(module, owner, lambda: guards.install_guard(guard))
+
+
+def set_traced_local(context: Any, local: str, value: int | None) -> None:
+    frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    frame.symbolic_locals[local] = _torch._dynamo.variables.ConstantVariable.create(value)
 
 
 def after_each_compilation(callback: Callable[..., None]) -> None:

@@ -10,15 +10,17 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim import Optimizer
 
+from .._core.errors import Unsupported
 from .._launch.settings import Settings
 from .._publish import SyncPublisher, connect_sync
 from . import _compat, _hooks
 from ._attach import Attachment, configure, drop_collected, forget_all, session_of
-from ._guard import never_raises
+from ._guard import log, never_raises
 from ._runtime import Finder, runtime
 from ._session import Session
 from ._sites import unwrapped
 from .capture._rescue import parameters_of
+from .watch._compiled import points
 
 # Of the whole heap, for models that Python never calls. Each takes a tenth of a second or more.
 _MOST_SEARCHES = 100
@@ -148,6 +150,11 @@ class _Discovery(Finder):
 def start(settings: Settings) -> None:
     runtime.finder = discovery = _Discovery(settings)
     _hooks.install()
+    if settings.compiled_watches:
+        try:
+            points.turn_on()
+        except Unsupported as error:
+            log.warning("dbgstream: %s", error)
 
     def around_optimizer(original: Any) -> Any:
         def __init__(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:

@@ -26,6 +26,7 @@ from ._patches import Patches
 from ._runtime import Finder, runtime
 from ._session import Session
 from .capture._replay import Finished
+from .watch._compiled import add_points, points
 
 patches = Patches()
 _is_compiling = torch.compiler.is_compiling
@@ -73,10 +74,15 @@ def _is_usable() -> bool:
 def uninstall_if_idle() -> None:
     if not runtime.sessions and type(runtime.finder) is Finder:
         patches.undo()
+        points.turn_off()
 
 
 def _around_module(original: Any) -> Any:
     def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if _is_dynamo_compiling() and points.is_on:
+            output = original(module, *args, **kwargs)
+            add_points(module, output)
+            return output
         if _is_compiling() or _is_quiet(_place.quiet):
             return original(module, *args, **kwargs)
         thread = _place.thread
@@ -85,6 +91,8 @@ def _around_module(original: Any) -> Any:
         frame = runtime.enter(module, args, kwargs)
         if frame is None:
             return original(module, *args, **kwargs)
+        if frame.edited_arguments is not None:
+            args, kwargs = frame.edited_arguments
         try:
             output = original(module, *args, **kwargs)
         except BaseException as error:

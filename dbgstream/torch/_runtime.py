@@ -25,6 +25,8 @@ from .capture._ranks import world_size
 from .capture._thread import Habits, Thread
 from .capture._trap import Trap
 from .vitals._vitals import Vitals
+from .watch._edges import TracedCall
+from .watch._watches import Arguments
 
 
 class Finder:
@@ -62,18 +64,22 @@ class Frame:
 
     __slots__ = (
         "call",
+        "edited_arguments",
         "has_entry",
         "is_probed",
         "is_suspended",
         "is_wrapper",
         "outer_quiet",
         "owns_probes",
+        "traced",
         "trap",
     )
 
     def __init__(self, outer_quiet: tuple[Session, int] | None) -> None:
         self.call: Call | None = None
         self.trap: Trap | None = None
+        self.edited_arguments: Arguments | None = None
+        self.traced: TracedCall | None = None
         self.outer_quiet = outer_quiet
         self.has_entry = self.is_probed = self.owns_probes = self.is_suspended = False
         self.is_wrapper = False
@@ -119,6 +125,9 @@ class Runtime:
             frame.call = call = session.enter(site, parent, args, kwargs)
             if call is not None:
                 call.stand_in = known is not module
+                if parent is None and (call.survey or session.watches.open):
+                    frame.edited_arguments = session.watches.offer_arguments(call, args, kwargs)
+                    args, kwargs = frame.edited_arguments or (args, kwargs)
                 place.call = call
                 if is_outermost and session.trap and (inner is module or is_compiled):
                     self._begin_entry(frame, session.trap, inner, [site.model], args, kwargs)
@@ -130,6 +139,7 @@ class Runtime:
                 elif call.recomputed and thread.probes is None and thread.gradient_probes:
                     thread.probes, frame.owns_probes = Probes(Origin.UNSEEN), True
                 is_idle = not (session.watches.open or call.survey or thread.looks_inside)
+                is_idle &= not session.idle.compiled_watches  # its points ask whose call it is
                 place.quiet = (
                     (session, session.epoch) if is_idle and len(self.sessions) == 1 else None
                 )
@@ -149,6 +159,9 @@ class Runtime:
             if frame.is_suspended:
                 thread.last_results = []
                 thread.recorder.suspend()
+        if (current := place.call) is not None and current.survey:
+            edges = self.sessions[current.site.model.owner].watches.edges
+            frame.traced = edges.enter(module, frame.call, args, kwargs)
         return frame
 
     def _find(self, module: nn.Module, parent: Call | None) -> None:
@@ -189,6 +202,7 @@ class Runtime:
         """Returns the output if a pause has edited it, else None."""
         place, thread, call = self.place, self.thread(), frame.call
         place.quiet, edited = frame.outer_quiet, None
+        tensors: list[tuple[str, Tensor]] = []
         try:
             if call is not None:
                 place.call = call.parent
@@ -198,6 +212,8 @@ class Runtime:
                     thread.probes.leave(tensors)
         finally:
             output = output if edited is None else edited
+            if frame.traced is not None:
+                frame.traced.end(tensors)
             if frame.owns_probes and thread.probes is not None:
                 thread.probed.append(thread.probes)
                 thread.probes = None

@@ -210,10 +210,7 @@ class Session:
             self.watches.begin_pass(self.parameters)
             self.idle.begin_call()
         if not call.recomputed:
-            if site.counted_step != self._step:
-                site.counted_step, site.calls = self._step, 0
-            call.number = site.calls
-            site.calls += 1
+            call.number = site.count_call(self._step)
         call.first_node = _compat.next_node_number()
         return call
 
@@ -257,14 +254,10 @@ class Session:
         if type(output) is Tensor:
             tensors = [(site.name, output)]
             if not site.described:
-                site.described = True
-                self.publisher.declare(names_of(site.name, site.kind, output))
-                if not (output.is_floating_point() or output.is_complex()):
-                    name, reason = gradient_of(site.name), "its output is no floating-point tensor"
-                    self.publisher.declare([Name(name, kind=site.kind, unavailable=reason)])
+                self.declare_outputs(site, tensors)
         else:
             tensors = list(leaves(output, site.name))[:_OUTPUTS_PER_MODULE]
-            self._declare_outputs(site, tensors)
+            self.declare_outputs(site, tensors)
         if call.is_sampled and self.vitals and not call.recomputed:
             self.vitals.after_call(call, tensors)
         if not self.watches.open:
@@ -324,8 +317,15 @@ class Session:
         self.parameters = [each for site in sites for each in site.parameters]
         self.watches.follow_gates(sites, self.parameters)
 
-    def _declare_outputs(self, site: Site, tensors: list[tuple[str, Tensor]]) -> None:
+    def declare_outputs(self, site: Site, tensors: list[tuple[str, Tensor]]) -> None:
         """The leaves of an output are not known until it has been seen."""
+        if not site.described and tensors and tensors[0][0] == site.name:
+            site.described = True
+            output = tensors[0][1]
+            self.publisher.declare(names_of(site.name, site.kind, output))
+            if not (output.is_floating_point() or output.is_complex()):
+                name, reason = gradient_of(site.name), "its output is no floating-point tensor"
+                self.publisher.declare([Name(name, kind=site.kind, unavailable=reason)])
         new = [(name, tensor) for name, tensor in tensors if name not in site.outputs]
         if new and len(site.outputs) <= _OUTPUTS_PER_MODULE:
             site.outputs.update(name for name, _ in new)

@@ -26,6 +26,8 @@ class Site:
         self.model = model
         self.parameters: list[ParameterRef] = []
         self.outputs = {name}
+        self.arguments: set[str] = set()  # the names of the tensors of its outermost calls
+        self.sources: dict[str, tuple[str, ...]] | None = None  # of each output, once traced
         self.described = False  # whether the dtype and shape of its output have been declared
         self.calls = 0  # in the step `counted_step`
         self.counted_step = -1
@@ -39,6 +41,13 @@ class Site:
     def input_name(self) -> str:
         """What the names of its arguments begin with."""
         return f"{self.name}/input" if self.scope else "input"
+
+    def count_call(self, step: int) -> int:
+        """Returns how many calls the step has had before this one."""
+        if self.counted_step != step:
+            self.counted_step, self.calls = step, 0
+        self.calls += 1
+        return self.calls - 1
 
     def blamed(self, iteration: int | None = None) -> Scope:
         return Scope(

@@ -54,6 +54,11 @@ def leaves(
             yield from leaves(item, f"{name}/{key}", depth - 1, objects=objects)
 
 
+def arguments_of(name: str, args: Any, kwargs: Any) -> list[tuple[str, Tensor]]:
+    """The tensors that a call is given, as `name/0` and `name/KEY`."""
+    return [*leaves(args, name), *leaves(kwargs, name)]
+
+
 def replaced(value: Any, name: str, edits: Mapping[str, Tensor]) -> Any:
     """`value` with the named leaves exchanged. Containers are copied, for others may hold them."""
     if isinstance(value, Tensor):

@@ -114,7 +114,7 @@ def test_the_name_of_a_module_that_returns_several_tensors_has_them_as_slots(rig
         return [(event.name, event.slot) for event in events if "." not in event.name]
 
     assert sent("rnn", slot=2) == [("rnn", 2)]
-    assert sent("*") == [("rnn/0", 0), ("rnn/1/0", 0), ("rnn/1/1", 0)]
+    assert sent("*") == [("rnn/input/0", 0), ("rnn/0", 0), ("rnn/1/0", 0), ("rnn/1/1", 0)]
 
 
 def test_a_break_on_such_a_name_edits_its_tensor_while_everything_is_watched(rig):

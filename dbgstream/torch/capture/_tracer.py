@@ -317,7 +317,7 @@ class Namer(TorchFunctionMode):
     ) -> Any:
         outer, self._tracer.name = self._tracer.name, values.op_name(function)
         try:
-            return function(*args, **kwargs or {})
+            return function(*args, **_compat.all_keywords(function, kwargs))
         finally:
             self._tracer.name = outer
 

@@ -12,8 +12,14 @@ from .._sites import Site
 
 _NOTICES = 100
 _REMEDY = (
-    "To see inside, attach with uncompile=True (dbgstream run --uncompile), which runs the job "
-    "eagerly while such a watch is open, or start the job with TORCHDYNAMO_DISABLE=1."
+    "To see inside, attach with compiled_watches=True (dbgstream run --compiled-watches), which "
+    "compiles watch points in, or with uncompile=True (--uncompile), which runs the job eagerly "
+    "while such a watch is open."
+)
+_NO_POINTS = (
+    "Code that was compiled before attaching has no watch points, nor has a checkpoint, "
+    "torch.cond or an autograd function inside compiled code; uncompile=True (--uncompile) "
+    "sees those."
 )
 
 
@@ -22,7 +28,7 @@ class IdleWatchReporter:
 
     def __init__(self, publisher: SyncPublisher) -> None:
         self._publisher = publisher
-        self.uncompile = False
+        self.uncompile = self.compiled_watches = False
         self.waiting: set[str] = set()  # open, and neither heard from nor reported since
         self._due_in_call: set[str] = set()
         self._due_in_step: set[str] = set()
@@ -50,7 +56,7 @@ class IdleWatchReporter:
         self._due_in_step = set(self.waiting)
 
     def warn_of_compilation(self) -> None:
-        if not self.uncompile:
+        if not (self.uncompile or self.compiled_watches):
             self.tell(
                 "This job uses torch.compile. Watches on modules inside compiled code cannot "
                 f"fire; parameters, their gradients and a compiled model's output can. {_REMEDY}",
@@ -78,5 +84,6 @@ class IdleWatchReporter:
                 "containers, TorchScript and fused kernels do not, and it returns a tensor."
             )
         if compiler_has_run() and not self.uncompile:
-            reason = f"A watch cannot fire inside torch.compile. {_REMEDY} Otherwise: {reason}"
+            inside = f"A watch cannot fire inside torch.compile. {_REMEDY}"
+            reason = f"{_NO_POINTS if self.compiled_watches else inside} Otherwise: {reason}"
         self.tell(f"Nothing came from {listed(silent)} in step {step}. {reason}")

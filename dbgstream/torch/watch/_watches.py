@@ -19,11 +19,17 @@ from ..._publish import SyncPublisher
 from .. import _compat
 from .._compat import local_shard
 from .._guard import never_raises
-from .._sites import Call, Hook, ParameterRef, Site, takes_hooks
+from .._sites import Call, Hook, ParameterRef, Site, names_of, takes_hooks
+from .._tree import arguments_of, replaced
+from ._edges import Edges
 from ._idle import IdleWatchReporter
 
 _REPLAYED_EDITS = 64
 _LEAF_HOOKS = 10_000
+_ARGUMENTS = 1000
+_COMPILED = "it is inside compiled code; with --uncompile it can be edited"
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class _Edit(NamedTuple):
@@ -46,6 +52,7 @@ class Watches:
         self._publisher = publisher
         self._idle = idle
         self.poll = poll
+        self.edges = Edges(publisher)
         self.open: set[str] = set()
         self._gradients_open = False
         self._outputs_open = False
@@ -58,6 +65,8 @@ class Watches:
     def follow_gates(self, sites: list[Site], references: list[ParameterRef]) -> None:
         outputs = {name for site in sites for name in self._open_outputs(site)}
         self.open = outputs | self._open_among(each.name for each in references)
+        arguments = (name for site in sites for name in site.arguments)
+        self.open.update(filter(self._publisher.is_open, arguments))
         self._sent_parameters &= self.open
         self._outputs_open = bool(outputs)
         self._gradients_open = any(is_gradient(name) for name in outputs)
@@ -120,6 +129,52 @@ class Watches:
                     )
                     self._parameter_hooks[reference] = _ParameterHook(parameter, handle)
 
+    def offer_arguments(self, call: Call, args: Any, kwargs: Any) -> Arguments | None:
+        """Of an outermost call. Returns the arguments if a pause has edited one."""
+        start = call.site.input_name
+        edits = {}
+        for name, tensor in arguments_of(start, args, kwargs):
+            if name not in call.site.arguments:
+                self._declare_argument(call.site, name, tensor)
+            result = tensor
+            if call.recomputed:
+                result = self.replay_edit(name, tensor)
+            elif name in self.open:
+                result = self.tap(name, tensor, call.number)
+                self._remember_edit(name, tensor, result)
+            if result is not tensor:
+                edits[name] = result
+        if not edits:
+            return None
+        return replaced(args, start, edits), replaced(kwargs, start, edits)
+
+    def _declare_argument(self, site: Site, name: str, tensor: Tensor) -> None:
+        if len(site.arguments) < _ARGUMENTS:
+            site.arguments.add(name)
+            # `why` takes an Input for data, which what another module has computed is not.
+            kind = "Input" if site.is_model and tensor.grad_fn is None else "Argument"
+            self._publisher.declare(names_of(name, kind, tensor)[:1])
+            if self._publisher.is_open(name):
+                self.open.add(name)
+
+    def _remember_edit(self, name: str, original: Tensor, result: Tensor) -> None:
+        if result is not original:
+            self._edits.append(_Edit(name, _bits(original), to_array(result)[1].copy()))
+
+    def offer_compiled(
+        self, name: str, module: str, slot: int, tensor: Tensor, number: int
+    ) -> None:
+        """The graph goes on with its own tensor, whatever a pause would put in its place."""
+        keys = [key for key in ((name, 0), (module, slot)) if key[0] in self.open]
+        keys = [key for key in keys if self._triggers(*key)]
+        for key in keys:
+            self._publisher.adapter.forbid_edits(*key, IDENTITY, _COMPILED)
+        try:
+            self.offer(name, module, slot, tensor, number)
+        finally:
+            for key in keys:  # the module may be called eagerly too
+                self._publisher.adapter.forbid_edits(*key, IDENTITY, "")
+
     def offer_outputs(self, call: Call, tensors: list[tuple[str, Tensor]]) -> dict[str, Tensor]:
         """Returns the tensors that a pause has replaced, by name."""
         edits, module = {}, call.site.name
@@ -128,8 +183,7 @@ class Watches:
                 result = self.replay_edit(name, tensor)
             else:
                 result = self.offer(name, module, slot, tensor, call.number)
-                if result is not tensor:
-                    self._edits.append(_Edit(name, _bits(tensor), to_array(result)[1].copy()))
+                self._remember_edit(name, tensor, result)
             if result is not tensor:
                 edits[name] = result
             # All gradients, not only open ones: a pause may open the next or step to it.
@@ -274,7 +328,7 @@ class _BaseGradient(Hook):
         if not self.view.fired and gradient is not None:
             edited = self.view(gradient.reshape(self.shape))
         self.view.fired = False
-        return None if edited is None else edited.reshape(gradient.shape)
+        return None if edited is None or gradient is None else edited.reshape(gradient.shape)
 
 
 class _Accumulated(Hook):
@@ -309,5 +363,5 @@ def _stored_parts(tensor: Tensor) -> tuple[Tensor, ...]:
     if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
         return tensor.values(), tensor.ccol_indices(), tensor.row_indices()
     if tensor.layout is torch.jagged:
-        return tensor.values(), tensor.offsets()
+        return tensor.values(), tensor.offsets()  # type: ignore[attr-defined]
     return tuple(tensor.unbind()) if tensor.is_nested else ()
