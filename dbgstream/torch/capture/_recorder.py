@@ -93,7 +93,7 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        kwargs = _compat.all_keywords(function, kwargs)
         if _is_compiling() or not self.is_wanted or self._suspensions:
             return function(*args, **kwargs)
         name = getattr(function, "__name__", "")
