@@ -82,17 +82,14 @@ def attach(
 ) -> Attachment:
     """Offers a model's outputs, parameters and their gradients to the publisher's listeners.
 
-        Without a publisher it connects to the default listener. `optimizer`, one or several, advances
-        the step. `trap` explains a NaN, for which it holds at most `keep_bytes` of the step's data.
-        `on_fault` is what the job then does; any policy but "continue" sets the trap. `prefix` tells
-        several models apart. `uncompile` suspends torch.compile while a watch on a module is open.
-    <<<<<<< HEAD
-        `vitals` keeps a history and reports symptoms, but for the kinds in `mute`. `skip_spikes` sets
-        both, and drops updates far outside the recent range, as well as those with a NaN.
-    =======
-        `compiled_watches` puts watch points into whatever is compiled from now on.
-    >>>>>>> c3d78b1 (Watch inputs and compiled modules, and declare the edges between modules)
-        Attaching a model again replaces its first attachment.
+    Without a publisher it connects to the default listener. `optimizer`, one or several, advances
+    the step. `trap` explains a NaN, for which it holds at most `keep_bytes` of the step's data.
+    `on_fault` is what the job then does; any policy but "continue" sets the trap. `prefix` tells
+    several models apart. `uncompile` suspends torch.compile while a watch on a module is open.
+    `vitals` keeps a history and reports symptoms, but for the kinds in `mute`. `skip_spikes` sets
+    both, and drops updates far outside the recent range, as well as those with a NaN.
+    `compiled_watches` puts watch points into whatever is compiled from now on.
+    Attaching a model again replaces its first attachment.
     """
     if not isinstance(model, nn.Module):
         raise InvalidArgument(f"attach takes a torch.nn.Module, not a {type(model).__name__}")

@@ -394,6 +394,8 @@ def trace_module_calls() -> bool:
 
     It skips straight to `forward` for the `__call__` that it found when it was imported.
     """
+    if torch.__version__ < "2.13":  # 2.6 gave a watch only a part of a gradient
+        return False
     variables: Any = importlib.import_module("torch._dynamo.variables.nn_module")
     if not hasattr(variables, "unpatched_nn_module_call"):
         return False

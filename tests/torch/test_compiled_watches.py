@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import dbgstream
 from tests.torch.support import DEADLINE, Later, models, nn, torch
 
 utilities = Later("torch._dynamo.utils")
@@ -18,7 +19,11 @@ pytestmark = [
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler():
+def fresh_compiler(rig):
+    if torch.torch_version.TorchVersion(torch.version.__version__) < "2.13":
+        with pytest.raises(dbgstream.Unsupported, match="compiled watches do not work"):
+            rig.attach(models.mlp(), compiled_watches=True)
+        pytest.skip("this PyTorch is refused")
     yield
     torch.compiler.reset()
 
@@ -57,7 +62,7 @@ def test_outputs_and_gradients_are_those_of_the_eager_model(rig, form):
         for block in model.blocks:
             block.compile(**options)
     else:
-        target = models.forward_function(model) if form == "function" else model
+        target = (lambda x: model(x)) if form == "function" else model
         run = torch.compile(target, **options)
     for _ in range(2):
         before = len(rig.events())
