@@ -12,14 +12,16 @@ from .._core.errors import NotFound, Unsupported
 from .._core.events import Name
 from .._core.patterns import PatternIndex
 from .._core.refs import label
-from .._core.rules import STRENGTH, ActiveRule, selects_job
+from .._core.rules import STRENGTH, ActiveRule, selects_job, selects_output
 from .._core.source import Source
+from .._core.status import Status
 from .._core.vitals import VitalName, split_series
 from .._core.wording import counted
+from .._store import Recording
 from .describe import NAME, spans, tensor_type
 from .matching import no_match
 from .options import Json, Pattern, Rank, Records, Run, Token, Url
-from .sources import LiveSource, open_source
+from .sources import open_source
 from .terminal import print_json, print_table, say, warn
 
 _MOST_ROWS = 100
@@ -60,9 +62,9 @@ def ls(
             _list_vitals(vitals, pattern, everything, as_json)
             return
         offered = source.names(pattern, run=run, rank=rank)
-        rules = source.status().rules if isinstance(source, LiveSource) else ()
+        live = None if isinstance(source, Recording) else source.status()
         known = offered or source.names(run=run) or source.names()
-        runs = _newest_first(source, offered)
+        runs = _newest_first(source, live, offered)
     # Whoever asks only for names that cannot fire is told why.
     names = [name for name in offered if everything or not name.unavailable] or offered
     if as_json:
@@ -74,6 +76,7 @@ def ls(
     if as_json:
         return
     if names:
+        rules = live.rules if live else ()
         _print_rows(_rows(sorted(names, key=lambda name: runs[name.run]), rules), everything)
     hidden = {label(name) for name in offered} - {label(name) for name in names}
     if hidden:
@@ -83,13 +86,13 @@ def ls(
     _summarize_vitals(vitals)
 
 
-def _newest_first(source: Source, names: Sequence[Name]) -> dict[str, int]:
+def _newest_first(source: Source, live: Status | None, names: Sequence[Name]) -> dict[str, int]:
     """Each run's place in the list: those that are connected, then the recorded ones."""
     runs = [name.run for name in names]
     with suppress(Unsupported):
         runs += [info.run for info in source.runs()]
-    if isinstance(source, LiveSource):
-        runs += [job.run for job in source.status().jobs if job.connected]
+    if live:
+        runs += [job.run for job in live.jobs if job.connected]
     return {run: place for place, run in enumerate(dict.fromkeys(reversed(runs)))}
 
 
@@ -101,9 +104,7 @@ def _rows(names: Sequence[Name], rules: Sequence[ActiveRule]) -> list[_Row]:
         modes = [
             rule.mode
             for rule in index.find(name.name)
-            if selects_job(rule, name.run, name.rank)
-            and rule.slot in (None, name.slot)
-            and rule.op in (None, name.op)
+            if selects_job(rule, name.run, name.rank) and selects_output(rule, name)
         ]
         row = _Row(
             label(name),

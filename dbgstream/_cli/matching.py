@@ -10,7 +10,7 @@ from .._core.errors import NotFound, Unavailable
 from .._core.events import Name
 from .._core.patterns import close_names
 from .._core.refs import split_slot
-from .._core.rules import Rule, selects_job
+from .._core.rules import Rule, selects_job, selects_output
 from .._core.wording import counted
 from .describe import job as job_label
 from .describe import spans
@@ -61,7 +61,7 @@ def cannot_fire(names: Sequence[Name]) -> str | None:
 async def check_matches(client: "Client", rule: Rule) -> int:
     """How many names the rule matches now. Only warns of none: a job may come later."""
     offered = await client.names(rule.pattern, run=rule.run, rank=rule.rank)
-    fitting = [n for n in offered if rule.slot in (None, n.slot) and rule.op in (None, n.op)]
+    fitting = [n for n in offered if selects_output(rule, n)]
     connected = {job.run for job in (await client.status()).jobs if job.connected}
     current = [n for n in fitting if n.run in connected or not connected]
     matching = {n.name for n in current}

@@ -20,6 +20,10 @@ def parse_path(text: str) -> Path:
         raise BadParameter(str(error)) from None
 
 
+def path_option(flag: str, metavar: str, text: str) -> Any:
+    return Option(flag, metavar=metavar, parser=parse_path, help=text)
+
+
 def whole(
     flag: str, text: str, lowest: int = 0, highest: int = (1 << 31) - 1, short: str = ""
 ) -> Any:
@@ -83,11 +87,16 @@ Token = Annotated[
 ]
 Records = Annotated[
     list[Path] | None,
-    Option(
+    path_option(
         "--record",
-        metavar="DIR",
-        parser=parse_path,
-        help="Read this recording, not a live listener. Repeat to read several as one.",
+        "DIR",
+        "Read this recording, not a live listener. Repeat to read several as one.",
+    ),
+]
+MaxSize = Annotated[
+    int | None,
+    Option(
+        "--max-size", metavar="SIZE", parser=parse_size, help="Keep at most this, such as 20GB."
     ),
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]

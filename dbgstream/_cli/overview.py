@@ -10,11 +10,12 @@ from .._core.refs import label
 from .._core.rules import ActiveRule
 from .._core.status import JobStatus, Status
 from .._core.wording import counted
+from .._store import Recording
 from . import describe
 from .describe import BAD, NAME, span, spans
 from .matching import caution
 from .options import Json, Records, Token, Url
-from .sources import LiveSource, open_source
+from .sources import open_source
 from .terminal import Line, Part, print_json, print_table, say
 
 _LOST = "ended without a goodbye (a crash, a kill or a broken connection)"
@@ -27,7 +28,7 @@ def status(
     runs: list[RunInfo] = []
     lost: list[Note] = []
     with open_source(record, url, token, everywhere=True) as source:
-        live = source.status() if isinstance(source, LiveSource) else None
+        live = None if isinstance(source, Recording) else source.status()
         try:
             runs, lost = source.runs(), source.notes(NoteKind.LOST)
         except Unsupported:

@@ -27,7 +27,7 @@ from .._core.rules import Rule
 from .._core.wording import counted
 from .describe import EventLines
 from .link import page_line
-from .options import Json, parse_path, parse_size, whole
+from .options import Json, MaxSize, path_option, whole
 from .outlet import Outlet, OutletHandler
 from .terminal import Line, json_line, render
 
@@ -50,10 +50,6 @@ def _port(flag: str, text: str) -> Any:
     return whole(flag, f"{text} 0 picks a free one.", highest=65535)
 
 
-def _path(flag: str, metavar: str, text: str) -> Any:
-    return Option(flag, metavar=metavar, parser=parse_path, help=text)
-
-
 async def serve(
     watch: Annotated[
         list[str] | None,
@@ -65,26 +61,20 @@ async def serve(
     ] = None,
     record: Annotated[
         Path | None,
-        _path(
+        path_option(
             "--record", "DIR", "Keep what arrives here. Without it, history ends with the listener."
         ),
     ] = None,
-    max_size: Annotated[
-        int | None,
-        Option(
-            "--max-size",
-            metavar="SIZE",
-            parser=parse_size,
-            help="Cap on the recording or the history, such as 20GB.",
-        ),
-    ] = None,
+    max_size: MaxSize = None,
     host: Annotated[
         str, Option("--host", metavar="HOST", help="The address for gRPC.")
     ] = "127.0.0.1",
     port: Annotated[int, _port("--port", "The port for gRPC.")] = 6064,
     socket: Annotated[
         Path | None,
-        _path("--socket", "PATH", "The unix socket. Default: the one that jobs and commands try."),
+        path_option(
+            "--socket", "PATH", "The unix socket. Default: the one that jobs and commands try."
+        ),
     ] = None,
     http_host: Annotated[
         str, Option("--http-host", metavar="HOST", help="The address for the page.")
@@ -104,10 +94,10 @@ async def serve(
     ] = None,
     tls_cert: Annotated[
         Path | None,
-        _path("--tls-cert", "FILE", "Serve grpcs:// and https:// with this PEM certificate."),
+        path_option("--tls-cert", "FILE", "Serve grpcs:// and https:// with this PEM certificate."),
     ] = None,
     tls_key: Annotated[
-        Path | None, _path("--tls-key", "FILE", "Its private key, if in a file of its own.")
+        Path | None, path_option("--tls-key", "FILE", "Its private key, if in a file of its own.")
     ] = None,
     allow_tensorflow: Annotated[
         bool,

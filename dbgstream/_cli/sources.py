@@ -1,6 +1,5 @@
 """Where a command gets its data: a live listener, or recordings."""
 
-import functools
 import os
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import (
@@ -9,29 +8,22 @@ from contextlib import (
     ExitStack,
     asynccontextmanager,
     contextmanager,
-    suppress,
 )
 from pathlib import Path
 from ssl import SSLCertVerificationError
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-import anyio
 from anyio.from_thread import BlockingPortal, start_blocking_portal
-from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
-from .._core.errors import InvalidArgument, RecordingError, Unauthorized, Unavailable, Unsupported
-from .._core.events import Name, Note, RunInfo, TensorEvent
-from .._core.selection import Selection
-from .._core.source import Source
-from .._core.status import Status
-from .._core.vitals import Vitals
-from .._query.questions import AskProblems, AskVitals, Question
+from .._core.errors import InvalidArgument, RecordingError, Unauthorized, Unavailable
+from .._store import Recording, launch_folders
 from .._wire.addresses import chosen_url
 from .terminal import warn
 
 if TYPE_CHECKING:
     from .._listen import Client
     from .._listen.discovery import Member
+    from .._listen.live_source import LiveSource
 
 T = TypeVar("T")
 
@@ -65,24 +57,24 @@ async def connect(url: str | None, token: str | None) -> AsyncIterator["Client"]
 @contextmanager
 def open_source(
     records: Sequence[Path] | None, url: str | None, token: str | None, *, everywhere: bool = False
-) -> Iterator["Source"]:
+) -> Iterator["Recording | LiveSource"]:
     """The recordings if there are any, else the listener at `url`.
 
     With neither, the user's live jobs and what `run` has recorded here, as one. Where this
     directory has launches of its own, those started elsewhere count only with `everywhere`:
     an answer about "the run" must not be about an unrelated job.
     """
-    from .._store import Recording
-
     if records and url:
         raise InvalidArgument("give either --record or --url, not both")
     with ExitStack() as stack:
         if records:
             yield stack.enter_context(Recording(*records))
             return
+        from .._listen.live_source import LiveSource
+
         portal = stack.enter_context(start_blocking_portal())
         is_named = url is not None or chosen_url() is not None
-        source: Source
+        source: Recording | LiveSource
         try:
             client = stack.enter_context(entered(portal, connect(url, token)))
         except Unavailable as error:
@@ -93,14 +85,14 @@ def open_source(
             warn(f"No listener is running; reading {RUNS}.")
             source = stack.enter_context(Recording(RUNS))
         else:
-            if not is_named:
-                _choose_launches(client, everywhere)
             source = LiveSource(portal, client, beside=None if is_named else RUNS)
+            if not is_named:
+                _choose_launches(source, everywhere)
         yield source
 
 
-def _choose_launches(client: "Client", everywhere: bool) -> None:
-    members = client._members
+def _choose_launches(source: "LiveSource", everywhere: bool) -> None:
+    members = source.members
     services = [member for member in members if not member.is_launch]
     folders = _folders_beside(services)
     elsewhere = [member for member in members if member.is_launch and not _is_from_here(member)]
@@ -109,8 +101,8 @@ def _choose_launches(client: "Client", everywhere: bool) -> None:
         members = [member for member in members if member not in elsewhere]
         names = ", ".join(member.entry.run or "" for member in elsewhere if member.entry)
         warn(f"Reading this directory's launches. For another, pass --run: {names}.")
-    if folders or members != client._members:
-        client._read_from(members, folders)
+    if folders or members != source.members:
+        source.read_from(members, folders)
 
 
 def _is_from_here(member: "Member") -> bool:
@@ -121,7 +113,6 @@ def _is_from_here(member: "Member") -> bool:
 
 def _folders_beside(services: Sequence["Member"]) -> list[Path]:
     """This directory's launches, but for those whose every rank a lasting listener holds too."""
-    from .._store import Recording, launch_folders
 
     def ranks(directory: Path | str) -> set[tuple[str, int | None]]:
         with Recording(directory) as recording:
@@ -150,81 +141,3 @@ def entered(portal: BlockingPortal, manager: AbstractAsyncContextManager[T]) -> 
         yield value
     finally:
         wrapped.__exit__(None, None, None)
-
-
-class LiveSource(Source):
-    """A listener's recording, read through blocking calls.
-
-    `beside` is a directory of launches whose readable folders the client reads too.
-    """
-
-    def __init__(
-        self, portal: BlockingPortal, client: "Client", beside: Path | None = None
-    ) -> None:
-        self._beside = beside
-        self._portal = portal
-        self._client = client
-
-    def status(self) -> Status:
-        return self._portal.call(self._client.status)
-
-    def runs(self) -> list[RunInfo]:
-        return self._portal.call(self._client.runs)
-
-    def problems(self) -> list[str]:
-        from .._store import Recording
-
-        found = []
-        with suppress(Unsupported):  # it keeps nothing, or its release reads only one folder
-            found += self.ask(AskProblems(Selection()))
-        if self._beside and self._beside.is_dir() and any(self._beside.iterdir()):
-            try:
-                with Recording(self._beside) as recording:
-                    found += recording.problems()
-            except RecordingError as error:
-                found.append(str(error))
-        return list(dict.fromkeys(found))
-
-    def select_vitals(self, selection: Selection) -> list[Vitals]:
-        try:
-            return self.ask(AskVitals(selection))
-        except Unsupported:  # it keeps nothing, or is of a release without vitals
-            return []
-
-    def names(self, pattern: str = "*", **filters: Any) -> list[Name]:
-        return self._portal.call(functools.partial(self._client.names, pattern, **filters))
-
-    def notes(self, kind: str | None = None, **filters: Any) -> list[Note]:
-        return self._portal.call(functools.partial(self._client.notes, kind, **filters))
-
-    def ask(self, question: Question[T]) -> T:
-        return self._portal.call(self._client._ask, question)
-
-    def select(self, selection: Selection) -> Iterator[TensorEvent]:
-        # Crossing threads is slow, so small events cross many at a time.
-        ahead = 1 if selection.values else 512
-        send, receive = anyio.create_memory_object_stream[TensorEvent](ahead)
-        reader = self._portal.start_task_soon(self._read, send, selection)
-        with receive:
-            try:
-                while batch := self._portal.call(_take_all, receive):
-                    yield from batch
-                reader.result()
-            finally:
-                # An abandoned iterator may be collected after the portal has stopped.
-                with suppress(RuntimeError):
-                    reader.cancel()
-
-    async def _read(self, send: MemoryObjectSendStream[TensorEvent], selection: Selection) -> None:
-        with send:
-            async for event in self._client._select(selection):
-                await send.send(event)
-
-
-async def _take_all(receive: MemoryObjectReceiveStream[TensorEvent]) -> list[TensorEvent]:
-    batch = []
-    with suppress(anyio.EndOfStream, anyio.WouldBlock):
-        batch.append(await receive.receive())
-        while True:
-            batch.append(receive.receive_nowait())
-    return batch

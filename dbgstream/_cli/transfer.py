@@ -15,6 +15,7 @@ from .._core.wording import counted
 from .matching import caution, no_match
 from .options import (
     Json,
+    MaxSize,
     Op,
     Pattern,
     Rank,
@@ -25,7 +26,7 @@ from .options import (
     Token,
     Url,
     parse_path,
-    parse_size,
+    path_option,
     whole,
 )
 from .sources import open_source
@@ -80,10 +81,10 @@ def export(
     if os.path.lexists(output) and not overwrite:
         raise InvalidArgument(f"{output} exists: choose another path, or pass --overwrite")
     file_format = file_format and file_format.strip().lower().removeprefix(".")
+    wanted = Selection(pattern, run=run, rank=rank, slot=slot, op=op, nonfinite=nonfinite).at(step)
     if vitals or file_format == "tensorboard":
         if nonfinite or slot is not None or op is not None:
             raise InvalidArgument("--nonfinite, --slot and --op choose among tensors, not vitals")
-        wanted = Selection(pattern, run=run, rank=rank).at(step)
         with open_source(record, url, token, everywhere=run is not None) as source:
             done = export_series(source, output, file_format, wanted, overwrite)
         _tell_exported(done, "value", as_json)
@@ -94,30 +95,10 @@ def export(
             raise NotFound(f"no recorded tensor matches {pattern!r}, but vitals do: pass --vitals")
         if not source.names(pattern, run=run, rank=rank):
             raise no_match(pattern, source.names(), run, rank)
-        everything = (pattern, step, nonfinite, slot, op, rank) == (
-            "*",
-            None,
-            False,
-            None,
-            None,
-            None,
-        )
+        everything = wanted == Selection(run=run)
         total = sum(info.events for info in source.runs() if run in (None, info.run))
         with _progress("Exporting", total if everything else None) as progress:
-            done = write(
-                source,
-                output,
-                file_format,
-                pattern=pattern,
-                run=run,
-                rank=rank,
-                step=step,
-                slot=slot,
-                op=op,
-                nonfinite=nonfinite,
-                overwrite=overwrite,
-                progress=progress,
-            )
+            done = write(source, output, file_format, wanted, overwrite, progress)
     _tell_exported(done, "tensor", as_json)
 
 
@@ -136,30 +117,14 @@ def import_(
             metavar="PATH", parser=parse_path, help="tfdbg dump directories, .npy or .npz files."
         ),
     ],
-    record: Annotated[
-        Path,
-        Option(
-            "--record",
-            metavar="DIR",
-            parser=parse_path,
-            help="The recording to add to, or to make.",
-        ),
-    ],
+    record: Annotated[Path, path_option("--record", "DIR", "The recording to add to, or to make.")],
     run: Annotated[
         str | None,
         Option("--run", metavar="RUN", help="The run's name. Default: that of the first path."),
     ] = None,
     rank: Annotated[int, whole("--rank", "The rank to file them under.")] = 0,
     step: Annotated[int | None, whole("--step", "The step to file them under.")] = None,
-    max_size: Annotated[
-        int | None,
-        Option(
-            "--max-size",
-            metavar="SIZE",
-            parser=parse_size,
-            help="Cap on the recording, such as 20GB.",
-        ),
-    ] = None,
+    max_size: MaxSize = None,
     as_json: Json = False,
 ) -> None:
     """Add tfdbg dumps, .npy and .npz files to a recording."""

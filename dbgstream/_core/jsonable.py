@@ -1,6 +1,7 @@
 """Our objects as strict JSON, which has no NaN."""
 
 import dataclasses
+import json
 import math
 import os
 from collections.abc import Mapping
@@ -26,7 +27,7 @@ def jsonable(item: Any) -> Any:
     if isinstance(item, float):
         if math.isfinite(item):
             return item
-        return "NaN" if math.isnan(item) else "Infinity" if item > 0 else "-Infinity"
+        return json.dumps(item)  # which spells them so
     if item is None or isinstance(item, str | int):
         return item
     if isinstance(item, Mapping):

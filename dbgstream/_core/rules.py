@@ -8,6 +8,7 @@ from .conditions import Condition
 from .errors import InvalidArgument
 from .events import check_index, check_text
 from .patterns import PatternIndex, check_pattern
+from .refs import Keyed
 from .stats import Stats
 
 Mode = Literal["stats", "values", "break"]
@@ -64,6 +65,10 @@ def rule_fields(rule: Any) -> dict[str, Any]:
 
 def selects_job(rule: Rule, run: str, rank: int) -> bool:
     return rule.run in (None, run) and rule.rank in (None, rank)
+
+
+def selects_output(rule: Rule, tensor: Keyed) -> bool:
+    return rule.slot in (None, tensor.slot) and rule.op in (None, tensor.op)
 
 
 class Trigger(NamedTuple):

@@ -94,6 +94,11 @@ def pool_rows(count: int, rows: Iterable[Sequence[float]]) -> Stats:
     return total.stats(count)
 
 
+def magnitudes(array: Array) -> Array:
+    """Of complex numbers, as float64. NaN stays NaN, even beside an infinite part."""
+    return np.where(np.isnan(array), np.nan, np.abs(array.astype(np.complex128)))
+
+
 def _blocks(array: Array) -> Iterator[Array]:
     narrow = array.dtype == np.float32 or array.itemsize <= 2
     wide = np.float32 if narrow and array.size >= _FLOAT32_FROM else np.float64
@@ -105,7 +110,7 @@ def _blocks(array: Array) -> Iterator[Array]:
         pieces = np.nditer(array, ["external_loop", "buffered"], buffersize=_BLOCK)  # type: ignore[assignment]
     for piece in pieces:
         if array.dtype.kind == "c":
-            yield np.where(np.isnan(piece), np.nan, np.abs(piece.astype(np.complex128)))
+            yield magnitudes(piece)
         else:
             yield piece.astype(wide, copy=False)
 

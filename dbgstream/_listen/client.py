@@ -4,10 +4,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from ssl import SSLContext
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import Self, TypeVar
 
 import anyio
 
@@ -17,6 +16,7 @@ from .._core.rules import ActiveRule, Rule
 from .._core.selection import Selection
 from .._core.status import Status
 from .._query.questions import Question
+from .._store import Recording
 from .._wire.addresses import chosen_url, default_url, parse_urls
 from . import discovery, merging
 from .control import Control
@@ -24,15 +24,10 @@ from .discovery import Member
 from .faults import TrapService
 from .pauses import Breakpoints
 from .remote import Remote
-from .subscriptions import OnFull, Subscription
+from .subscriptions import OnFull, Subscription, next_page
 from .workers import Workers
 
-if TYPE_CHECKING:
-    from .._store import Recording
-
 T = TypeVar("T")
-
-_EVENTS_AT_ONCE = 512
 
 
 class Client(Control):
@@ -175,9 +170,8 @@ class Client(Control):
                 feeds = {self._renumber(remote): feed for remote, feed in parts.items()}
                 yield await stack.enter_async_context(merging.merged_breakpoints(feeds))
 
-    async def _read(self, query: Callable[["Recording"], T]) -> T:
+    async def _read(self, query: Callable[[Recording], T]) -> T:
         """Not through each listener: only one reader can tell which launch a name means."""
-        from .._store import Recording
 
         def read() -> T:
             # A history goes with its listener.
@@ -215,8 +209,7 @@ class Client(Control):
 
     async def _read_events(self, selection: Selection) -> AsyncIterator[TensorEvent]:
         events = await self._read(lambda recording: recording.select(selection))
-        count = 1 if selection.values else _EVENTS_AT_ONCE
-        while page := await self._readers.run(lambda: list(islice(events, count))):
+        while page := await self._readers.run(next_page, events):
             for event in page:
                 yield event
 

@@ -1,10 +1,9 @@
 """The service that `Client` calls: each method hands on to the listener's own."""
 
-import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from .._core import limits
 from .._core.errors import PauseEnded, ProtocolError
@@ -17,7 +16,7 @@ from .._wire.grpc.server import Handler
 from .._wire.grpc.stream import Stream
 from .._wire.messages import v1
 from .._wire.native import calls
-from .._wire.native.batch import Encoder, Message, encode_dropped, encode_names
+from .._wire.native.batch import Encoder, encode_dropped, encode_names
 from .._wire.native.entries import to_entry
 from .._wire.tasks import race
 from .answers import METHODS, answer_items, read_question
@@ -28,22 +27,9 @@ from .pauses import Breakpoints
 from .subscriptions import Subscription
 from .trap_calls import trap_handlers
 
-T = TypeVar("T")
-
-
-async def _request(stream: Stream, kind: type[T]) -> T:
-    stream.limit = limits.CONTROL_MESSAGE_BYTES
-    return await calls.receive(stream, kind)
-
 
 async def _query(stream: Stream) -> Selection:
-    return read_query(await _request(stream, v1.Query))
-
-
-async def _send_all(stream: Stream, messages: Iterable[Message]) -> None:
-    for message in messages:
-        await stream.send(*message)
-        await asyncio.sleep(0)
+    return read_query(await calls.request(stream, v1.Query))
 
 
 class ControlService:
@@ -73,7 +59,7 @@ class ControlService:
         return {calls.CONTROL + name: method for name, method in methods.items()}
 
     async def _watch(self, stream: Stream) -> None:
-        rule = Rule(**rule_fields(await _request(stream, v1.Rule)))
+        rule = Rule(**rule_fields(await calls.request(stream, v1.Rule)))
 
         async def add() -> None:
             await stream.send(bytes(calls.rule_message(await self._listener._watch(rule))))
@@ -81,7 +67,7 @@ class ControlService:
         await race(add, partial(stream.changed.until, lambda: stream.lost))
 
     async def _unwatch(self, stream: Stream) -> None:
-        request = await _request(stream, v1.RuleId)
+        request = await calls.request(stream, v1.RuleId)
         expected = calls.convert(request.expected, ActiveRule) if request.expected else None
         await self._listener._unwatch(request.id, expected)
         await stream.send()
@@ -90,7 +76,7 @@ class ControlService:
         await stream.send(bytes(status_message(await self._listener.status())))
 
     async def _subscribe(self, stream: Stream) -> None:
-        request = await _request(stream, v1.Subscription)
+        request = await calls.request(stream, v1.Subscription)
         options: dict[str, Any] = rule_fields(request.rule or v1.Rule())
         options.update(max_bytes=request.max_bytes, on_full=request.on_full)
         options["mode"] = options["mode"] if request.opens_gates else None
@@ -102,12 +88,12 @@ class ControlService:
     async def _send_events(self, stream: Stream, subscription: Subscription) -> None:
         encoder, dropped = Encoder(), 0
         while events := await subscription._take(limits.MIB):
-            await _send_all(stream, encoder.encode_items(events))
+            await calls.send_all(stream, encoder.encode_items(events))
             if dropped != subscription.dropped:
                 await stream.send(*encode_dropped(dropped := subscription.dropped))
 
     async def _breakpoints(self, stream: Stream) -> None:
-        rule = Rule(**{**rule_fields(await _request(stream, v1.Rule)), "mode": "break"})
+        rule = Rule(**{**rule_fields(await calls.request(stream, v1.Rule)), "mode": "break"})
         async with self._listener._breakpoints(rule) as feed:
             await stream.send(bytes(v1.PauseUpdate(rule=calls.rule_message(feed.rule))))
             await race(partial(self._send_pauses, stream, feed), stream.receive)
@@ -139,7 +125,7 @@ class ControlService:
         reader = calls.TensorReader()
         edit: TensorEvent | None = None
         while True:
-            request = await _request(stream, v1.ResumeRequest)
+            request = await calls.request(stream, v1.ResumeRequest)
             if request.release is None:
                 raise ProtocolError("a resume request has no release")
             if request.release.done:
@@ -159,23 +145,25 @@ class ControlService:
         await stream.send(bytes(v1.Resumed(unconfirmed=not is_confirmed)))
 
     async def _names(self, stream: Stream) -> None:
-        await _send_all(stream, encode_names(await self._listener._names(await _query(stream))))
+        await calls.send_all(
+            stream, encode_names(await self._listener._names(await _query(stream)))
+        )
 
     async def _events(self, stream: Stream) -> None:
         encoder = Encoder()
         async with aclosing(self._event_pages(await _query(stream))) as pages:
             async for page in pages:
-                await _send_all(stream, encoder.encode_items(page))
+                await calls.send_all(stream, encoder.encode_items(page))
 
     async def _notes(self, stream: Stream) -> None:
-        query = await _request(stream, v1.Query)
+        query = await calls.request(stream, v1.Query)
         notes = await self._listener._notes(query.kind, read_query(query))
-        await _send_all(stream, Encoder().encode_items(notes))
+        await calls.send_all(stream, Encoder().encode_items(notes))
 
     async def _answer(self, kind: type[Question[Any]], stream: Stream) -> None:
-        question = read_question(await _request(stream, v1.Question), kind)
+        question = read_question(await calls.request(stream, v1.Question), kind)
         items = answer_items(await self._listener._ask(question))
-        await _send_all(stream, Encoder().encode_items(items))
+        await calls.send_all(stream, Encoder().encode_items(items))
 
     async def _runs(self, stream: Stream) -> None:
         runs = [calls.convert(run, v1.RunInfo) for run in await self._listener.runs()]

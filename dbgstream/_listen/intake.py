@@ -1,23 +1,28 @@
-"""From decoded items to the recording and the subscribers: in order, and each only once."""
+"""From decoded items to the recording and the subscribers: in order, and each only once.
+
+- With a recording, a submission is accepted, and so acknowledged and shown to subscribers, only
+  after its commit. If that fails, a job that resends keeps it, and any other's is counted as lost.
+- A job's `seq` only rises, and whatever is at or below it has been seen.
+- One task writes. What waits for it is bounded by making the jobs that are ahead wait their turn.
+"""
 
 import asyncio
 import logging
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from .._core import limits
 from .._core.errors import Error, RecordingError
 from .._core.events import Item, Name, Note, TensorEvent
+from .._core.refs import TensorRef
+from .._store.recorder import Batch, Recorder
 from .._wire.tasks import Signal
 from .jobs import Job, Jobs
 from .losses import Losses
 from .subscriptions import OVERHEAD, Subscription, weigh
 from .workers import Workers
-
-if TYPE_CHECKING:
-    from .._store import Recorder
 
 log = logging.getLogger("dbgstream")
 _UNWRITTEN_BYTES = 64 * limits.MIB
@@ -68,7 +73,7 @@ class Intake:
         self._losses = Losses()
         self._has_news = False  # of losses, since the last attempt to write them
 
-    def record_with(self, recorder: "Recorder", is_promised: bool) -> None:
+    def record_with(self, recorder: Recorder, is_promised: bool) -> None:
         """Unless the recording `is_promised`, events are accepted even when it cannot take them."""
         self._recorder, self._is_promised = recorder, is_promised
 
@@ -186,8 +191,6 @@ class Intake:
 
     def _write(self, group: list[_Submission]) -> bool:
         """False if there was nothing new."""
-        from .._store.recorder import Batch
-
         assert self._recorder
         batches = []
         seen: dict[Job, int] = {}
@@ -196,7 +199,9 @@ class Intake:
             if job.seq is None:
                 job.seq = self._recorder.last_seq(job.publisher)
             fresh = _unseen(entries, seen.get(job, job.seq))
-            items: list[Item] = [name for name in names if job.names.get(_key(name)) != name]
+            items: list[Item] = [
+                name for name in names if job.names.get(TensorRef.of(name)) != name
+            ]
             items += fresh
             if fresh:
                 seen[job] = fresh[-1].seq
@@ -229,7 +234,3 @@ class Intake:
             return not (self._unwritten_bytes or self._has_news or self._is_writing)
 
         await self.room.until(lambda: self._writer_stopped or is_idle())
-
-
-def _key(name: Name) -> tuple[str, int, str]:
-    return name.name, name.slot, name.op

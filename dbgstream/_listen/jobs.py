@@ -20,6 +20,12 @@ _NAMES_OF_A_SYMPTOM = 5
 _MOST_NOTICES = 50
 
 
+@dataclass
+class _Mark:
+    received: int = 0
+    at: float = field(default_factory=time.monotonic)
+
+
 @dataclass(eq=False)
 class Job:
     publisher: str
@@ -57,7 +63,9 @@ class Job:
     symptoms: set[tuple[str, tuple[str, ...]]] = field(default_factory=set)  # kinds and names
     names: dict[tuple[str, int, str], Name] = field(default_factory=dict)
     notices: dict[str, None] = field(default_factory=dict)
-    _marks: list[tuple[float, int]] = field(default_factory=lambda: [(time.monotonic(), 0)] * 2)
+    # The rate is measured from the older, and the newer takes its place after a second.
+    _older: _Mark = field(default_factory=_Mark)
+    _newer: _Mark = field(default_factory=_Mark)
 
     @property
     def label(self) -> str:
@@ -126,18 +134,17 @@ class Job:
 
     def _roll(self) -> float:
         now = time.monotonic()
-        if now - self._marks[1][0] >= 1:
-            self._marks = [self._marks[1], (now, self.received)]
+        if now - self._newer.at >= 1:
+            self._older, self._newer = self._newer, _Mark(self.received, now)
         return now
 
     def status(self) -> JobStatus:
         now = self._roll()
-        since, count = self._marks[0]
         return JobStatus(
             *(self.publisher, self.run, self.rank, self.host, self.pid, self.protocol),
             *(self.connections > 0 or now < self.expected_until, self.step, self.received),
             max(self.dropped, self.dropped_reported) if self.connections else self.missing,
-            (self.received - count) / max(now - since, 1e-3),
+            (self.received - self._older.received) / max(now - self._older.at, 1e-3),
             tuple(self.notices),
             launch=self.launch,
             lost=self.lost,

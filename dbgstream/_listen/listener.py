@@ -1,12 +1,12 @@
 """The server: both protocols on one port and one socket."""
 
 import os
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
 from dataclasses import replace
 from functools import partial
 from ssl import SSLContext
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import anyio
 
@@ -20,6 +20,10 @@ from .._core.runs import Launch, label_launches, narrow_labels
 from .._core.selection import Selection
 from .._core.status import Status
 from .._query.questions import Question, T
+from .._store import Recorder, Recording
+from .._store.eviction import FEWEST_BYTES
+from .._store.recording import launches_of
+from .._store.temporary import mark_lifetime, remove_abandoned, temporary_directory
 from .._wire import tasks
 from .._wire.addresses import DEFAULT_PORT, Address, check_token, is_loopback, new_token
 from .._wire.grpc.server import Handler, Server
@@ -34,12 +38,9 @@ from .hub import Hub
 from .jobs import Job
 from .native import NativeService
 from .pauses import Breakpoints, Pause
-from .subscriptions import OnFull, Subscription, weigh
+from .subscriptions import OnFull, Subscription, next_page
 from .tfdbg.service import tfdbg_handlers
 from .workers import Workers
-
-if TYPE_CHECKING:
-    from .._store import Recording
 
 _GRACE_SECONDS = 2.0
 
@@ -124,7 +125,7 @@ class Listener(Control):
         return self._token
 
     @property
-    def recording(self) -> "Recording | None":
+    def recording(self) -> Recording | None:
         """A reader of `record` or of `history`, while the listener is open."""
         return self._recording
 
@@ -168,10 +169,6 @@ class Listener(Control):
         return ours | theirs | control | health
 
     async def _start_recording(self, stack: AsyncExitStack) -> None:
-        from .._store import Recorder, Recording
-        from .._store.eviction import FEWEST_BYTES
-        from .._store.temporary import mark_lifetime, remove_abandoned, temporary_directory
-
         directory, size = self._record, self._record_max_bytes
         if directory is None:
             directory = stack.enter_context(temporary_directory())
@@ -230,9 +227,6 @@ class Listener(Control):
             directory=self._directory,
         )
 
-    def _jobs(self) -> list[Job]:
-        return list(self._live().jobs)
-
     async def _trap_services(self) -> list[TrapService]:
         return [] if self._hub.closing else [self._live().traps]
 
@@ -250,16 +244,7 @@ class Listener(Control):
     def _breakpoints(self, rule: Rule) -> AbstractAsyncContextManager[Breakpoints]:
         return self._live().breakpoints(rule)
 
-    def _borrow_pause(self, number: int, on_end: Callable[[], object]) -> Pause:
-        """For the page, which may act on every pause."""
-        return self._hub.holds.borrow(number, on_end)
-
-    async def _fault(self, identifier: str) -> Fault:
-        """For the page, which learns of faults from the status."""
-        traps = self._live().traps
-        return Fault(await traps.get_fault(identifier), traps, self._select)
-
-    def _past(self) -> "Recording":
+    def _past(self) -> Recording:
         self._live()
         if self._recording is None:
             raise Unsupported("this listener keeps nothing: give it record= or history=")
@@ -277,8 +262,6 @@ class Listener(Control):
         """The recorded names, and those of live jobs, which the recording may have lost."""
         found, launches = [], [launch for launch, _ in offered]
         if self._recording:
-            from .._store.recording import launches_of
-
             found = self._recording.names(selection.pattern, run=selection.run, rank=selection.rank)
             launches = launches_of(self._recording) + launches
         labels = narrow_labels(label_launches(launches), selection.run)
@@ -292,7 +275,7 @@ class Listener(Control):
 
     async def _event_pages(self, selection: Selection) -> AsyncGenerator[list[TensorEvent], None]:
         events = await self._readers.run(self._past().select, selection)
-        while page := await self._readers.run(_next_page, events):
+        while page := await self._readers.run(next_page, events):
             yield page
 
     async def _select(self, selection: Selection) -> AsyncIterator[TensorEvent]:
@@ -313,11 +296,17 @@ class Listener(Control):
         return await self._readers.run(self._past().runs)
 
 
-def _next_page(events: Iterator[TensorEvent]) -> list[TensorEvent]:
-    page, size = [], 0
-    for event in events:
-        page.append(event)
-        size += weigh([event])[0]
-        if size > limits.MIB:
-            break
-    return page
+def jobs_of(listener: Listener) -> list[Job]:
+    """For the metrics, which show more of a job than its status does."""
+    return list(listener._live().jobs)
+
+
+def borrow_pause(listener: Listener, number: int, on_end: Callable[[], object]) -> Pause:
+    """For the page, which may act on every pause."""
+    return listener._hub.holds.borrow(number, on_end)
+
+
+async def fault_of(listener: Listener, identifier: str) -> Fault:
+    """For the page, which learns of faults from the status."""
+    traps = listener._live().traps
+    return Fault(await traps.get_fault(identifier), traps, listener._select)

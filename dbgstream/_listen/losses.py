@@ -6,16 +6,14 @@ All of it is kept until it has been written, since writing is what may be failin
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from .._core.events import Note, TensorEvent
 from .._core.notes import NoteKind
+from .._store.catalog import Account
+from .._store.recorder import Batch, Recorder
 from .._wire.tfdbg.metadata import whole_number
 from .jobs import Job
 from .workers import Workers
-
-if TYPE_CHECKING:
-    from .._store import Recorder
 
 _MOST_JOBS = 10_000
 
@@ -66,11 +64,8 @@ class Losses:
             del self._debts[next(iter(self._debts))]
         return self._debts.setdefault(job, _Debt())
 
-    async def write(self, recorder: "Recorder", writer: Workers) -> None:
+    async def write(self, recorder: Recorder, writer: Workers) -> None:
         """Only the task that writes the recording calls this, between its commits."""
-        from .._store.catalog import Account
-        from .._store.recorder import Batch
-
         accounts, notes, paid = [], [], []
         for job, debt in list(self._debts.items()):
             debt.refused = [seq for seq in debt.refused if seq > (job.seq or 0)]

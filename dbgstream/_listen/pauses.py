@@ -1,4 +1,11 @@
-"""Jobs held at breakpoints, and those who may let them go."""
+"""Jobs held at breakpoints, and those who may let them go.
+
+A `Hold` is the listener's side of one waiting job, and each client sees it as its own `Pause`.
+
+- A hold lasts only while a rule that fired does, so a client that leaves never strands a job.
+- It ends once: the first release wins, and every `Pause` of it ends with it.
+- An edit is checked before the hold ends, and confirmed only by the job's answer.
+"""
 
 import asyncio
 import itertools

@@ -1,15 +1,15 @@
 """A subscriber's buffer, bounded in bytes."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Literal, Self
 
-from .._core import arrays
+from .._core import arrays, limits
 from .._core.errors import Error, Lagged
 from .._core.events import TensorEvent
 from .._core.patterns import matcher
-from .._core.rules import ActiveRule, Rule, Trigger, selects_job
+from .._core.rules import ActiveRule, Rule, Trigger, selects_job, selects_output
 from .._wire.tasks import Signal
 
 OnFull = Literal["raise", "drop", "wait"]
@@ -27,12 +27,22 @@ def weigh(events: Sequence[TensorEvent]) -> list[int]:
     ]
 
 
+def next_page(events: Iterator[TensorEvent]) -> list[TensorEvent]:
+    """About 1 MiB of them, so that a reading thread is not called for each."""
+    page, size = [], 0
+    for event in events:
+        page.append(event)
+        size += weigh([event])[0]
+        if size > limits.MIB:
+            break
+    return page
+
+
 def selector(rule: Rule) -> Callable[[TensorEvent], bool]:
     matches, trigger = lru_cache(1 << 14)(matcher(rule.pattern)), Trigger.of(rule)
     return lambda event: (
         matches(event.name)
-        and rule.slot in (None, event.slot)
-        and rule.op in (None, event.op)
+        and selects_output(rule, event)
         and selects_job(rule, event.run, event.rank)
         and trigger.fires(event.step, lambda: event.stats)
     )

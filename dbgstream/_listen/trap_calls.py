@@ -1,10 +1,7 @@
 """A `TrapService` over gRPC: the client's end and the listener's."""
 
-import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from typing import TypeVar
 
-from .._core import limits
 from .._core.arrays import Bytes
 from .._core.errors import InvalidArgument, ProtocolError, Unsupported
 from .._core.events import TensorEvent
@@ -17,8 +14,6 @@ from .._wire.messages import parse, v1
 from .._wire.native import calls
 from .._wire.native.batch import Encoder, Message
 from .faults import FaultReport, TrapService
-
-T = TypeVar("T")
 
 
 class RemoteTraps:
@@ -67,16 +62,11 @@ class RemoteTraps:
         await self._ask("Decide", bytes(v1.FaultQuery(fault, decision=decision)))
 
 
-async def _request(stream: Stream, kind: type[T]) -> T:
-    stream.limit = limits.CONTROL_MESSAGE_BYTES
-    return await calls.receive(stream, kind)
-
-
 def trap_handlers(traps: TrapService) -> dict[str, Handler]:
     """By the name of the method."""
 
     async def set_trap(stream: Stream) -> None:
-        message = await _request(stream, v1.SetTrapRequest)
+        message = await calls.request(stream, v1.SetTrapRequest)
         wanted = message.request or v1.TrapRequest()
         policy = wanted.on_fault
         if not (policy is None or policy in POLICIES):
@@ -90,7 +80,7 @@ def trap_handlers(traps: TrapService) -> dict[str, Handler]:
         await stream.send(bytes(v1.FaultList(faults)))
 
     async def get_fault(stream: Stream) -> None:
-        report = await traps.get_fault((await _request(stream, v1.FaultQuery)).id)
+        report = await traps.get_fault((await calls.request(stream, v1.FaultQuery)).id)
         status, finding = calls.convert(report.status, v1.FaultStatus), report.finding
         state = v1.FaultState(
             status, calls.encode_finding(finding), report.ended, report.decision or ""
@@ -98,14 +88,12 @@ def trap_handlers(traps: TrapService) -> dict[str, Handler]:
         await stream.send(bytes(state))
 
     async def read_tensor(stream: Stream) -> None:
-        query = await _request(stream, v1.FaultQuery)
+        query = await calls.request(stream, v1.FaultQuery)
         event = await traps.read_tensor(query.id, query.name, query.rank)
-        for message in Encoder().encode_items([event]):
-            await stream.send(*message)
-            await asyncio.sleep(0)
+        await calls.send_all(stream, Encoder().encode_items([event]))
 
     async def decide(stream: Stream) -> None:
-        query = await _request(stream, v1.FaultQuery)
+        query = await calls.request(stream, v1.FaultQuery)
         if query.decision not in DECISIONS:
             raise InvalidArgument(f"this listener does not know the decision {query.decision!r}")
         await traps.decide(query.id, query.decision)

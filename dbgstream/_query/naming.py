@@ -64,10 +64,10 @@ def jobs_offering(source: Source, selection: Selection) -> list[Selection]:
     """The selection, narrowed to each job that offers its name: newest run, lowest rank first."""
     assert selection.name is not None
     offered = source.names(selection.name or "*", run=selection.run, rank=selection.rank)
-    jobs = {(name.run, name.rank) for name in offered if name.name == selection.name}
     age = {info.run: place for place, info in enumerate(source.runs())}
-    ordered = sorted(jobs, key=lambda job: (-age.get(job[0], -1), job))
-    return [replace(selection, run=run, rank=rank) for run, rank in ordered]
+    names = [name for name in offered if name.name == selection.name]
+    names.sort(key=lambda name: (-age.get(name.run, -1), name.run, name.rank))
+    return list(dict.fromkeys(replace(selection, run=n.run, rank=n.rank) for n in names))
 
 
 def one_job(source: Source, selection: Selection) -> Selection:

@@ -11,7 +11,7 @@ import numpy as np
 from .._core import arrays, edits
 from .._core.dtypes import Array
 from .._core.errors import InvalidArgument, OutOfRange
-from .._core.stats import Stats
+from .._core.stats import Stats, magnitudes
 
 Index = tuple[int | slice | EllipsisType, ...]
 
@@ -85,7 +85,7 @@ def _blocks(array: Array) -> Iterator[tuple[int, Array]]:
     for start, block in arrays.pieces(array):
         with np.errstate(all="ignore"):
             if array.dtype.kind == "c":
-                block = np.where(np.isnan(block), np.nan, np.abs(block.astype(np.complex128)))
+                block = magnitudes(block)
             block = block.astype(np.float64)
         yield start, block
 

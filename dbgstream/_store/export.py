@@ -6,9 +6,8 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from .._core.errors import InvalidArgument, NotFound, Unsupported
 from .._core.paths import StrPath
@@ -30,6 +29,7 @@ _WRITERS: dict[str, Callable[[ExportJob, Path], None]] = {
     "tfdbg": write_tfdbg,
 }
 FORMATS = tuple(_WRITERS)
+_EVERYTHING = Selection()
 _VITALS_WRITERS: dict[str, Callable[[Iterable[Vitals], Path], None]] = {
     "parquet": export_vitals.write_parquet,
     "csv": export_vitals.write_csv,
@@ -50,40 +50,29 @@ class Exported:
 
 
 def export(
-    source: Any,
+    source: Source,
     path: StrPath,
     format: str | None = None,
-    *,
-    pattern: str = "*",
-    name: str | None = None,
-    run: str | None = None,
-    rank: int | None = None,
-    step: int | range | None = None,
-    slot: int | None = None,
-    op: str | None = None,
-    nonfinite: bool = False,
+    selection: Selection = _EVERYTHING,
     overwrite: bool = False,
     progress: Callable[[int], None] | None = None,
 ) -> Exported:
-    """Writes the matching events of `source`, which has the query methods of `Recording`.
+    """Writes the selected events.
 
     One value is in memory at a time. `path` appears whole or not at all. `progress` is called
     with the number of events done so far.
     """
     target = real_path(path)
     format = _format(path, format, FORMATS)
-    filters = {"name": name, "run": run, "rank": rank, "step": step, "slot": slot, "op": op}
-    job = ExportJob(source, pattern, {**filters, "nonfinite": nonfinite}, progress)
+    job = ExportJob(source, selection, progress)
     with failing_as("write", target):
         _check_target(target, format, overwrite)
-        if not list(source.events(pattern, **job.filters, values=False, limit=1)):
+        if not list(source.select(replace(selection, values=False, limit=1))):
             raise NotFound("nothing to export: no recorded event matches")
-        with _draft_of(target, format in _DIRECTORIES) as draft:
+        with _draft_of(target, format, overwrite) as draft:
             _WRITERS[format](job, draft)
             if not job.written:
                 raise Unsupported(f"nothing to export as {format}: {listed(job.left_out)}")
-            # Again, because an export can take hours.
-            _check_target(target, format, overwrite)
     return Exported(target, format, job.written, dict(job.left_out))
 
 
@@ -103,11 +92,10 @@ def export_series(
 
     with failing_as("write", target):
         _check_target(target, format, overwrite)
-        with _draft_of(target, format in _DIRECTORIES) as draft:
+        with _draft_of(target, format, overwrite) as draft:
             _VITALS_WRITERS[format](counted(), draft)
             if not written:
                 raise NotFound("nothing to export: no recorded vitals match")
-            _check_target(target, format, overwrite)
     return Exported(target, format, written, {})
 
 
@@ -140,8 +128,9 @@ def _check_target(target: Path, format: str, overwrite: bool) -> None:
 
 
 @contextmanager
-def _draft_of(target: Path, is_dump: bool) -> Iterator[Path]:
+def _draft_of(target: Path, format: str, overwrite: bool) -> Iterator[Path]:
     """An empty, private file or directory that takes the place of `target` on success."""
+    is_dump = format in _DIRECTORIES
     target.parent.mkdir(0o700, parents=True, exist_ok=True)
     workshop = Path(tempfile.mkdtemp(prefix=".dbgstream-export-", dir=target.parent))
     draft = workshop / "draft"
@@ -151,6 +140,7 @@ def _draft_of(target: Path, is_dump: bool) -> Iterator[Path]:
         else:
             open(draft, "xb", opener=private).close()
         yield draft
+        _check_target(target, format, overwrite)  # again, because an export can take hours
         if not is_dump:
             with draft.open("rb") as file:
                 os.fsync(file.fileno())

@@ -2,17 +2,17 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 from .._core.events import TensorEvent
+from .._core.selection import Selection
+from .._core.source import Source
 
 
 @dataclass
 class ExportJob:
-    source: Any
-    pattern: str
-    filters: dict[str, Any]
+    source: Source
+    selection: Selection
     progress: Callable[[int], None] | None
     done: int = 0
     left_out: Counter[str] = field(default_factory=Counter)
@@ -22,7 +22,7 @@ class ExportJob:
         return self.done - self.left_out.total()
 
     def events(self, values: bool) -> Iterator[TensorEvent]:
-        for event in self.source.events(self.pattern, **self.filters, values=values):
+        for event in self.source.select(replace(self.selection, values=values)):
             yield event
             self.done += 1
             if self.progress:
@@ -31,7 +31,7 @@ class ExportJob:
     def varying(self, *labels: str) -> set[str]:
         """Those of these attributes in which the events differ. It takes a pass over the index."""
         first, alike = None, set(labels)
-        for event in self.source.events(self.pattern, **self.filters, values=False):
+        for event in self.source.select(replace(self.selection, values=False)):
             first = first or event
             alike = {label for label in alike if getattr(event, label) == getattr(first, label)}
         return set(labels) - alike

@@ -18,9 +18,9 @@ from .._core import dtypes
 from .._core.arrays import byte_view
 from .._core.dtypes import Array
 from .._core.errors import LimitExceeded, Unsupported
-from .._core.events import IDENTITY, OPAQUE, UNINITIALIZED, Note, TensorEvent
+from .._core.events import OPAQUE, UNINITIALIZED, Note, TensorEvent
 from .._core.notes import NoteKind
-from .._core.selection import step_range
+from .._core.refs import label
 from .._wire.tfdbg import dump
 from .._wire.tfdbg.encoding import can_name
 from .export_job import ExportJob
@@ -64,11 +64,7 @@ def _keyed_values(job: ExportJob) -> Iterator[tuple[str, TensorEvent, Array]]:
             job.leave_out_valueless(event)
             continue
         scopes = {"run": event.run, "rank": f"rank{event.rank}", "step": f"step{event.step}"}
-        key = "/".join([*(scopes[label] for label in scopes if label in varying), event.name])
-        if event.op != IDENTITY:
-            key += f":{event.slot}:{event.op}"
-        elif event.slot:
-            key += f":{event.slot}"
+        key = "/".join([*(scopes[scope] for scope in scopes if scope in varying), label(event)])
         key = wanted = _escaped(f"{key}#{event.iteration}" if event.iteration else key)
         while key in uses:
             uses[wanted] += 1
@@ -78,7 +74,7 @@ def _keyed_values(job: ExportJob) -> Iterator[tuple[str, TensorEvent, Array]]:
 
 
 def _labels(event: TensorEvent) -> str:
-    return json.dumps({label: getattr(event, label) for label in LABELS}, ensure_ascii=False)
+    return json.dumps({key: getattr(event, key) for key in LABELS}, ensure_ascii=False)
 
 
 def write_npz(job: ExportJob, path: Path) -> None:
@@ -178,7 +174,6 @@ def _dump_notes(job: ExportJob, run: str, rank: int) -> list[Note]:
     graphs, runs = (
         job.source.notes(kind, run=run, rank=rank) for kind in (NoteKind.GRAPH, NoteKind.RUN)
     )
-    steps = step_range(job.filters["step"])
     chosen: dict[int, Note] = {}
     by_call: dict[str, list[Note]] = {}
     latest: list[Note] = []
@@ -191,7 +186,7 @@ def _dump_notes(job: ExportJob, run: str, rank: int) -> list[Note]:
         if fresh:
             by_call[call] = latest = fresh
             fresh = []
-        if note.step in steps:
+        if note.step in job.selection.steps:
             chosen |= {id(needed): needed for needed in (*by_call.get(call, latest), note)}
     notes = list(chosen.values()) or fresh or latest
     whole = (note for note in notes if note.blob or note.kind == NoteKind.RUN)

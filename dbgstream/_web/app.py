@@ -13,7 +13,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from .._core.errors import Error
-from .._listen import Listener
+from .._listen.listener import Listener, jobs_of
 from .control import ControlRoutes
 from .exchange import Workers, answer, refusal
 from .faults import FaultRoutes
@@ -44,7 +44,7 @@ def make_app(listener: Listener, local: bool) -> Starlette:
         return answer({"status": "the recording cannot be written"}, 503)
 
     async def metrics(request: Request) -> Response:
-        text = exposition(await listener.status(), listener._jobs())
+        text = exposition(await listener.status(), jobs_of(listener))
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     table: dict[str, Callable[[Request], Awaitable[Any]]] = {

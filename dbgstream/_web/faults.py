@@ -3,7 +3,7 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from .._listen import Listener
+from .._listen.listener import Listener, fault_of
 from .exchange import answer, read_object
 
 
@@ -12,11 +12,11 @@ class FaultRoutes:
         self._listener = listener
 
     async def describe(self, request: Request) -> Response:
-        finding = (await self._listener._fault(request.path_params["id"])).finding
+        finding = (await fault_of(self._listener, request.path_params["id"])).finding
         return answer({"finding": finding.to_json(), "report": finding.lines()})
 
     async def decide(self, request: Request) -> Response:
         arguments = await read_object(request, ["decision"])
-        fault = await self._listener._fault(request.path_params["id"])
+        fault = await fault_of(self._listener, request.path_params["id"])
         await fault.decide(arguments.get("decision", ""))
         return answer({})

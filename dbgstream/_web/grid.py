@@ -7,6 +7,7 @@ import numpy as np
 
 from .._core.dtypes import Array
 from .._core.errors import InvalidArgument, OutOfRange
+from .._core.stats import magnitudes
 from .._query.values import parse_index, take
 
 _BLOCK = 1 << 18
@@ -83,7 +84,7 @@ def _as_real(array: Array) -> Array:
     if array.dtype == object:
         return np.fromiter(map(len, array.ravel()), np.int64).reshape(array.shape)
     if array.dtype.kind == "c":
-        return np.where(np.isnan(array), np.nan, np.abs(array.astype(np.complex128)))
+        return magnitudes(array)
     if array.dtype.kind in "iu" or array.dtype == np.float64:
         return array
     return array.astype(np.float32, copy=False)

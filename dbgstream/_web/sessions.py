@@ -16,6 +16,7 @@ from .._core.errors import NotFound
 from .._core.events import TensorEvent
 from .._core.rules import ActiveRule, Rule, rule_fields
 from .._listen import Listener, Pause
+from .._listen.listener import borrow_pause
 from .exchange import encode
 
 _DESCRIPTION = set(TensorEvent.__slots__) - {"value", "_stats"}
@@ -56,7 +57,7 @@ class Sessions:
         """Any of the listener's pauses, whoever's rule made it."""
         if identifier not in self._held:
             forget = partial(self._held.pop, identifier)
-            self._held[identifier] = Held(self.listener._borrow_pause(identifier, forget))
+            self._held[identifier] = Held(borrow_pause(self.listener, identifier, forget))
         return self._held[identifier]
 
 

@@ -18,7 +18,7 @@ from .._core.dtypes import Array
 from .._core.errors import NotFound
 from .._core.events import TensorEvent
 from .._core.jsonable import jsonable
-from .._listen import Listener
+from .._listen.listener import Listener, fault_of
 from .._query import values
 from .._query.occurrences import Found, load, locate
 from .._store import Recording
@@ -104,7 +104,7 @@ class TensorRoutes:
             found = Found(self._sessions.pause(pause).event)
             return await self._workers.run(request, lambda: use(found))
         if query.text("fault") is not None:
-            fault = await self._listener._fault(query.required("fault"))
+            fault = await fault_of(self._listener, query.required("fault"))
             held = Found(await fault.tensor(query.required("name"), rank=query.number("rank")))
             return await self._workers.run(request, lambda: use(held))
         recording = recording_of(self._listener)

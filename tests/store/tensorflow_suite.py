@@ -17,6 +17,7 @@ import tensorflow.compat.v1 as tf
 from anyio.from_thread import start_blocking_portal
 
 import dbgstream
+from dbgstream._core.selection import Selection
 from dbgstream._store.export import export
 
 tf.disable_v2_behavior()
@@ -54,9 +55,10 @@ def through(listener, exported):
             for run, directory in self._directories.items():
                 steps = [note.step for note in listener.recording.notes("run", run=run)]
                 new, self._done[run] = steps[self._done[run] :], len(steps)
-                chosen = {"run": run, "step": range(min(new, default=0), max(new, default=-1) + 1)}
-                if list(listener.recording.events(**chosen, limit=1)):
-                    done = export(listener.recording, directory, "tfdbg", **chosen, overwrite=True)
+                steps = range(min(new, default=0), max(new, default=-1) + 1)
+                if list(listener.recording.events(run=run, step=steps, limit=1)):
+                    chosen = Selection(run=run, steps=steps)
+                    done = export(listener.recording, directory, "tfdbg", chosen, overwrite=True)
                     exported[self._testMethodName] = done.left_out
 
         def _debug_urls(self, run_number=None):

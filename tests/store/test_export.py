@@ -15,6 +15,7 @@ import safetensors.numpy
 
 from dbgstream._core.errors import InvalidArgument, NotFound, RecordingError, Unsupported
 from dbgstream._core.events import Note, TensorEvent
+from dbgstream._core.selection import Selection
 from dbgstream._store.export import FORMATS, export
 from dbgstream._wire.tfdbg.dump import read_dump
 from tests.store.builders import record, stats_only, tensor
@@ -55,11 +56,11 @@ def test_keys_hold_only_what_tells_tensors_apart(tmp_path, suffix):
     recording, path = record(tmp_path / "r", sent), tmp_path / f"out.{suffix}"
 
     def exported(**filters):
-        export(recording, path, overwrite=True, **filters)
+        export(recording, path, None, Selection(**filters), overwrite=True)
         return {key: int(value) for key, value in load(path).items()}
 
     dense = {"dense/out": 0, "dense/out:1": 1, "dense/out:0:DebugNanCount": 2}
-    assert exported(step=0) == dense | {"cell": 3, "cell#1": 4, "cell#1~2": 5}
+    assert exported(steps=range(1)) == dense | {"cell": 3, "cell#1": 4, "cell#1~2": 5}
     assert exported(run="run")["step1/loss"] == 6
     assert exported(pattern="lo*") == {"run/rank0/loss": 6, "other/rank1/loss": 7}
 
@@ -141,7 +142,7 @@ def test_a_dump_has_the_graph_and_metadata_of_the_chosen_steps(tmp_path):
     unset = {"dtype": "float32", "shape": (2,), "missing": "uninitialized"}
     sent += [TensorEvent("v", **unset, **job, step=1), stats_only("s", [1], step=1)]
     sent += [tensor("fp8", np.ones(1, ml_dtypes.float8_e3m4), step=1)]
-    done = export(record(tmp_path / "r", sent), tmp_path / "dump", "tfdbg", step=1)
+    done = export(record(tmp_path / "r", sent), tmp_path / "dump", "tfdbg", Selection().at(1))
     assert done.left_out == {"no value (stats only)": 1, "tfdbg has no dtype float8_e3m4": 1}
     graph, run, value, variable = read_dump(done.path)
     assert (graph.blob, run.data["global_step"]) == (sent[0].blob, 1)
@@ -158,7 +159,9 @@ def test_a_dump_has_only_the_graphs_that_its_steps_ran(tmp_path, step, expected)
         if number < 2:
             sent.append(Note("graph", {}, b"\x0a\x03\x0a\x01" + fetch.encode(), **when))
         sent += [Note("run", {"output_names": [fetch]}, **when), tensor(fetch, 1, **when)]
-    dump = export(record(tmp_path / "r", sent), tmp_path / "dump", "tfdbg", step=step).path
+    dump = export(
+        record(tmp_path / "r", sent), tmp_path / "dump", "tfdbg", Selection().at(step)
+    ).path
     graphs = [item.blob for item in read_dump(dump) if getattr(item, "kind", "") == "graph"]
     assert "".join(chr(graph[-1]) for graph in graphs) == expected
 
@@ -217,7 +220,7 @@ def test_an_interrupted_export_leaves_the_earlier_one(simple, tmp_path, format, 
         if done == 3:
             raise failure
 
-    path = export(simple, tmp_path / "new/out", format, step=0).path
+    path = export(simple, tmp_path / "new/out", format, Selection().at(0)).path
     before = contents()
     with pytest.raises(InvalidArgument, match="exists"):
         export(simple, path, format)
@@ -251,10 +254,10 @@ def test_mistakes_are_named_and_write_nothing(tmp_path, monkeypatch):
     for path, filters, error, message in [
         ("out.xlsx", {}, InvalidArgument, "'xlsx'.*npz, safetensors"),
         ("out", {}, InvalidArgument, "no suffix"),
-        ("out.csv", {"step": 9}, NotFound, "no recorded event matches"),
+        ("out.csv", {"steps": range(9, 10)}, NotFound, "no recorded event matches"),
         ("out.npz", {}, Unsupported, r"1 left out: no value \(stats only\)"),
         ("out.parquet", {}, Unsupported, r"dbgstream\[export\]"),
     ]:
         with pytest.raises(error, match=message):
-            export(recording, tmp_path / path, **filters)
+            export(recording, tmp_path / path, None, Selection(**filters))
     assert os.listdir(tmp_path) == ["r"]

@@ -1,7 +1,8 @@
 """The native protocol's methods, and its small messages to and from our own types."""
 
+import asyncio
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
@@ -77,3 +78,16 @@ class TensorReader:
 
 async def receive(stream: Stream, kind: type[T]) -> T:
     return parse(kind, await stream.receive_one())  # type: ignore[type-var]
+
+
+async def request(stream: Stream, kind: type[T]) -> T:
+    """`receive`, for a control message, which has a lower limit."""
+    stream.limit = limits.CONTROL_MESSAGE_BYTES
+    return await receive(stream, kind)
+
+
+async def send_all(stream: Stream, messages: Iterable[Message]) -> None:
+    """Gives other tasks a turn after each."""
+    for message in messages:
+        await stream.send(*message)
+        await asyncio.sleep(0)
