@@ -24,7 +24,7 @@ from .._core.refs import label
 from .._core.rules import Rule, rule_fields
 from .._wire.tasks import race
 from . import describe, fault_prompt, prompt
-from .describe import NAME, limits_of, tensor_type
+from .describe import NAME, tensor_type
 from .exits import Code, complain
 from .fault_prompt import FaultPrompt
 from .matching import caution, check_matches, relay_notices, tell_notices
@@ -66,11 +66,9 @@ def break_(
             "--when, --every, --slot, --op and --rank need a pattern, such as '*'. "
             "Without one, break waits for a fault that holds a job"
         )
-    rule = (
-        None
-        if pattern is None
-        else Rule(pattern.strip(), "break", when, every, slot, op, run, rank)
-    )
+    rule = None
+    if pattern is not None:
+        rule = Rule(pattern.strip(), "break", when, every, slot, op, run, rank)
     code = Code.OK
     with ExitStack() as stack:
         stack.enter_context(_keyboard() if sys.stdin.isatty() else _piped())
@@ -81,7 +79,8 @@ def break_(
             if rule is None:
                 session.wait_for_faults(run, count)
             else:
-                filters = {key: value for key, value in rule_fields(rule).items() if key != "mode"}
+                filters = rule_fields(rule)
+                del filters["mode"]
                 with entered(portal, client.breakpoints(**filters)) as pauses:
                     portal.call(check_matches, client, rule)
                     last_command = session.wait_for_pauses(pauses, rule, count)
@@ -159,18 +158,12 @@ class _Session:
         """Returns the last command."""
         from .._listen import Fault
 
-        only = limits_of(rule)
         seen, command = 0, ""
         while command == "step" or (
             command not in ("quit", "stop") and (count is None or seen < count)
         ):
             if command != "step":
-                say(
-                    "Waiting for ",
-                    (rule.pattern, NAME),
-                    f" ({only})" * bool(only),
-                    ". Ctrl-C leaves.",
-                )
+                say("Waiting for ", *describe.rule_line(rule), ". Ctrl-C leaves.")
             reached = self.wait(partial(self._next_stop, pauses, rule))
             if isinstance(reached, Fault):
                 command = self._attend_fault(reached)
@@ -254,7 +247,8 @@ class _Session:
                 say((f"Also held: {describe.job(other)}, at {other.name}", "yellow"))
         self._draft.stats()
         if is_first:
-            edits, skip = "fix, set, " * pause.editable, "skip, " * pause.can_skip
+            edits = "fix, set, " if pause.editable else ""
+            skip = "skip, " if pause.can_skip else ""
             say((f"Type help, or: print, where, {edits}step, continue, {skip}quit.", "dim"))
         return _converse(partial(self._take_pause_command, pause, self._draft))
 

@@ -84,6 +84,12 @@ def limits_of(rule: Rule) -> str:
     return ", ".join(f"{f} {getattr(rule, f)}" for f in fields if getattr(rule, f) is not None)
 
 
+def rule_line(rule: Rule) -> Line:
+    """The pattern, and in brackets what narrows it."""
+    only = limits_of(rule)
+    return [(rule.pattern, NAME), f" ({only})" if only else ""]
+
+
 def element(value: object) -> str:
     if isinstance(value, bytes):
         text = value[:_TEXT_CHARACTERS].decode(errors="backslashreplace")

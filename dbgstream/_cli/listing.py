@@ -125,7 +125,9 @@ def _with_jobs(jobs: dict[_Row, dict[str, list[int]]]) -> list[_Row]:
         run, ranks = next(iter(runs.items()))
         if len(runs) > 1:
             run += f" and {len(runs) - 1:,} more"
-        rows.append(row._replace(run=run * many_runs, ranks=spans(ranks) * many_ranks))
+        rows.append(
+            row._replace(run=run if many_runs else "", ranks=spans(ranks) if many_ranks else "")
+        )
     return rows
 
 

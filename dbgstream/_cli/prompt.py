@@ -1,6 +1,5 @@
 """The prompt at a paused tensor: what can be typed there."""
 
-import os
 import re
 import shlex
 from collections.abc import Callable, Collection, Iterable
@@ -18,6 +17,8 @@ from .._core.patterns import close_names
 from .._core.stats import summarize
 from .._core.wording import counted
 from .._query import values
+from .._store.files import private
+from .._store.npy import read_npy, storable
 from . import detail
 from .describe import element
 from .terminal import say
@@ -135,8 +136,6 @@ class Draft:
         self._keep(edited, f"Set {counted(part.size, 'element')}")
 
     def _read(self, text: str) -> Array:
-        from .._store.npy import read_npy
-
         dtype = self._event.dtype
         if not text.rstrip("'\"").lower().endswith(".npy"):
             return values.parse_constant(text, dtype)
@@ -167,14 +166,12 @@ class Draft:
         say("Back to the job's own value.")
 
     def _save(self, text: str) -> None:
-        from .._store.npy import storable
-
         if not text:
             raise InvalidArgument("save needs a file name, such as bad.npy")
         path, array = _file(text), storable(self._value)
         if path.suffix.lower() != ".npy":
             path = Path(f"{path}.npy")
-        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        with open(path, "xb", opener=private) as file:
             np.save(file, array, allow_pickle=False)
         say(f"Saved {path}.")
 

@@ -10,7 +10,7 @@ from .._core.errors import InvalidArgument, NotFound
 from .._core.jsonable import jsonable
 from .._core.rules import ActiveRule, Mode, Rule, rule_fields
 from .._core.wording import counted
-from .describe import NAME, EventLines, limits_of
+from .describe import EventLines, rule_line
 from .matching import caution, check_matches, relay_notices
 from .options import Every, Json, Op, Pattern, Rank, Run, Slot, Token, Url, When, whole
 from .sources import connect
@@ -32,8 +32,7 @@ def _mode(text: str) -> Mode:
 
 
 def _rule_line(rule: ActiveRule) -> Line:
-    only = limits_of(rule)
-    return [f"rule {rule.id}: {rule.mode} of ", (rule.pattern, NAME), f" ({only})" * bool(only)]
+    return [f"rule {rule.id}: {rule.mode} of ", *rule_line(rule)]
 
 
 async def watch(

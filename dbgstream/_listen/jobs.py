@@ -142,10 +142,12 @@ class Job:
         now = self._roll()
         return JobStatus(
             *(self.publisher, self.run, self.rank, self.host, self.pid, self.protocol),
-            *(self.connections > 0 or now < self.expected_until, self.step, self.received),
-            max(self.dropped, self.dropped_reported) if self.connections else self.missing,
-            (self.received - self._older.received) / max(now - self._older.at, 1e-3),
-            tuple(self.notices),
+            connected=self.connections > 0 or now < self.expected_until,
+            step=self.step,
+            received=self.received,
+            dropped=max(self.dropped, self.dropped_reported) if self.connections else self.missing,
+            rate=(self.received - self._older.received) / max(now - self._older.at, 1e-3),
+            notices=tuple(self.notices),
             launch=self.launch,
             lost=self.lost,
             trap=self.trap,

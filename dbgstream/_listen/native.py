@@ -115,7 +115,8 @@ class NativeService:
         job.connections -= 1
         owes_goodbye = job.version > 1 and not job.said_goodbye
         job.lost = owes_goodbye and not (job.connections or self._hub.closing)
-        log.info("%s left at step %d%s", job.label, job.step, " without a goodbye" * job.lost)
+        manner = " without a goodbye" if job.lost else ""
+        log.info("%s left at step %d%s", job.label, job.step, manner)
         self._hub.rulebook.confirmed.notify()
 
     def _record_if_lost(self, job: Job) -> None:

@@ -107,9 +107,8 @@ class Link:
 
     def fail(self, error: Error) -> None:
         # An absent listener is usual, but a certificate that fails will not mend itself.
-        if isinstance(error, Unavailable) and not isinstance(
-            error.__cause__, SSLCertVerificationError
-        ):
+        is_untrusted = isinstance(error.__cause__, SSLCertVerificationError)
+        if isinstance(error, Unavailable) and not is_untrusted:
             log.debug("dbgstream: %s: %s", self.address.url, error)
         else:
             self.warn(f"{self.address.url}: {error}")

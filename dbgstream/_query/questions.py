@@ -28,14 +28,10 @@ class Question(ABC, Generic[T]):
     buckets: int = 1
 
     def __post_init__(self) -> None:
-        for field, lowest, bits in (
-            ("iteration", 0, 63),
-            ("occurrence", 0, 63),
-            ("buckets", 1, 31),
-        ):
+        object.__setattr__(self, "buckets", check_index("buckets", self.buckets, 1))
+        for field in ("iteration", "occurrence"):
             if getattr(self, field) is not None:
-                number = check_index(field, getattr(self, field), lowest, bits)
-                object.__setattr__(self, field, number)
+                object.__setattr__(self, field, check_index(field, getattr(self, field), 0, 63))
 
     @abstractmethod
     def answer(self, recording: Recording) -> T: ...

@@ -1,6 +1,7 @@
 """The table of routes."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +60,7 @@ def make_app(listener: Listener, local: bool) -> Starlette:
         "POST /api/pauses/{id:int}/replace": control.replace,
         "POST /api/pauses/{id:int}/revert": control.revert,
         "POST /api/pauses/{id:int}/resume": control.resume,
-        "POST /api/pauses/{id:int}/step": control.step,
+        "POST /api/pauses/{id:int}/step": partial(control.resume, steps=True),
         "POST /api/pauses/{id:int}/skip": control.skip,
         "GET /api/faults/{id}": faults.describe,
         "POST /api/faults/{id}": faults.decide,

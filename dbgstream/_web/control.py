@@ -30,7 +30,7 @@ class ControlRoutes:
         data = jsonable(status)
         for pause in data["pauses"]:
             held = self._sessions.pause(pause["id"])
-            pause |= {"editable": held.editable, "edits": held.edits}
+            pause |= {"editable": held.pause.editable, "edits": held.edits}
             pause |= {"read_only": held.pause.read_only, "can_skip": held.pause.can_skip}
         return answer({**data, "time": time.time()})
 
@@ -49,16 +49,11 @@ class ControlRoutes:
         await self._listener.unwatch(request.path_params["id"])
         return answer({})
 
-    async def resume(self, request: Request) -> Response:
+    async def resume(self, request: Request, steps: bool = False) -> Response:
         held = self._held(request)
+        go_on = held.pause.step if steps else held.pause.resume
         async with held.editing:
-            is_confirmed = await held.pause.resume(value=held.draft)
-        return answer({} if is_confirmed else {"unconfirmed": True})
-
-    async def step(self, request: Request) -> Response:
-        held = self._held(request)
-        async with held.editing:
-            is_confirmed = await held.pause.step(value=held.draft)
+            is_confirmed = await go_on(held.draft)
         return answer({} if is_confirmed else {"unconfirmed": True})
 
     async def skip(self, request: Request) -> Response:
@@ -98,7 +93,7 @@ class ControlRoutes:
 
     def _editable(self, request: Request) -> Held:
         held = self._held(request)
-        if not held.editable:
+        if not held.pause.editable:
             raise Unsupported(f"this tensor cannot be edited: {held.pause.read_only}")
         return held
 

@@ -28,7 +28,6 @@ class Held:
     def __init__(self, pause: Pause) -> None:
         self.pause = pause
         self.original = pause.event
-        self.editable = pause.editable
         self.event = pause.event
         self.draft: Array | None = None
         self.edits = 0

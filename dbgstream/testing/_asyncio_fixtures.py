@@ -9,9 +9,11 @@ import pytest_asyncio
 def _on_loop(scope: Literal["function", "class", "module", "package", "session"]) -> Any:
     @pytest_asyncio.fixture(loop_scope=scope, name=f"_dbg_publisher_{scope}")
     async def fixture(dbg_listener: Any) -> AsyncIterator[Any]:
-        from ._publisher import delivering_publisher
+        from ._publisher import DeliveringPublisher
 
-        async with delivering_publisher(dbg_listener.url) as publisher:
+        url = dbg_listener.url
+        async with DeliveringPublisher(url, run="test", rank=0, on_full="wait") as publisher:
+            await publisher.ready()
             yield publisher
 
     return fixture

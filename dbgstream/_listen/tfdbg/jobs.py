@@ -3,11 +3,11 @@
 import uuid
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from ..._core.events import Name, Note, TensorEvent
 from ..._core.rules import Gate, RuleSet
+from ..._store.recording import Recording
 from ..._wire.grpc.stream import Stream
 from ..._wire.tfdbg.metadata import text_field, whole_number
 from ..._wire.tfdbg.service import Key
@@ -16,9 +16,6 @@ from ..intake import Lane
 from ..jobs import Job
 from ..workers import Workers
 from .gates import JobGates
-
-if TYPE_CHECKING:
-    from ..._store import Recording
 
 
 class JobState:
@@ -33,7 +30,7 @@ class JobState:
 
 
 class TfdbgJobs:
-    def __init__(self, hub: Hub, workers: Workers, recording: "Recording | None") -> None:
+    def __init__(self, hub: Hub, workers: Workers, recording: Recording | None) -> None:
         self.hub, self.workers, self.recording = hub, workers, recording
         self._states: WeakKeyDictionary[Job, JobState] = WeakKeyDictionary()
 

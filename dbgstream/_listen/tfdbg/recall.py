@@ -3,16 +3,13 @@
 import logging
 from contextlib import closing
 from itertools import islice
-from typing import TYPE_CHECKING
 
 from ..._core import limits
 from ..._core.errors import Error
 from ..._core.events import Name
+from ..._store.recording import Recording, latest_graphs
 from ..._wire.tfdbg import debug_nodes
 from ..._wire.tfdbg.service import Key
-
-if TYPE_CHECKING:
-    from ..._store import Recording
 
 log = logging.getLogger("dbgstream")
 
@@ -21,10 +18,8 @@ _MOST_GRAPHS = 64
 _MOST_BYTES = 64 * limits.MIB
 
 
-def recorded_keys(recording: "Recording", run: str, rank: int) -> dict[Key, tuple[Name, bool]]:
+def recorded_keys(recording: Recording, run: str, rank: int) -> dict[Key, tuple[Name, bool]]:
     """The names in the run's latest graphs, and whether each is gated. The newest one decides."""
-    from ..._store.recording import latest_graphs
-
     keys: dict[Key, tuple[Name, bool]] = {}
     size = 0
     try:

@@ -3,12 +3,12 @@
 import logging
 import time
 from functools import partial
-from typing import TYPE_CHECKING
 
 from ..._core import limits
 from ..._core.errors import LimitExceeded
 from ..._core.events import Note
 from ..._core.notes import NoteKind
+from ..._store.recording import Recording
 from ..._wire import proto
 from ..._wire.grpc.server import Handler
 from ..._wire.grpc.stream import Stream
@@ -19,13 +19,10 @@ from ..workers import Workers
 from .event_stream import EventStream
 from .jobs import TfdbgJobs
 
-if TYPE_CHECKING:
-    from ..._store import Recording
-
 log = logging.getLogger("dbgstream")
 
 
-def tfdbg_handlers(hub: Hub, workers: Workers, recording: "Recording | None") -> dict[str, Handler]:
+def tfdbg_handlers(hub: Hub, workers: Workers, recording: Recording | None) -> dict[str, Handler]:
     jobs = TfdbgJobs(hub, workers, recording)
     return {
         SERVICE + "SendEvents": lambda stream: EventStream(jobs, stream).serve(),
