@@ -38,7 +38,7 @@ def read_npy(path: StrPath) -> Array:
     return _only(arrays_in_file(path))
 
 
-def read_npy_bytes(data: bytes) -> Array:
+def read_npy_bytes(data: bytes | bytearray) -> Array:
     return _only(arrays_in_stream(io.BytesIO(data), len(data)))
 
 
