@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import resource
 import tempfile
+import time
 from contextlib import ExitStack
 
 import torch
@@ -17,6 +18,7 @@ from .models import Deep, Llama, Mixture, Transformer
 from .training import listener_process
 
 ROUNDS = 21
+LONG_RUN = 1000
 ROWS = 32768
 JOBS = {
     "transformer": (Transformer, 1.04),
@@ -47,6 +49,51 @@ def time_of(name, device, publisher):
     figure(f"{name}: plain step", [1000 * seconds for seconds in samples["plain"]], "ms")
     for label, (_, most) in contenders.items():
         ratio(f"{name}: {label}", samples[label], samples["plain"], at_most=most)
+
+
+def vitals_of(name, device, publisher, directory):
+    """Over the first 1,000 steps, since vitals sample most densely at the start."""
+    from torch.utils.tensorboard import SummaryWriter
+
+    job = JOBS[name][0](device)
+
+    def long_run(setting, after_step=lambda step: None):
+        def measure():
+            with setting():
+                start = time.perf_counter()
+                for step in range(LONG_RUN):
+                    job.step()
+                    after_step(step)
+                if device != "cpu":
+                    torch.cuda.synchronize()
+                return time.perf_counter() - start
+
+        return measure
+
+    def attached(vitals):
+        options = {"optimizer": job.optimizer, "trap": True, "vitals": vitals}
+        return lambda: dbgstream.torch.attach(job.model, publisher, **options)
+
+    def histograms(step):
+        if step % 50 == 0:
+            for key, parameter in job.model.named_parameters():
+                writer.add_histogram(key, parameter, step)
+                writer.add_histogram(f"{key}/grad", parameter.grad, step)
+
+    peer = "peer: TensorBoard histograms, 1 in 50 steps"
+    contenders = {
+        "plain": long_run(ExitStack),
+        "trap": long_run(attached(False)),
+        "trap and vitals": long_run(attached(True)),
+        peer: long_run(ExitStack, histograms),
+    }
+    with SummaryWriter(os.path.join(directory, "board")) as writer:
+        samples = interleave(contenders, 3)
+    for label in ("trap", "trap and vitals", peer):
+        ratio(f"{name}: {label}", samples[label], samples["plain"])
+    rounds = zip(samples["trap and vitals"], samples["trap"], samples["plain"], strict=True)
+    added = [(both - trap) / plain for both, trap, plain in rounds]
+    figure(f"{name}: vitals add, over {LONG_RUN:,} steps", added, "x", at_most=0.02)
 
 
 def peak_of(kind, device, url):
@@ -82,7 +129,7 @@ def memory(device, url):
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("parts", nargs="*", default=[*JOBS, "memory"])
+    parser.add_argument("parts", nargs="*", default=[*JOBS, "vitals", "memory"])
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -92,6 +139,9 @@ def main():
             for name in JOBS:
                 if name in options.parts:
                     time_of(name, options.device, publisher)
+            for name in ("transformer", "llama") if "vitals" in options.parts else ():
+                with tempfile.TemporaryDirectory() as scratch:
+                    vitals_of(name, options.device, publisher, scratch)
         if "memory" in options.parts:
             memory(options.device, url)
 

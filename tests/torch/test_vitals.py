@@ -1,11 +1,12 @@
 """Vitals of an attached model, against numbers computed without dbgstream."""
 
 import copy
+import json
 
 import pytest
 
 import dbgstream
-from tests.torch.support import adapter, nn, torch
+from tests.torch.support import JOBS, adapter, cli, nn, torch
 
 pytestmark = pytest.mark.peer("torch")
 
@@ -174,3 +175,11 @@ def test_names_that_cannot_fire_say_why(rig):
     model.requires_grad_(True)
     rig.watch("0.weight/grad")
     assert rig.names()["0.weight/grad"].unavailable == ""
+
+
+def test_every_rank_skips_the_spike_that_one_has_seen(tmp_path):
+    result = cli("run", "--skip-spikes", JOBS / "spiking_rank.py", tmp_path / "store", cwd=tmp_path)
+    first, second = map(json.loads, result.stdout.splitlines())
+    assert first == second
+    assert first[0] == [30]
+    assert "spike, step 30, rank 1" in result.stderr

@@ -100,7 +100,7 @@ def _parsed(
         try:
             yield note, parse(note.data)
         except (KeyError, TypeError, ValueError, OverflowError):
-            unseen.append(f"A note of kind {note.kind!r} cannot be read.")
+            unseen.append(f"A note of kind {str(note.kind)!r} cannot be read.")
 
 
 def _examine_run(source: Source, info: RunInfo, muted: tuple[str, ...]) -> Examination:

@@ -120,6 +120,8 @@ class Monitor:
             self._report_spike(*self._proved, is_skipped=False)
         self._skips = self._skips + 1 if self._leap else 0
         self._leap = self._proved = None
+        if self._spike and not any(t.loss.leap or t.gradient.leap for t in self._tasks.values()):
+            self._spike = None
 
     def see_sample(self, sample: Sample) -> None:
         self._sampled_norm = self._norm

@@ -115,7 +115,7 @@ class Vitals:
         if torch.is_grad_enabled() and len(self._task) < _MOST_SERIES:
             self._task.add(site.name)
             for key, value in (*enumerate(args), *kwargs.items()):
-                if type(value) is str:
+                if type(value) is str and value.isidentifier():  # a task's name, and no prompt
                     self._task.add(value)
                 elif len(self._inputs) < _MOST_SERIES and isinstance(value, Tensor | dict):
                     named = leaves(value, f"{site.input_name}/{key}", 1)
