@@ -11,6 +11,7 @@ from tests.cli.support import cli, cli_json
 pytestmark = pytest.mark.peer("torch")
 
 TRAIN = Path(__file__).with_name("train.py")
+SWEEP = Path(__file__).with_name("sweep.py")
 
 
 def test_run_then_why(spawn):
@@ -19,6 +20,17 @@ def test_run_then_why(spawn):
     assert "dbgstream: Step 3" in job.text
     finding = cli_json("why")
     assert (finding["step"], finding["module"], finding["pass"]) == (3, "scale", "forward")
+
+
+def test_a_nan_late_in_a_forked_sweep_outlives_its_exit_and_is_not_the_next_launchs(spawn):
+    failed = spawn("run", "--run", "sweep", SWEEP, "--nan")
+    assert failed.wait() == 0
+    assert "dbgstream: Step 102" in failed.text
+    assert cli_json("why")["samples"] == [1]
+    fixed = spawn("run", "--run", "sweep", SWEEP)
+    assert fixed.wait() == 0
+    assert "All clear: the trap checked steps 0 to 103 on rank 0" in fixed.text
+    assert cli_json("why", code=1) is None
 
 
 def test_a_launch_keeps_its_finding_and_evidence_when_an_earlier_one_ends_first(spawn):
