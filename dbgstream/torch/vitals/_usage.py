@@ -55,7 +55,7 @@ class Usage(TorchFunctionMode):
             _compat.remove_function_mode(self)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        result = func(*args, **_compat.all_keywords(func, kwargs))
         name = getattr(func, "__name__", "")
         if not self._is_on or name.endswith("_like") or name.startswith("new_"):
             return result
