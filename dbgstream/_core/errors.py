@@ -64,6 +64,8 @@ class PauseEnded(Error):
 class Stopped(Error):
     """The trap has stopped the job at a fault. `path` is the file with its last good state."""
 
+    __module__ = "dbgstream"  # it is the last line of a traceback
+
     def __init__(self, message: str, path: str | None = None) -> None:
         super().__init__(message)
         self.path = path

@@ -42,7 +42,7 @@ class Ledger:
         self.reported: list[Reported] = []
         self.latest: Reported | None = None
         self.trained = False
-        self._first_step: int | None = None
+        self.first_step: int | None = None
         self._last_step: int | None = None
         self._gaps: dict[str, None] = {}
         self._by_cause: dict[Hashable, Reported] = {}
@@ -50,7 +50,7 @@ class Ledger:
         self._next_replay = 0.0
 
     def checked(self, step: int) -> None:
-        self._first_step = step if self._first_step is None else min(self._first_step, step)
+        self.first_step = step if self.first_step is None else min(self.first_step, step)
         self._last_step = step if self._last_step is None else max(self._last_step, step)
 
     def missed(self, sentence: str) -> None:
@@ -100,7 +100,7 @@ class Ledger:
             if each.count
         )
         return Coverage(
-            first_step=self._first_step,
+            first_step=self.first_step,
             last_step=self._last_step,
             start_step=self.start_step,
             trained=self.trained,

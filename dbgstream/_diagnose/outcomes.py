@@ -22,6 +22,7 @@ class Outcome(Enum):
     SKIPPED = "the update was skipped, and training went on"
     SKIPPED_UNATTENDED = "nobody chose in time, so the update was skipped, and training went on"
     DROPPED_BY_JOB = "the job itself left the update out"
+    GIVEN_UP = "the job tested this loss, and did not call backward() on it"
     DROPPED_BY_SCALER = "the loss scaler left the update out"
     NO_UPDATE = ""
     STOPPED = "the job was stopped"

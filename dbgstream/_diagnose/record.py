@@ -105,5 +105,7 @@ class StepRecord:
     harm: Value
     # 0 where no batch is known.
     batch_rows: int = 0
+    # The first step that was checked.
+    first_step: int = 0
     # No graph is known: an op's inputs are guessed from the order in which tensors arrived.
     guessed_inputs: bool = False

@@ -71,6 +71,9 @@ def report(source: Source, run: RunInfo, faults: list[Fault], coverage: RunCover
     others = [fault.finding for fault in faults[1:] if fault.harmless == first.harmless]
     finding = _with_others(finding, others)
     details = [*_edits(source, first), *_harmless(faults), *coverage.lost(), *coverage.holes()]
+    for other in others:
+        if other.action == "stopped" and other.rank == finding.rank:
+            details.append(f"At step {other.step}, {other.action_text}.")
     if not first.from_trap and counts and _has_checked(counts, finding.step):
         details.append("The trap checked this step, and has reported no harm from it.")
     return _adding(finding, details)

@@ -10,7 +10,9 @@ from .record import INPUT, LOSS, Op, Scope, StepRecord, Value
 
 _FLOAT16_MAX = 65504
 # These give an infinity from ordinary numbers, without any overflow.
-_HAS_POLE = re.compile(r"(?i)log(2|10|1p)?|(real)?div|ctc_loss|rsqrt")
+_HAS_POLE = re.compile(
+    r"(?i)log(2|10|1p|it)?|(real)?div|ctc_loss|rsqrt|atanh|reciprocal|erfinv|xlogy|lgamma|digamma|s?logdet"
+)
 
 
 def describe(record: StepRecord, cause: Cause) -> Finding:
@@ -80,9 +82,14 @@ def _summary(cause: Cause) -> str:
         return f"{subject} made {value.word} from finite gradients."
     if value.nan:
         return f"{subject} made NaN from inputs that had none."
-    if cause.mask or _HAS_POLE.fullmatch(op.name or op.scope.kind):
+    if cause.mask or _has_pole(op, op.name or op.scope.kind):
         return f"{subject} gave an infinity."
     return f"{subject} overflowed to infinity."
+
+
+def _has_pole(op: Op, name: str) -> bool:
+    is_power_of_zero = name == "pow" and bool(op.operands) and op.operands[0].value == 0
+    return is_power_of_zero or bool(_HAS_POLE.fullmatch(name))
 
 
 def _details(record: StepRecord, cause: Cause) -> list[str]:
@@ -101,8 +108,11 @@ def _details(record: StepRecord, cause: Cause) -> list[str]:
             f"backward pass still multiplies by it, and 0 * {'NaN' if cause.value.nan else 'inf'} "
             "is NaN: mask the op's input, not its result."
         )
-    if cause.kind is Kind.PARAMETER and record.step == 0:
-        details.append("It was bad from the start: look at how it is initialized or loaded.")
+    if cause.kind is Kind.PARAMETER and record.step == record.first_step:
+        details.append(
+            "It was bad from the start of what the trap saw: look at how it is initialized or "
+            "loaded, or at the steps before the trap was set."
+        )
     return [detail for detail in details if detail]
 
 
@@ -141,19 +151,21 @@ def _well_known(cause: Cause) -> str:
         return f"It is the {op.name} of an empty tensor."
     if re.fullmatch(r"(std|var)(_mean)?", op.name) and value.nan:
         return f"The {op.name} of a single element is NaN: it divides by n - 1."
-    if dtype == "float16" and not value.nan and not _HAS_POLE.fullmatch(op.name or op.scope.kind):
+    if dtype == "float16" and not value.nan and not _has_pole(op, op.name or op.scope.kind):
         return f"The result is past {_FLOAT16_MAX:,}, the largest value of float16."
     return ""
 
 
-def rows_text(samples: tuple[int, ...], indices: tuple[int, ...], remark: str) -> str:
+def rows_text(
+    samples: tuple[int, ...], indices: tuple[int, ...], remark: str, doubt: str = ""
+) -> str:
     """`indices` are those of the samples in the dataset, and `remark` what sets them apart."""
     if not samples:
         return ""
     plural = "s" if len(samples) > 1 else ""
     text = f"row{plural} {listed(samples)} of the batch"
     if indices:
-        text += f", item{plural} {listed(indices)} of the dataset"
+        text += f", item{plural} {listed(indices)} of the dataset {doubt}".rstrip()
     return f"{text}: {remark}" if remark else text
 
 

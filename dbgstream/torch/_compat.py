@@ -476,6 +476,10 @@ LOADER_RESET = _BaseDataLoaderIter, "_reset"
 HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
 
 
+def collator_of(iterator: Any) -> Any:
+    return iterator._collate_fn
+
+
 def has_workers(iterator: Any) -> bool:
     return bool(iterator._num_workers)
 
@@ -500,10 +504,11 @@ def collectives_begun() -> int:
     return sum(group._get_sequence_number_for_group() for group in counted)
 
 
-def group_timeout(device: torch.device) -> float:
+def group_timeout() -> float:
     """The seconds that a collective of the default group waits for a late rank."""
-    backend = _torch.distributed.group.WORLD._get_backend(device)
-    return float(backend.options._timeout.total_seconds())
+    group = _torch.distributed.group.WORLD
+    backends = map(group._get_backend, group._device_types)
+    return float(min(each.options._timeout.total_seconds() for each in backends))
 
 
 def default_store() -> Any:

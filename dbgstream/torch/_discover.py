@@ -71,7 +71,8 @@ class _Discovery(Finder):
             return
         self._considered[id(optimizer)] = optimizer
         self.optimizer_made(optimizer)
-        attached = {id(p.get()) for each in runtime.sessions.values() for p in each.parameters}
+        models = [model for each in runtime.sessions.values() for model in each.models]
+        attached = {id(each.get()) for model in models for each in model.parameters()}
         parameters = set(map(id, parameters_of([optimizer])))
         is_sharded = any(m.is_sharded for each in runtime.sessions.values() for m in each.models)
         if not parameters & attached and not is_sharded:  # only compiled code calls the model
@@ -178,6 +179,13 @@ def start(settings: Settings) -> None:
     for module in live_modules():  # there are some after `dbgstream attach`
         for name, child in module.named_children():
             discovery.adopted(module, name, child)
+    for optimizer in _live_optimizers():
+        discovery.optimizer_made(optimizer)
+
+
+def _live_optimizers() -> list[Optimizer]:
+    found = (item for item in gc.get_objects() if issubclass(type(item), Optimizer))
+    return [each for each in found if "param_groups" in vars(each)]
 
 
 def live_modules() -> list[nn.Module]:

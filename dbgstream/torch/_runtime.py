@@ -159,6 +159,9 @@ class Runtime:
             if frame.is_suspended:
                 thread.last_results = []
                 thread.recorder.suspend()
+            else:
+                for _, trap in self.traps():
+                    trap.see_loose_module(module)
         if (current := place.call) is not None and current.survey:
             edges = self.sessions[current.site.model.owner].watches.edges
             frame.traced = edges.enter(module, frame.call, args, kwargs)
@@ -232,6 +235,7 @@ class Runtime:
         results = thread.end(output, is_finished=error is None)
         thread.last_results = [thread.tape.find(tensor) for tensor in results]
         if any(tensor.requires_grad for tensor in results):
+            thread.recorder.has_graph = True
             thread.recorder.want(True)
         if trap is not None:
             with trap.lock:
@@ -289,7 +293,7 @@ class Runtime:
         thread.recorder.tested.clear()
         for session, trap in concerned:
             with trap.lock:
-                trap.updates.notice_dropped(session.optimizers())
+                trap.updates.notice_dropped(session.optimizers(), trap.updates.passes)
         if thread.probed:
             thread.gradient_probes = GradientProbes()
             thread.gradient_probes.hook(tensors, thread.probed)

@@ -317,3 +317,29 @@ class Chain(nn.Sequential):
         for layer in self:
             x = layer(x)
         return x
+
+
+class Centring(nn.Module):
+    """Subtracts a running mean, which it keeps in a buffer or in a plain attribute."""
+
+    def __init__(self, buffer):
+        super().__init__()
+        (self.register_buffer if buffer else self.__setattr__)("centre", torch.zeros(2))
+
+    def forward(self, x):
+        centred = x - self.centre
+        self.centre = 0.9 * self.centre + 0.1 * x.detach().mean(0)
+        return centred
+
+
+class Momentum(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.query, self.key = mlp(), mlp().requires_grad_(False)
+        self.history = [0] * 3000
+
+    def forward(self, x):
+        self.history.append(1)
+        for query, key in zip(self.query.parameters(), self.key.parameters(), strict=True):
+            key.data = key.data * 0.9 + query.data * 0.1
+        return self.query(x) - self.key(x)

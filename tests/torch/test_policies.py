@@ -204,6 +204,8 @@ def test_a_policy_that_cannot_be_made_safe_is_refused(rig):
         adapter.attach(model, rig.dbg, on_fault="ignore")
     rig.attach(model, on_fault="skip")
     model(models.batch() * math.nan).sum().backward()
+    rig.dbg.step()
+    model(models.batch())
     assert "without a torch.optim optimizer" in rig.notices()[0]
 
 

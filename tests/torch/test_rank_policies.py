@@ -69,6 +69,11 @@ def test_the_ranks_act_together_and_the_bad_one_is_named(recording, kind, policy
     assert "nobody chose" not in str(finding)
 
 
+def test_a_policy_is_given_up_if_the_ranks_do_not_update_together(recording):
+    notices = recording.notes("notice", run="out of step")
+    assert sorted(note.rank for note in notices if "in step" in note.data["text"]) == [0, 1]
+
+
 def test_a_policy_is_refused_unless_every_rank_has_it(recording):
     (notice,) = recording.notes("notice", run="one rank")
     assert (notice.step, "not every rank" in notice.data["text"]) == (0, True)

@@ -12,6 +12,7 @@ from .._tree import numbers_of
 
 _NORMED = {torch.float32, torch.float64, torch.bfloat16}
 _PLAIN = {Tensor, nn.Parameter}
+_ORDINARY = {(kind, dtype, torch.strided) for kind in _PLAIN for dtype in _NORMED}
 
 
 class Badness(NamedTuple):
@@ -61,6 +62,9 @@ def total_norms(tensors: Sequence[Tensor]) -> list[Tensor]:
     """One norm for each device. It is finite only if all is, but can also overflow by itself."""
     ordinary: list[Tensor] = []
     halves: list[Tensor] = []
+    kinds = {(type(tensor), tensor.dtype, tensor.layout) for tensor in tensors}
+    if kinds <= _ORDINARY and not (tensors and tensors[0].is_meta):
+        ordinary, tensors = list(tensors), []
     for tensor in tensors:
         is_plain = type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_meta
         if is_plain and tensor.dtype in _NORMED:
@@ -91,6 +95,8 @@ def reads_are_free(scalars: Sequence[Tensor]) -> bool:
 
 
 def _by_device(scalars: list[Tensor]) -> list[list[Tensor]]:
+    if len(set(map(Tensor.get_device, scalars))) == 1:
+        return [scalars]
     groups: dict[int, list[Tensor]] = {}
     for scalar in scalars:
         groups.setdefault(scalar.get_device(), []).append(scalar)

@@ -4,7 +4,6 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn, cast
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -75,7 +74,7 @@ class Decider:
     def show(self) -> None:
         self._publisher.adapter.set_trap_status(self._course.policy, self._course.skipped)
 
-    def meet(self, optimizer: Optimizer, models: Sequence[Model]) -> None:
+    def meet(self, optimizer: Optimizer, is_replicated: bool) -> None:
         """Before an optimizer's first update: refuses a policy that cannot be made safe."""
         obstacle = rescue.cannot_skip(optimizer)
         if _compat.in_backward():
@@ -87,9 +86,7 @@ class Decider:
             obstacle = ""
         ranks = self.ranks
         if ranks is not None and self.is_replicated is not False:
-            self.is_replicated = bool(models) and all(
-                m.is_replicated and not m.is_sharded for m in models
-            )
+            self.is_replicated = is_replicated
         if ranks is not None and self._course.policy != "continue" and not obstacle:
             if self.is_replicated and not self.skips_spikes:  # each rank has its own loss
                 is_everyone = ranks.all_have_traps()
@@ -111,7 +108,7 @@ class Decider:
             self.ranks.announce_policy(self._course.policy)
         self._is_changed = False
 
-    def decide(self, fault: Fault, models: Sequence[Model], device: torch.device) -> Verdict:
+    def decide(self, fault: Fault, models: Sequence[Model]) -> Verdict:
         """The same on every rank."""
         course, ranks = self._course, self.ranks
         key = ""
@@ -123,7 +120,7 @@ class Decider:
             course.policy = cast(Policy, ranks.agree(f"{key}/policy", policy))
         decision, is_unattended = course.decide(fault.step), False
         if decision is None:
-            decision, is_unattended = self._hold(fault, models, key, device)
+            decision, is_unattended = self._hold(fault, models, key)
         elif ranks is not None and key and course.policy != "continue":
             decision = cast(Decision, ranks.agree(f"{key}/decision", decision))
         if decision == "skip":
@@ -136,16 +133,16 @@ class Decider:
             decision, Outcome.APPLIED_BY_CHOICE if course.policy == "pause" else Outcome.APPLIED
         )
 
-    def _hold(
-        self, fault: Fault, models: Sequence[Model], key: str, device: torch.device
-    ) -> tuple[Decision, bool]:
+    def _hold(self, fault: Fault, models: Sequence[Model], key: str) -> tuple[Decision, bool]:
         """Also tells whether the deadline has decided."""
         adapter, ranks = self._publisher.adapter, self.ranks if key else None
-        self._reporter.send(fault, None, Outcome.HELD.value)
+        why = self._course.hopeless(fault.step)
+        warning = [outcomes.HOPELESS[why]] if why else []
+        self._reporter.send(fault, None, Outcome.HELD.value, *warning)
         finding = fault.finding
         seconds = adapter.break_timeout
         if self.ranks is not None:
-            seconds = min(seconds, self.ranks.timeout(device) / 2)
+            seconds = min(seconds, self.ranks.timeout() / 2)
         if finding is None:
             return self._course.unattended(fault.step), True
         deadline = time.monotonic() + seconds
@@ -161,6 +158,8 @@ class Decider:
             decision, is_late = None, False
             while decision is None:
                 decision = hold.wait(_POLL_SECONDS)
+                if decision == "skip" and why is Hopeless.BAD_WEIGHTS:
+                    decision = "stop"
                 if decision is None and time.monotonic() >= deadline:
                     decision, is_late = self._course.unattended(fault.step), True
                 if ranks is not None:

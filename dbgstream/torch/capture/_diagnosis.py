@@ -72,7 +72,7 @@ def diagnose(alarm: Alarm, step: Step, thread: Thread) -> Case | None:
         )
     if alarm.result and not harm.name:
         harm.name = "the loss" if alarm.name == LOSS else alarm.name
-    record = StepRecord(alarm.step, alarm.pass_, harm)
+    record = StepRecord(alarm.step, alarm.pass_, harm, first_step=step.first_step)
     rows = _rows_of(replay) if replay and is_replayed else 0
     cause = blame(record)
     if not cause.value.rows:
@@ -240,13 +240,19 @@ def _add_samples(case: Case, step: Step, count: int, axis: int) -> None:
     samples, data, items = case.finding.samples, {}, None
     for held in step.data:
         tensor = held.tensor
-        if tensor is None or held.is_computed or not (tensor.dim() and tensor.numel()):
+        if (
+            tensor is None
+            or held.is_computed
+            or not (is_dense(tensor) and tensor.dim() and tensor.numel())
+        ):
             continue
         if tensor.shape[axis if tensor.dim() > 1 else 0] == count:
             data[held.name], items = tensor, items or held.items
     indices = items.at(samples) if items is not None else ()
     remark = values.outlier_remark(data, samples, axis)
-    case.change(dataset_indices=indices, sample_text=rows_text(samples, indices, remark))
+    is_sure = items is None or items.keeps_order
+    text = rows_text(samples, indices, remark, "" if is_sure else "if collate_fn keeps the order")
+    case.change(dataset_indices=indices if is_sure else (), sample_text=text)
 
 
 def _rows_in_data(cause: Cause, step: Step) -> int:

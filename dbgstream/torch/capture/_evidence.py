@@ -16,6 +16,7 @@ from ..._core.finding import Exhibit, Finding
 from ..._core.source import Source
 from ..._publish import SyncPublisher
 from .. import _compat
+from .._guard import TORCH_FOLDER
 from .._sites import Site
 from .._tree import is_dense, parts
 from .._values import to_torch
@@ -55,7 +56,7 @@ class Case:
             self.change(culprit=replace(culprit, code=code))
         forward = inspect.getattr_static(site.module() if site else None, "forward", None)
         function = getattr(inspect.unwrap(forward) if callable(forward) else None, "__code__", None)
-        if function is not None:
+        if function is not None and not function.co_filename.startswith(TORCH_FOLDER):
             self.change(source=f"{function.co_filename}:{function.co_firstlineno}")
 
     def add_call(self, site: Site, args: Any, kwargs: Any) -> None:

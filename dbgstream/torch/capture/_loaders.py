@@ -38,7 +38,7 @@ class Loaders:
         indices = asked.popleft() if asked else None
         if dataset is None or type(indices) is not list or not indices or indices[0] is None:
             return
-        items = Items(dataset, indices)
+        items = Items(dataset, indices, _keeps_order(_compat.collator_of(iterator)))
         for _, tensor in leaves(batch, "", objects=1):
             if type(tensor) is Tensor and tensor.shape[:1] == (len(indices),):
                 self.items[tensor] = items
@@ -47,7 +47,8 @@ class Loaders:
 class Items:
     """The dataset's indices for the rows of one batch."""
 
-    def __init__(self, dataset: Any, indices: list[Any]) -> None:
+    def __init__(self, dataset: Any, indices: list[Any], keeps_order: bool) -> None:
+        self.keeps_order = keeps_order
         self._subsets = []
         while isinstance(dataset, Subset):
             self._subsets.append(dataset.indices)
@@ -63,3 +64,9 @@ class Items:
         for subset in self._subsets:
             found = [subset[index] for index in found]
         return tuple(map(int, found)) if all(hasattr(i, "__index__") for i in found) else ()
+
+
+def _keeps_order(collate: Any) -> bool:
+    """The job's own function may sort the items by length."""
+    collate = getattr(collate, "data_collator", collate)  # inside the Trainer's wrapper
+    return str(getattr(collate, "__module__", "")).startswith(("torch.", "transformers."))

@@ -5,13 +5,14 @@ before the update. Until then a check holds what a replay of its pass would need
 """
 
 import math
+import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._sites import Model
 from .._tree import leaves
@@ -21,7 +22,7 @@ from ._diagnosis import Alarm
 from ._probes import GradientProbes
 from ._recorder import Tested
 from ._rescue import gradients_of
-from ._state import Buffers
+from ._state import Buffers, TensorState
 from ._step import Given
 from ._tape import Entry, Held, Logged, Result, program
 from ._thread import Habits, Thread
@@ -66,8 +67,19 @@ class Output(NamedTuple):
     step: int
     thread: Thread
     entry: Entry
-    results: Sequence[tuple[str, Given]]
+    unmeasured: list[tuple[str, Result | None, weakref.ref[Tensor]]]
+    results: list[tuple[str, Given]]
     scalars: list[Tensor]
+
+    def measure(self) -> None:
+        """A tensor that the job has let go of by now has done no harm."""
+        for name, result, reference in self.unmeasured:
+            tensor = reference()
+            if tensor is not None and (peak := checks.peak(tensor)) is not None:
+                # Among other values, or all alone in a larger tensor, -inf is a mask.
+                self.scalars.append(peak if tensor.numel() == 1 else peak.clamp(min=0))
+                self.results.append((name, result))
+        self.unmeasured.clear()
 
     @property
     def is_final(self) -> bool:
@@ -102,28 +114,32 @@ class Observer(Protocol):
 class Lookout:
     def __init__(self) -> None:
         self.observer: Observer | None = None
+        self.loose_state: dict[nn.Module, TensorState] = {}  # as the step began
+        self.with_gradients: list[Any] = []  # the weights that had any after the last pass
         self.buffers: dict[Model, Buffers] = {}
         self.passes: list[BackwardPass] = []
         self.outputs: list[Output] = []
         self.run_up: dict[str, deque[tuple[int, float]]] = {}
 
     def see_output(
-        self, step: int, thread: Thread, entry: Entry, habits: Habits, output: Any
+        self, step: int, thread: Thread, entry: Entry, habits: Habits, output: Any, is_lazy: bool
     ) -> None:
         name = entry.site.name if entry.site else "output"
-        named = list(leaves(output, name, objects=1 if not _is_container(output) else 0))
+        every = leaves(output, name, objects=0 if _is_container(output) else 1)
+        named = [(k, t) for k, t in every if t.is_floating_point() and id(t) not in entry.given]
         if any(tensor.requires_grad for _, tensor in named):
             habits.metrics.update(key for key, tensor in named if not tensor.requires_grad)
-        results, scalars = [], []
-        for key, tensor in named:
-            is_result = key not in habits.metrics and id(tensor) not in entry.given
-            if is_result and (peak := checks.peak(tensor)) is not None:
-                # Among other values, or all alone in a larger tensor, -inf is a mask.
-                scalars.append(peak if tensor.numel() == 1 else peak.clamp(min=0))
-                results.append((key, thread.tape.find(tensor)))
+        named = [(key, tensor) for key, tensor in named if key not in habits.metrics] or named
         self.outputs = [each for each in self.outputs if each.is_final or each.thread is not thread]
-        if scalars:
-            self.outputs.append(Output(step, thread, entry, results, scalars))
+        if named:
+            tensors = [
+                (key, thread.tape.find(t), weakref.ref(t))
+                for key, t in named
+                if not isinstance(t, nn.Parameter)
+            ]
+            self.outputs.append(Output(step, thread, entry, tensors, [], []))
+            if not is_lazy:
+                self.outputs[-1].measure()
 
     def due_outputs(self, thread: Thread) -> list[Output]:
         """Those that no backward pass is likely to follow."""
@@ -133,7 +149,8 @@ class Lookout:
         return [e for e in own if not e.entry.modes.grad and checks.reads_are_free(e.scalars)]
 
     def see_backward(self, backward: BackwardPass) -> None:
-        norms = checks.total_norms(gradients_of([*backward.parameters, *backward.sent]))
+        self.with_gradients = [each for each in backward.parameters if each.grad is not None]
+        norms = checks.total_norms(gradients_of([*self.with_gradients, *backward.sent]))
         loss = [] if backward.loss is None else [backward.loss]
         saved = (each for each in self.buffers.values() if each.is_current)
         buffers = [tensor for each in saved for tensor in each.to_check()]
@@ -163,6 +180,7 @@ class Lookout:
                     buffers.save(model, every_one)
 
     def end_step(self) -> None:
+        self.loose_state, self.with_gradients = {}, []
         for buffers in self.buffers.values():
             buffers.is_current = False
 
@@ -172,6 +190,8 @@ class Lookout:
         """All passes and these outputs, in one transfer with the scalars `extra`."""
         passes, self.passes = self.passes, []
         self.forget_outputs(outputs)
+        for output in outputs:
+            output.measure()
         scalars = [scalar for each in outputs for scalar in each.scalars]
         scalars += [scalar for each in passes for scalar in each.scalars]
         riders = self.observer.riders() if self.observer and (scalars or extra) else []
@@ -193,7 +213,8 @@ class Lookout:
         # A norm can overflow though every element is finite.
         if not math.isfinite(norm):
             gradients = gradients_of([*backward.parameters, *backward.sent])
-            alarm.has_bad_gradients = math.isnan(norm) or any(map(badness, gradients))
+            is_sure = math.isnan(norm) or bool(alarm.result)
+            alarm.has_bad_gradients = is_sure or any(map(badness, gradients))
         if not all(map(math.isfinite, found[backward.gradient_norms :])):
             alarm.buffers = self.spoiled_buffers()
         if alarm.result or alarm.has_bad_gradients or alarm.buffers:

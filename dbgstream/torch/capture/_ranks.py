@@ -9,6 +9,7 @@ import itertools
 import math
 import time
 from contextlib import suppress
+from datetime import timedelta
 from enum import IntEnum
 from typing import Any
 
@@ -18,6 +19,7 @@ import torch.distributed as dist
 from .. import _compat
 
 _MEETING_SECONDS = 60.0
+_WAIT_SECONDS = 120
 _POLL_SECONDS = 0.02
 _TRAPS_KEY = "dbgstream/ranks with a trap"
 _meetings = itertools.count()
@@ -53,6 +55,7 @@ class Ranks:
             self._store.add(_TRAPS_KEY, 1)
         self._shared_updates = 0
         self._prefix = ""
+        self._channel: Any = None
 
     @property
     def is_alive(self) -> bool:
@@ -76,17 +79,26 @@ class Ranks:
     def start_sharing_alarms(self) -> bool:
         """True on every rank or on none: true if all come here within a minute."""
         prefix = f"dbgstream/meeting {next(_meetings)}"
-        everyone = self._gather(prefix, _MEETING_SECONDS)
+        everyone = self._gather(prefix, min(_MEETING_SECONDS, self.timeout() / 2))
         if self._first(f"{prefix}/verdict", str(everyone)) == str(True):
+            # Of our own, so that it can never be paired with one of the job's collectives.
+            store = dist.PrefixStore(prefix, self._store)
+            timeout = timedelta(seconds=min(_WAIT_SECONDS, self.timeout() / 2))
+            self._channel = dist.ProcessGroupGloo(store, rank(), self.size, timeout)
             self._prefix = prefix
         return self.shares_alarms
 
-    def worst(self, own: Trouble, device: torch.device) -> Trouble:
-        """The collective."""
+    def worst(self, own: Trouble, step: int) -> Trouble | None:
+        """The collective. None, and no more of them, if the ranks are not at the same update."""
         self._shared_updates += 1
-        flag = torch.tensor([int(own)], device=device)
-        dist.all_reduce(flag, dist.ReduceOp.MAX)
-        return Trouble(int(flag))
+        numbers = torch.tensor([int(own), step, -step], device="cpu")
+        with suppress(RuntimeError):  # another rank has not come, or has given up
+            self._channel.allreduce([numbers], dist.ReduceOp.MAX).wait()
+            trouble, latest, earliest = numbers.tolist()
+            if latest == -earliest:
+                return Trouble(trouble)
+        self._prefix, self._channel = "", None
+        return None
 
     def moment(self) -> str:
         """A key that is the same on all ranks in the same update."""
@@ -112,9 +124,10 @@ class Ranks:
         with suppress(RuntimeError):  # the store goes with rank 0
             self._gather(key, seconds)
 
-    def timeout(self, device: torch.device) -> float:
+    def timeout(self) -> float:
+        """That of the job's own collectives."""
         try:
-            return _compat.group_timeout(device)
+            return _compat.group_timeout()
         except (AttributeError, RuntimeError):  # a backend that does not say
             return math.inf
 

@@ -136,6 +136,8 @@ class Writer:
         if isinstance(value, Held):
             if value.tensor is None:
                 raise Unsupported("its data was larger than keep_bytes")
+            if value.tensor.layout is not torch.strided:
+                raise Unsupported("it is given a sparse tensor")
             if id(value.tensor) in self._names:
                 return {"weight": self._names[id(value.tensor)]}
             kind = "variable" if value.requires_grad else "tensor"

@@ -18,7 +18,7 @@ from .._guard import log_failure
 from ._state import RandomState
 from ._tape import MOST_ENTRIES, SMALL_BYTES, Held, Packed, Result, Tape
 
-# Of calls on data alone, in one step. Past it, recording starts only with the model's result.
+# Of calls in one step. Past it, only what follows a model's result is recorded.
 _MOST_DATA_CALLS = 400
 _RANDOM = re.compile(
     r"dropout|rrelu|gumbel|bernoulli|multinomial|normal|poisson|attention|gamma|sample"
@@ -61,6 +61,7 @@ class Recorder(TorchFunctionMode):
         # The scalars that the job has tested, as it does with a loss before giving up on it.
         self.tested: deque[Tested] = deque(maxlen=16)
         self.is_busy_with_data = self.has_given_up = False
+        self.has_graph = False  # whether a model's result awaits a backward pass
         self._is_on = False
         self._suspensions = self._data_calls = 0
 
@@ -78,6 +79,7 @@ class Recorder(TorchFunctionMode):
 
     def begin_step(self) -> None:
         self._data_calls = 0
+        self.has_graph = False
         self.tested.clear()
 
     def _follow(self) -> None:
@@ -96,6 +98,9 @@ class Recorder(TorchFunctionMode):
         kwargs = _compat.all_keywords(function, kwargs)
         if _is_compiling() or not self.is_wanted or self._suspensions:
             return function(*args, **kwargs)
+        self._data_calls += 1
+        if self._data_calls > _MOST_DATA_CALLS and not self.has_graph:
+            self.is_busy_with_data, self.is_wanted = True, False
         name = getattr(function, "__name__", "")
         traits = _traits.get(name) or _traits.setdefault(name, _Traits(name))
         before = None
@@ -161,6 +166,7 @@ class Recorder(TorchFunctionMode):
             self.has_given_up, self.is_wanted = True, False
             return
         given = (None, *args[1:]) if isinstance(before, Held) else args
+        self._data_calls -= self.has_graph
         entry = tape.begin(function, given, kwargs)
         if isinstance(before, RandomState):
             entry.random = before
@@ -175,9 +181,7 @@ class Recorder(TorchFunctionMode):
             tape.finish(entry, result)
 
     def _record_data(self, traits: _Traits, function: Any, args: Any, result: Any) -> None:
-        self._data_calls += 1
         if self._data_calls > _MOST_DATA_CALLS:
-            self.is_busy_with_data = True
             return
         if type(result) is not Tensor or traits.is_getter:
             return

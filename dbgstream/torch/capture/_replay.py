@@ -76,8 +76,12 @@ class Replay:
         for entry in self.step.entries:
             if entry.obstacle or entry.function is None:
                 raise Untrusted(entry.obstacle or "its model is gone")
+        if self.step.is_overwritten:
+            raise Untrusted("the job has since overwritten its data")
+        # Other threads may be drawing from NumPy's and Python's generators.
+        others = any(each.random and each.random.python for each in self.step.entries)
         with self._undo as undo:
-            undo.callback(RandomState.now(others=True).restore)
+            undo.callback(RandomState.now(others).restore)
             undo.enter_context(warnings.catch_warnings(action="ignore"))
             undo.enter_context(_compat.eagerly())
             undo.enter_context(torch.inference_mode(False))
@@ -250,6 +254,8 @@ class Replay:
         self._undo.callback(
             _restore_items, _compat.own_buffers(module), dict(_compat.own_buffers(module).items())
         )
+        parameters = _compat.own_parameters(module)
+        self._undo.callback(_restore_items, parameters, dict(parameters.items()))
         if self.keeps_hooks or isinstance(module, torch.jit.ScriptModule):
             return
         for hooks in (*_compat.forward_hooks(module), *_compat.backward_hooks(module)):
@@ -261,24 +267,28 @@ class Replay:
                     del hooks[key]
 
     def _swap_weights(self) -> None:
-        has_graph = any(entry.modes.grad for entry in self.step.entries)
         for site in self._sites.values():
             module = site.module()
             parameters = {} if module is None else _compat.own_parameters(module)
             for key, parameter in list(parameters.items()):
                 if parameter is not None and is_dense(parameter):
                     self._leaves.setdefault(_compat.storage_id(parameter), site.scope + key)
-                    if has_graph and type(parameter) is nn.Parameter and parameter.requires_grad:
+                    # Frozen ones too: a momentum encoder assigns to their `data`.
+                    if type(parameter) is nn.Parameter:
                         self._undo.callback(parameters.__setitem__, key, parameter)
                         parameters[key] = self._weight_for(parameter, site.scope + key)
             for key, buffer in () if module is None else _compat.own_buffers(module).items():
                 if buffer is not None and is_dense(buffer):
                     self._leaves.setdefault(_compat.storage_id(buffer), site.scope + key)
+                    self._undo.callback(setattr, buffer, "data", buffer.data)
 
     def _weight_for(self, parameter: Tensor, name: str) -> Tensor:
         if id(parameter) not in self._stand_ins:
-            stand_in = self._stand_ins[id(parameter)] = nn.Parameter(parameter.detach())
+            stand_in = nn.Parameter(parameter.detach(), parameter.requires_grad)
+            self._stand_ins[id(parameter)] = stand_in
             vars(stand_in).update(vars(parameter))
+            if not parameter.requires_grad:
+                return stand_in
             for hook in _compat.gradient_hooks(parameter):
                 if not isinstance(hook, Hook):
                     self.has_left_out_hooks = True
@@ -332,6 +342,8 @@ class Replay:
         if isinstance(tensor, nn.Parameter):
             self._leaves.setdefault(_compat.storage_id(tensor), _loose_name(tensor))
             return self._weight_for(tensor, _loose_name(tensor)) if given.requires_grad else tensor
+        if tensor.layout is not torch.strided:
+            return tensor.detach()
         if not is_dense(tensor):
             raise Untrusted("the job has freed its data")
         # The same object must stay the same, for `autograd.grad` to find it.
@@ -357,7 +369,9 @@ class Replay:
 
 def _guess_rows(data: list[Held]) -> list[Rows]:
     """Along the first axis of the model's first input, or else along its second."""
-    tensors = [held.tensor for held in data if held.tensor is not None and held.tensor.dim()]
+    tensors = [
+        h.tensor for h in data if h.tensor is not None and h.tensor.dim() and is_dense(h.tensor)
+    ]
     loaded = next((held.items for held in data if held.items is not None), None)
     if loaded is not None:
         return [Rows(len(loaded), 0)]

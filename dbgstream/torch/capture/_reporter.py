@@ -60,7 +60,9 @@ class Reporter:
             return
         fault.is_diagnosed = True
         alarm, computation, _ = fault.sighting
-        fault.reported = None if alarm.has_raised else self.ledger.presumed(alarm.symptoms)
+        # Whoever must decide, or is left with a stopped job, gets the facts of this very step.
+        may_presume = self._course.policy in ("continue", "skip") and not alarm.has_raised
+        fault.reported = self.ledger.presumed(alarm.symptoms) if may_presume else None
         if fault.reported is not None:
             return
         began = time.monotonic()
@@ -75,6 +77,7 @@ class Reporter:
             gradients=computation.gradients,
             log=computation.log,
             in_group=world_size() > 1,
+            first_step=self.ledger.first_step or 0,
             edit=self.edit(),
         )
         fault.case = case = diagnose(alarm, step, thread)
@@ -109,10 +112,28 @@ class Reporter:
             return
         if case is None or reported.finding.step != fault.step:
             reported.repeat(fault.step)
-            if action == "stopped" or reported.count in (1, 10, 100, 1000):
+            if action in (None, "stopped") or reported.count in (1, 10, 100, 1000):
                 first = reported.finding.step
                 log.warning(
-                    "dbgstream trap: step %d has the fault of step %d. %s", fault.step, first, text
+                    "dbgstream trap: step %d has the fault of step %d; %s.",
+                    fault.step,
+                    first,
+                    text or "the job goes on",
+                )
+            if case is not None:  # for whoever looks at a held job
+                case.change(action=action, action_text=text)
+                case.add_details(*details)
+            elif action == "stopped":
+                first_details = (f"It was taken for the fault of step {reported.finding.step}.",)
+                fault.case = case = Case(
+                    replace(
+                        reported.finding,
+                        step=fault.step,
+                        details=first_details,
+                        samples=(),
+                        sample_text="",
+                        dataset_indices=(),
+                    )
                 )
             if action != "stopped" or case is None:
                 self.send_coverage(now=action == "stopped" or reported.count <= LISTED_REPEATS)

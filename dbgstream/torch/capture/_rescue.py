@@ -36,11 +36,16 @@ class SkippedUpdate:
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._groups = [(group, dict(group)) for each in optimizers for group in each.param_groups]
-        for parameter in parameters_of(optimizers):
+        self._gradients = [(p, p.grad) for p in parameters_of(optimizers) if p.grad is not None]
+        for parameter, _ in self._gradients:
             parameter.grad = None
 
     def end(self) -> None:
-        """Some optimizers count their steps in the group."""
+        """Some optimizers count their steps in the group. The job may still use its gradients."""
+        for parameter, gradient in self._gradients:
+            parameter.grad = (
+                gradient.detach().zero_() if gradient.requires_grad else gradient.zero_()
+            )
         for group, settings in self._groups:
             group.clear()
             group.update(settings)

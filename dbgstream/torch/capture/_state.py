@@ -20,6 +20,7 @@ _MOST_ITEMS = 2000
 _DEPTH = 3
 # A larger buffer is copied on every step only if it has been seen to change.
 _SMALL_BUFFER_BYTES = 64 << 10
+_LOOSE_BYTES = 1 << 20
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
@@ -87,6 +88,7 @@ class Attributes:
         self._containers: list[tuple[Any, Any]] = []
         self._generators: list[tuple[Any, Any]] = []
         self._versions: list[tuple[Tensor, int]] = []
+        self._lengths: list[tuple[list[Any], int]] = []
         self._room = _MOST_ITEMS
         for value in self.own.values():
             self._note(value, _DEPTH)
@@ -108,6 +110,8 @@ class Attributes:
             self._room -= len(value)
             if self._room < 0:
                 self._room += len(value)
+                if isinstance(value, list):  # too long to copy, and most likely only appended to
+                    self._lengths.append((value, len(value)))
                 return
             items = list(value.values() if isinstance(value, dict) else value)
             if not isinstance(value, tuple):
@@ -119,6 +123,8 @@ class Attributes:
 
     def has_changed(self) -> bool:
         now = {k: v for k, v in vars(self.module).items() if k not in _compat.MODULE_ATTRIBUTES}
+        if any(len(items) != length for items, length in self._lengths):
+            return True
         if _differ(now, self.own) or any(_differ(*pair) for pair in self._containers):
             return True
         return any(repr(_state_of(each)) != repr(state) for each, state in self._generators)
@@ -131,7 +137,7 @@ class Attributes:
         """So that keeping this keeps no earlier step's autograd graph."""
         self.own = {key: _detached(value) for key, value in self.own.items()}
         self._containers = [(container, _detached(kept)) for container, kept in self._containers]
-        self._versions = []
+        self._versions, self._lengths = [], []
 
     def restore(self) -> None:
         own = vars(self.module)
@@ -143,6 +149,8 @@ class Attributes:
                 container.clear()
                 add = container.update if isinstance(container, dict | set) else container.extend
                 add(kept)
+        for items, length in self._lengths:
+            del items[length:]
         for generator, state in self._generators:
             _set_state(generator, state)
 
@@ -184,6 +192,26 @@ def _set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
+class TensorState:
+    """The small tensors that a module holds outside its parameters, for a skip to put back."""
+
+    def __init__(self, module: nn.Module, buffers: bool) -> None:
+        owners = list(module.modules()) if buffers else []
+        tables = [vars(module), *map(vars, owners[1:]), *map(_compat.own_buffers, owners)]
+        self._saved = [
+            (table, key, tensor, tensor.clone())
+            for table in tables
+            for key, tensor in table.items()
+            if type(tensor) is Tensor and tensor.grad_fn is None and is_dense(tensor)
+            if tensor.nbytes <= _LOOSE_BYTES
+        ]
+
+    def restore(self) -> None:
+        for table, key, tensor, copy in self._saved:
+            tensor.data.copy_(copy)
+            table[key] = tensor
+
+
 class Buffer(NamedTuple):
     site: Site
     key: str
@@ -220,7 +248,8 @@ class Buffers:
                 if type(tensor) is not Tensor or tensor.layout is not torch.strided:
                     continue
                 small = tensor.nbytes <= _SMALL_BUFFER_BYTES
-                if not (small or every_one or self._changes(site.scope + key, tensor)):
+                is_wanted = small or (every_one and tensor.is_floating_point())
+                if not (is_wanted or self._changes(site.scope + key, tensor)):
                     continue
                 copy = old.get((site, key))
                 if copy is None or not _are_alike(copy, tensor):
@@ -238,9 +267,9 @@ class Buffers:
                 _compat.foreach_copy([each.copy for each in group], [each.tensor for each in group])
 
     def _changes(self, name: str, tensor: Tensor) -> bool:
-        """Every buffer is saved in the first step, before anything is known of it."""
+        """Before anything is known of it, unless it may be the weights of a quantized model."""
         mark = id(tensor), _compat.version_of(tensor)
-        is_new = name not in self._large
+        is_new = name not in self._large and tensor.is_floating_point()
         # A batch norm's statistics change without a trace in their version.
         if self._large.setdefault(name, mark) != mark or "running_" in name:
             self._changing.add(name)

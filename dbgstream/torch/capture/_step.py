@@ -30,9 +30,11 @@ class Step:
     gradients: Sequence[Given] | None = None
     log: Sequence[Logged] = ()
     in_group: bool = False
+    first_step: int = 0  # that the trap has checked
     # Gives a module's output as a pause has edited it.
     edit: Edit | None = None
     data: list[Held] = field(init=False)
+    is_overwritten: bool = field(init=False)
 
     def __post_init__(self) -> None:
         loose = [each for each in (*self.roots, *(self.gradients or ())) if isinstance(each, Held)]
@@ -42,6 +44,10 @@ class Step:
         held += held_by(dict.fromkeys(each.made_by for each in held if each.made_by))
         self.data = [each for each in held if not isinstance(each.tensor, nn.Parameter)]
         names = {id(each.tensor): each.name for each in reversed(self.data) if each.name}
+        self.is_overwritten = any(
+            each.is_overwritten and not each.is_computed for each in self.data
+        )
+        self.data = [each for each in self.data if each.is_computed or not each.is_overwritten]
         numbers = itertools.count()
         for each in self.data:
             each.name = each.name or names.setdefault(
@@ -85,7 +91,7 @@ def _trace_data(value: Value, tensor: Tensor, log: list[Logged]) -> None:
             if any(_compat.storage_id(each) == _compat.storage_id(tensor) for each in tensors):
                 continue  # a view
             sources = [(each, bad) for each in tensors if (bad := badness(each))]
-            fills = values.has_bad_constant(logged.args)
+            fills = values.has_bad_constant(logged.args, badness(logged.result))
             if not badness(logged.result) or not (sources or fills or (tensors and not in_place)):
                 continue  # its operands are overwritten, or it only wraps data from elsewhere
             op = Op(name, Scope(LOSS), line=logged.line, fills=fills, prepares_data=True)

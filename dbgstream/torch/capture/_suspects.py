@@ -124,7 +124,7 @@ class Suspects:
         self.diagnose(fault)
         # Its own rank reports a real one. A pipeline tries its stages on `torch.empty`.
         if fault.case is None or fault.case.finding.cause != Kind.RECEIVED:
-            action: Action = "skipped" if outcome is Outcome.DROPPED_BY_JOB else "continued"
+            action: Action = "skipped" if outcome is Outcome.GIVEN_UP else "continued"
             self._reporter.send(fault, action, outcome.value)
 
     def report_device_assert(self, entry: Entry | None) -> None:

@@ -32,6 +32,7 @@ MOST_ENTRIES = 10_000
 _MOST_ITEMS = 2000
 # Of the tensors in an argument that is an object, such as a cache. Past it, the call is probed.
 _OBJECT_BYTES = 16 << 20
+_PREDICTIONS_BYTES = 8 << 20
 _LOGGED_OPS = 256
 _LOGGED_BYTES = 16 << 20
 SMALL_BYTES = 4 << 20
@@ -63,6 +64,18 @@ class Held:
         # If it is the result of a call that cannot be replayed.
         self.made_by: Entry | None = None
         self.probe: Probe | None = None
+
+    def accept_changes(self) -> None:
+        """Those that the call itself has made in place."""
+        if self.tensor is not None:
+            self.version = _compat.version_of(self.tensor)
+
+    @property
+    def is_overwritten(self) -> bool:
+        is_data = self.tensor is not None and not isinstance(self.tensor, nn.Parameter)
+        return (
+            is_data and self.tensor is not None and _compat.version_of(self.tensor) != self.version
+        )
 
     def computed_by(self, entry: "Entry", tensor: Tensor) -> None:
         self.is_computed, self.made_by = True, entry
@@ -160,7 +173,8 @@ class Tape:
         # Custom autograd functions, by the numbers of their nodes.
         self._functions: dict[int, Entry] = {}
         self._held: deque[weakref.ref[Held]] = deque()
-        self._held_bytes = self._logged_bytes = 0
+        self._held_bytes = self._logged_bytes = self._unpruned_bytes = 0
+        self._called: weakref.WeakSet[Any] = weakref.WeakSet()
         results = self._results
 
         def forget(key: _Key) -> None:
@@ -174,7 +188,17 @@ class Tape:
         self._functions.clear()
         self._held.clear()
         self.log.clear()
-        self.entries = self._held_bytes = self._logged_bytes = 0
+        self._called.clear()
+        self.entries = self._held_bytes = self._logged_bytes = self._unpruned_bytes = 0
+
+    def prune(self, function: Any) -> None:
+        """Before a call. Predictions that the job collects must not keep all their batches."""
+        if function in self._called and self._unpruned_bytes > _PREDICTIONS_BYTES:
+            self._unpruned_bytes = 0
+            for key in list(self._results.values()):
+                if (tensor := key()) is None or not tensor.requires_grad:
+                    self._forget(key)
+        self._called.add(function)
 
     def find(self, tensor: Tensor) -> Result | None:
         node = tensor.grad_fn if self._functions else None
@@ -188,7 +212,8 @@ class Tape:
         result = self.find(tensor)
         if result is not None and not result.entry.obstacle:
             return result
-        held = self.hold(tensor) if is_dense(tensor) else None
+        is_sparse = type(tensor) is Tensor and tensor.layout in (torch.sparse_coo, torch.sparse_csr)
+        held = self.hold(tensor) if is_sparse or is_dense(tensor) else None
         if held is not None and result is not None:
             held.computed_by(result.entry, tensor)
         return held
@@ -261,8 +286,9 @@ class Tape:
         if any(type(each) is not Tensor or each.layout is not torch.strided for each in tensors):
             return
         size = sum(each.untyped_storage().nbytes() for each in tensors)
-        if size > SMALL_BYTES:
+        if size > SMALL_BYTES or _is_borrowed(result):
             return
+        args = tuple(x.clone() if isinstance(x, Tensor) and _is_borrowed(x) else x for x in args)
         self.log.append(Logged(function, args, result, calling_line(), next(_numbers), size))
         self._logged_bytes += size
         most = min(_LOGGED_BYTES, self.keep_bytes // 2)
@@ -275,11 +301,18 @@ class Tape:
             return held
         held.items = self.loaders.items.get(tensor)
         assert held.tensor is not None
+        if tensor.layout is not torch.strided:  # such as a graph's adjacency, which the job keeps
+            return held
         size = held.tensor.untyped_storage().nbytes()
-        if size > tensor.nbytes + SMALL_BYTES and not (tensor.requires_grad and tensor.is_leaf):
-            # A slice would keep all that it was cut from.
+        # A slice would keep all that it was cut from.
+        is_slice = size > max(8 * tensor.nbytes, SMALL_BYTES)
+        if (is_slice or _is_borrowed(tensor)) and not (tensor.requires_grad and tensor.is_leaf):
+            if tensor.nbytes > self.keep_bytes:
+                held.tensor = None
+                return held
             held.tensor, size = held.tensor.clone(), tensor.nbytes
             held.version = _compat.version_of(held.tensor)
+        self._unpruned_bytes += size
         self._held.append(weakref.ref(held))
         self._held_bytes += size
         if len(self._held) > 4 * MOST_ENTRIES:
@@ -343,9 +376,9 @@ class _Packer:
             entry.sources += (held.entry, *held.after)
             return held
         if held is None:
-            entry.obstacle = "it is given a tensor that is sharded or has no data"
+            entry.obstacle = "it is given a tensor that is sharded, nested or has no data"
             return None
-        if self._in_objects:
+        if self._in_objects and tensor.layout is torch.strided:
             self._object_bytes += tensor.nbytes
             if self._object_bytes > _OBJECT_BYTES:
                 entry.obstacle = "it is given a large cache"
@@ -353,6 +386,11 @@ class _Packer:
         held.name = name
         entry.held.append(held)
         return held
+
+
+def _is_borrowed(tensor: Tensor) -> bool:
+    """Whether its memory is another library's, which may unmap it while we hold the tensor."""
+    return tensor.is_cpu and not tensor.untyped_storage().resizable() and not tensor.is_shared()
 
 
 def unpack(value: Any, tensor_for: Callable[[Result | Held], Tensor]) -> Any:

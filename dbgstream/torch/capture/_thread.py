@@ -8,9 +8,10 @@ writes into tensors of its own, in which case it cannot be replayed and is probe
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..._diagnose.record import Origin
@@ -79,12 +80,16 @@ class Thread:
     ) -> Entry:
         if self.tape.entries >= MOST_ENTRIES:
             self.tape.clear()
+        self.tape.prune(function)
         entry = self.tape.begin(function, args, kwargs, site.input_name if site else "input")
         entry.site, entry.is_finished = site, False
         entry.training = getattr(function, "training", True)
         is_survey = habits.calls < _FIRST_SURVEYS or not habits.calls % _SURVEY_EVERY
         habits.calls += 1
         obstacle = "its model is sharded" if site and site.model.is_sharded else habits.obstacle
+        weight = next(function.parameters(), None) if isinstance(function, nn.Module) else None
+        if type(weight) is Tensor and not isinstance(function, torch.jit.ScriptModule):
+            obstacle = "it was called with other weights than its own"
         if obstacle:
             self.tape.give_up(entry, obstacle)
         in_group = world_size() > 1
@@ -118,6 +123,8 @@ class Thread:
         self.recorder.resume()
         assert entry is not None
         entry.is_finished = is_finished
+        for held in entry.held:
+            held.accept_changes()
         if survey is not None:
             self._learn(entry, list(survey.values()))
         if entry.probes is not None and entry.modes.grad:
@@ -128,6 +135,8 @@ class Thread:
         habits = self._habits
         assert entry.random is not None
         habits.uses_other_generators |= entry.random.others_have_moved()
+        if not habits.uses_other_generators:
+            entry.random = replace(entry.random, python=None, numpy=None)
         if world_size() > 1 and _compat.collectives_begun() != self._collectives:
             habits.obstacle = "its forward pass communicates with other ranks"
         # A first call may fill a table once and for all.
@@ -154,6 +163,7 @@ class Thread:
         """Clipping comes next, which is not worth recording, unless another batch does."""
         self.probed, self.gradient_probes, self.last_results = [], None, []
         self._backward_passes += 1
+        self.recorder.has_graph = False
         is_accumulating = self._backward_passes < self._passes_last_step
         self.recorder.want(is_accumulating and not self.recorder.is_busy_with_data)
 

@@ -271,9 +271,11 @@ class Tracer(_compat.DispatchMode):
         pointwise = _compat.is_pointwise(op)
         where = values.bad_elements(output, bad.nan)
         inputs = [value for tensor, value in sources if not pointwise or _feeds(tensor, output)]
-        own = replace(made, inputs=inputs, fills=values.has_bad_constant(args))
-        own.fills |= any(not t.dim() and v.op is not None and v.op.fills for t, v in sources)
-        own.fills |= any(not t.dim() and v.origin is Origin.UNSEEN and not v.op for t, v in sources)
+        inputs = [value for value in inputs if bad.nan or value.infinite]
+        own = replace(made, inputs=inputs, fills=values.has_bad_constant(args, bad))
+        scalars = [value for t, value in sources if not t.dim() and value in inputs]
+        own.fills |= any(each.op is not None and each.op.fills for each in scalars)
+        own.fills |= any(each.origin is Origin.UNSEEN and not each.op for each in scalars)
         if own.fills:  # a constant that was made into a tensor on its way here
             own.inputs = [value for t, value in sources if t.dim() and value in inputs]
         is_new = not any(each.nan if bad.nan else each.infinite for each in own.inputs)

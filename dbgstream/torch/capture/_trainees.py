@@ -34,9 +34,30 @@ class Trainees:
         self._called, self.awaits_backward = {}, False
         self.callers.discard(thread)
 
-    def models_changed(self) -> None:
-        self._owners.clear()
+    def models_changed(self, added: Model | None) -> None:
+        ids = {id(each.get()) for each in added.parameters()} if added else set()
+        for optimizer, owners in self._owners.items():
+            owners.intersection_update(self.models)
+            if added and (
+                added.is_sharded or any(id(p) in ids for p in parameters_of([optimizer]))
+            ):
+                owners.add(added)
         self._called = {model: None for model in self._called if model in self.models}
+
+    def forget(self, optimizer: Optimizer) -> None:
+        self._owners.pop(optimizer, None)
+
+    def updated(self, optimizer: Optimizer) -> None:
+        """Of a hundred clients that take turns in one step, only one has gradients to check."""
+        if len(self._called) > 1:
+            for model in self.models_of(optimizer):
+                self._called.pop(model, None)
+
+    def is_replicated(self, optimizer: Optimizer) -> bool:
+        """Whether DistributedDataParallel averages every gradient that it uses."""
+        models = [m for m in self.models_of(optimizer) if m.is_replicated and not m.is_sharded]
+        averaged = {id(each.get()) for model in models for each in model.parameters()}
+        return all(id(p) in averaged or not p.requires_grad for p in parameters_of([optimizer]))
 
     def active(self) -> list[Model]:
         """All of them if none has run, since Python does not see the calls of compiled code."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..._core.policies import Policy
@@ -24,6 +24,7 @@ from ._diagnosis import Alarm
 from ._lookout import BackwardPass, Computation, Lookout, Sighting, given_up, loss_of
 from ._reporter import Reporter
 from ._rescue import parameters_of
+from ._state import TensorState
 from ._suspects import Suspects, is_device_assert
 from ._tape import Entry, held_by
 from ._thread import Thread
@@ -66,7 +67,7 @@ class Trap:
         return self._publisher.current_step
 
     def models_changed(self, added: Model | None) -> None:
-        self.trainees.models_changed()
+        self.trainees.models_changed(added)
         for table in (self.lookout.buffers, self.reporter.first_steps):
             for model in table.keys() - self.trainees.models:
                 del table[model]
@@ -85,11 +86,15 @@ class Trap:
             self.suspects.read(earlier)
         if torch.is_grad_enabled():
             self.trainees.called(thread, models)
+            self.updates.has_run = True
         elif not self.trainees.awaits_backward and self.suspects.current is None:
             thread.begin_evaluation(function)
         if torch.is_grad_enabled() or getattr(function, "training", False):
             self.lookout.save_buffers(models, every_one=self.course.policy != "continue")
             self.decider.follow_group()
+        if self.course.policy != "continue":
+            for module in self.suspects.habits_of(function).stateful:
+                self.see_loose_module(module, buffers=False)
         thread.tape.keep_bytes = self._keep_bytes
 
     def after_call(
@@ -99,7 +104,9 @@ class Trap:
         if error is None:
             suspects.uses_float16 |= any(d is torch.float16 for _, d in entry.modes.autocast)
             habits = suspects.habits_of(entry.function)
-            self.lookout.see_output(self._step, thread, entry, habits, output)
+            # Where a backward pass is all but sure to follow, the output may never need a look.
+            is_lazy = bool(self.updates.met) and entry.training and entry.modes.grad
+            self.lookout.see_output(self._step, thread, entry, habits, output, is_lazy)
             if due := self.lookout.due_outputs(thread):
                 suspects.read(due)
         elif is_device_assert(error):
@@ -108,10 +115,16 @@ class Trap:
             computation = Computation(thread, [], entry, log=list(thread.tape.log))
             suspects.report_alone(Sighting(Alarm(self._step, has_raised=True), computation))
 
+    def see_loose_module(self, module: nn.Module, buffers: bool = True) -> None:
+        """One with no parameters, such as a loss, may keep running statistics too."""
+        if self.course.policy != "continue" and module not in self.lookout.loose_state:
+            self.lookout.loose_state[module] = TensorState(module, buffers)
+
     def _judge_given_up(self, thread: Thread) -> None:
         if sighting := given_up(self._step, thread):
             self.lookout.forget_outputs(self.lookout.outputs_of(thread))
-            self.suspects.report_alone(sighting, Outcome.DROPPED_BY_JOB)
+            self.suspects.report_alone(sighting, Outcome.GIVEN_UP)
+            self.updates.given_up()
 
     # The backward pass
 
@@ -125,6 +138,7 @@ class Trap:
         thread, updates, lookout = computation.thread, self.updates, self.lookout
         trainers = self.trainees.trainers(optimizers)
         unscaled, self._unscaled = self._unscaled, None
+        updates.has_run = True
         computation.micro_batch, updates.passes = updates.passes, updates.passes + 1
         backward = BackwardPass(
             step=self._step,
@@ -142,7 +156,8 @@ class Trap:
         if not can_wait or _checks.reads_are_free(backward.scalars):
             self.suspects.read(lookout.outputs_of(thread))
         fault = self.suspects.current
-        if fault is not None and not trainers and not self.suspects.may_be_scaled(fault):
+        # Under a policy it can wait: an optimizer that we do not know of yet may still step.
+        if fault and not trainers and not backward.is_scaled and self.course.policy == "continue":
             updates.resolve_without_optimizer(fault)
 
     def _inputs_from_other_ranks(self, computation: Computation) -> list[Tensor]:
@@ -160,7 +175,9 @@ class Trap:
         suspects = self.suspects
         if suspects.current is not None or self.lookout.passes:
             self.settle(thread)
-        if suspects.current is not None:  # the weights were updated in a way that we do not see
+        if suspects.current is not None and not (self.updates.met or self.updates.scaler):
+            self.updates.resolve_without_optimizer(suspects.current)
+        elif suspects.current is not None:  # the weights were updated in a way that we do not see
             is_dropped = suspects.may_be_scaled(suspects.current)
             suspects.close(Event.DROPPED if is_dropped else Event.BAD_WEIGHTS)
         self.lookout.end_step()
@@ -172,6 +189,8 @@ class Trap:
         if thread.entry is not None or thread.replay is not None or _compat.in_backward():
             return
         lookout, suspects = self.lookout, self.suspects
+        if not (lookout.outputs or lookout.passes or suspects.current):
+            return
 
         def is_at_rest(other: Thread) -> bool:
             return other is thread or is_ending or other.has_ended

@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -18,7 +17,6 @@ from ..._diagnose import outcomes
 from ..._diagnose.outcomes import Outcome
 from ..._diagnose.policy import Course, Event, Hopeless, State
 from ..._publish import SyncPublisher
-from .. import _compat
 from ._checks import badness, read, total_norms
 from ._decider import Decider, Verdict
 from ._diagnosis import diagnose_update
@@ -52,9 +50,12 @@ class Updates:
         self._skip_is_asked = self._has_told_of_scaler = False
         # In this step: whether an update has been left out, and whether one has been made.
         self._has_left_out = self._has_updated = False
-        # While a step is being skipped, the optimizers that have had their turn.
+        # The optimizers that have been skipped since the last fault.
         self._skipping: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._skipped: SkippedUpdate | None = None
+        self._is_skipping_step = False
+        # Whether a model has run since the last skip, so that there may be new gradients.
+        self.has_run = True
 
     @property
     def _step(self) -> int:
@@ -79,14 +80,19 @@ class Updates:
         if optimizer not in self.met:
             self._meet(optimizer, parameters)
         self.decider.begin_update()
-        if self._skipping and (optimizer not in self._skipping or not self.passes):
+        is_again = optimizer in self._skipping
+        if (is_again and not self.has_run) or (self._is_skipping_step and not is_again):
             self._skip(optimizer)
             return
         self._skipping.clear()
+        self._is_skipping_step = False
         # Code between the backward pass and the update may spoil gradients too.
         norms = total_norms(gradients_of(parameters)) if self._acts else []
-        evaluated = [each for each in self._lookout.outputs_of(thread) if not each.entry.modes.grad]
-        is_spoiled = not math.isfinite(sum(self._suspects.read(evaluated, norms)))
+        # Without `backward()`, gradients came from `autograd.grad`, and only outputs were seen.
+        outputs = self._lookout.outputs_of(thread)
+        due = [each for each in outputs if not (each.entry.modes.grad and self.passes)]
+        is_spoiled = not math.isfinite(sum(self._suspects.read(due, norms)))
+        self.notice_dropped(everyone, before_pass=self.passes - 1)
         # A fused optimizer is called even when its scaler has found an overflow, and does nothing.
         found_inf = getattr(optimizer, "found_inf", None)
         if (self._suspects.current or is_spoiled) and found_inf is not None and found_inf:
@@ -94,10 +100,9 @@ class Updates:
             self._skipped = SkippedUpdate([])
             return
         fault = self._confirmed(parameters) or self._spoiled(optimizer, parameters, is_spoiled)
-        device = _compat.local_shard(parameters[0]).device if parameters else torch.device("cpu")
-        fault, is_spike = self._with_other_ranks(fault, self._is_spike(), device)
+        fault, is_spike = self._with_other_ranks(fault, self._is_spike())
         if fault is not None:
-            self._resolve(fault, optimizer, everyone, device)
+            self._resolve(fault, optimizer, everyone)
         elif self._skip_is_asked:
             self._count_skip()
             self._skip(optimizer)
@@ -114,9 +119,9 @@ class Updates:
 
     def _meet(self, optimizer: Optimizer, parameters: list[Any]) -> None:
         self.met.add(optimizer)
-        self._trainees.models_changed()
+        self._trainees.forget(optimizer)
         self.decider.follow_group()
-        self.decider.meet(optimizer, list(self._trainees.models_of(optimizer)))
+        self.decider.meet(optimizer, self._trainees.is_replicated(optimizer))
         if not math.isfinite(sum(read(total_norms(parameters)))):
             self._trainees.allow_infinities(parameters)
 
@@ -146,16 +151,17 @@ class Updates:
         self._course.see(Event.BAD_PASS)
         return self._fault_of_update(optimizer, bad, bool(self.passes))
 
-    def _with_other_ranks(
-        self, fault: Fault | None, is_spike: bool, device: torch.device
-    ) -> tuple[Fault | None, bool]:
+    def _with_other_ranks(self, fault: Fault | None, is_spike: bool) -> tuple[Fault | None, bool]:
         ranks = self.decider.ranks
         if ranks is None or not ranks.shares_alarms:
             return fault, is_spike
         own = Trouble.SPIKE if is_spike else Trouble.NONE
         if fault or self._skip_is_asked:
             own = Trouble.BAD_STEP
-        worst = ranks.worst(Trouble.BAD_WEIGHTS if self._ruined else own, device)
+        worst = ranks.worst(Trouble.BAD_WEIGHTS if self._ruined else own, self._step)
+        if worst is None:
+            self.decider.refuse("the ranks do not update their weights in step with each other")
+            return fault, False
         self._skip_is_asked = False  # the policy decides, as it does on the other ranks
         if worst is Trouble.BAD_WEIGHTS:
             self._course.see(Event.BAD_WEIGHTS)
@@ -168,11 +174,10 @@ class Updates:
         fault: Fault,
         optimizer: Optimizer | None,
         everyone: Sequence[Optimizer],
-        device: torch.device,
     ) -> None:
         """Applies the policy. With no `optimizer`, a scaler has already left the update out."""
         self._suspects.diagnose(fault)
-        decision, outcome = self._verdict(fault, optimizer, everyone, device)
+        decision, outcome = self._verdict(fault, optimizer, everyone)
         # A rank that alone has seen the fault cannot skip, but can put its buffers back.
         restores = decision != "continue" or (self._acts and outcome is Outcome.APPLIED_BY_RANKS)
         details = self._settle_buffers(fault, restores)
@@ -182,7 +187,7 @@ class Updates:
             try:
                 self.decider.stop(fault, self._trainees.models, everyone, why, *details)
             finally:
-                SkippedUpdate(everyone)  # the job may catch the error and go on
+                SkippedUpdate(everyone).end()  # the job may catch the error and go on
         if decision == "skip":
             self._count_skip()
         is_applied = decision == "continue" and optimizer is not None
@@ -198,22 +203,24 @@ class Updates:
         fault: Fault,
         optimizer: Optimizer | None,
         everyone: Sequence[Optimizer],
-        device: torch.device,
     ) -> Verdict:
         if ranks := self.decider.ranks:
             is_in_gradients = fault.sighting is None or fault.sighting.alarm.has_bad_gradients
-            if optimizer is None or not (ranks.shares_alarms or is_in_gradients):
+            is_shared = ranks.shares_alarms or (self.decider.is_replicated and is_in_gradients)
+            if (optimizer is None or not is_shared) and (self._acts or not is_in_gradients):
                 return Verdict("continue", Outcome.APPLIED_BY_RANKS)  # the others have seen nothing
         if self._skip_is_asked:
             return Verdict("skip", Outcome.SKIPPED)
         weights = parameters_of(self._trainees.trainers(everyone)) if self._acts else []
         if self._trainees.bad_weights(weights):  # then skipping is no help
             self._course.see(Event.BAD_WEIGHTS)
-        return self.decider.decide(fault, self._trainees.models, device)
+        return self.decider.decide(fault, self._trainees.models)
 
     def _settle_buffers(self, fault: Fault | None, restores: bool) -> list[str]:
         """Returns a sentence about those that the fault has spoiled, if it has any."""
         spoiled = self._lookout.spoiled_buffers() if fault else []
+        for state in self._lookout.loose_state.values() if restores else ():
+            state.restore()
         for buffers in self._lookout.buffers.values():
             if restores:
                 buffers.restore()
@@ -230,6 +237,7 @@ class Updates:
 
     def _skip(self, optimizer: Optimizer) -> None:
         self._skipping.add(optimizer)
+        self._is_skipping_step, self.has_run = True, False
         self._skipped = self._skipped or SkippedUpdate([optimizer])
         self._settle_buffers(None, restores=True)
 
@@ -238,13 +246,15 @@ class Updates:
         skipped, self._skipped = self._skipped, None
         was_checked, self.passes = bool(self.passes), 0
         ledger.checked(self._step)
+        self._trainees.updated(optimizer)
+        with_gradients = self._lookout.with_gradients if was_checked and len(everyone) == 1 else []
+        self._lookout.with_gradients = []
         if skipped is not None:
             skipped.end()
             return
         state, was_ruined = course.state, optimizer in self._ruined
-        weights = parameters_of([optimizer])
-        if not was_ruined:  # an update touches only those with gradients
-            weights = [each for each in weights if each.grad is not None] or weights
+        # An update touches only the weights that have gradients.
+        weights = (not was_ruined and with_gradients) or parameters_of([optimizer])
         is_finite = math.isfinite(sum(read(total_norms(weights))))
         bad = [] if is_finite else self._trainees.bad_weights(weights)
         if not bad:
@@ -266,6 +276,9 @@ class Updates:
             self._reporter.send(fault, "continued", "")
 
     def _fault_of_update(self, optimizer: Optimizer, bad: list[Tensor], was_checked: bool) -> Fault:
+        latest = self._reporter.ledger.latest
+        if latest is not None and latest.finding.step == self._step:  # it began in an output
+            return Fault(self._step, case=Case(latest.finding), reported=latest, is_sent=True)
         models, in_group = self._trainees.models, self.decider.ranks is not None
         case = diagnose_update(
             self._step, optimizer, bad, models, was_checked=was_checked, in_group=in_group
@@ -275,7 +288,7 @@ class Updates:
     def end_step(self) -> None:
         if self._has_updated and not self._has_left_out:
             self._course.count_good_update()
-        self._has_left_out = self._has_updated = False
+        self._has_left_out = self._has_updated = self._is_skipping_step = False
         self.passes = 0
 
     # Steps that never reach an optimizer
@@ -285,16 +298,17 @@ class Updates:
         fault = self._suspects.current
         if fault is not None and fault.sighting and fault.sighting.alarm.pass_ == "forward":
             self._count_scaler_skip()
-            self._resolve(fault, None, everyone, torch.device("cpu"))
+            self._resolve(fault, None, everyone)
         elif fault is not None:
             self._dropped(fault, everyone, by_scaler=True)
 
-    def notice_dropped(self, everyone: Sequence[Optimizer]) -> None:
-        """Before a backward pass: the job may have thrown the suspect's gradients away."""
+    def notice_dropped(self, everyone: Sequence[Optimizer], before_pass: int) -> None:
+        """The job may have thrown away the gradients of a suspect that came before that pass."""
         fault = self._suspects.current
         if fault is None or fault.sighting is None or fault.sighting.backward is None:
             return
-        were_bad = fault.sighting.alarm.has_bad_gradients
+        is_earlier = fault.sighting.computation.micro_batch < before_pass or fault.step < self._step
+        were_bad = is_earlier and fault.sighting.alarm.has_bad_gradients
         if were_bad and not _has_bad_gradients(fault.sighting.backward.parameters):
             self._dropped(fault, everyone, by_scaler=self._suspects.may_be_scaled(fault))
 
@@ -323,6 +337,11 @@ class Updates:
         in_a_row = self._course.scaler_skips_in_a_row
         self._publisher.note(NoteKind.SKIPPED, Skipped(in_a_row, scale).to_json())
         return [outcomes.scaler_text(in_a_row, scale)] if is_exhausted else []
+
+    def given_up(self) -> None:
+        """The job has left a bad loss out by itself, but not what that did to its buffers."""
+        if self._acts and self._lookout.spoiled_buffers():
+            self._settle_buffers(None, restores=True)
 
     def resolve_without_optimizer(self, fault: Fault) -> None:
         """Nothing tells when such a job updates its weights, so nothing can be skipped."""

@@ -89,8 +89,10 @@ def _operand(tensor: Tensor, shape: torch.Size, index: Index | None) -> Operand:
     return Operand(dtype, size, value, low, high)
 
 
-def has_bad_constant(args: Iterable[Any]) -> bool:
-    return any(isinstance(arg, float) and not math.isfinite(arg) for arg in args)
+def has_bad_constant(args: Iterable[Any], result: Badness) -> bool:
+    """One that the result can have been made from: a NaN explains no infinity."""
+    floats = (arg for arg in args if isinstance(arg, float))
+    return any(math.isinf(each) or (result.nan and math.isnan(each)) for each in floats)
 
 
 def outlier_remark(data: dict[str, Tensor], rows: tuple[int, ...], axis: int) -> str:

@@ -36,7 +36,7 @@ def trapped(run, model, optimizer, policy="continue"):
             dbg.ready()
             options = {"optimizer": optimizer, "trap": True, "on_fault": policy}
             stack.enter_context(dbgstream.torch.attach(model, dbg, **options))
-        yield
+        yield dbg if run else None
     dist.barrier()
 
 
@@ -77,7 +77,7 @@ def policies(kind):
         state, _ = train(f"{kind} {policy}", kind, policy, range(5))
         torch.testing.assert_close(state, expected, rtol=0, atol=0)
     extra = train(f"{kind} healthy", kind, "skip", [0, 1, 3, 4])[1] - collectives
-    assert extra == (4 if kind == "fsdp" else 0)
+    assert extra == 0  # the one that sharded ranks need is in a group of its own
     assert (
         train(f"{kind} continue", kind, "continue", range(5))[1]
         == train(None, kind, None, range(5))[1]
@@ -96,6 +96,29 @@ def trap_on_one_rank():
     with trapped("one rank" if rank == 0 else None, model, optimizer, "skip"):
         models.train(lambda x: run(x[0]), optimizer, 2, lambda step, x: step and x.fill_(math.nan))
     assert model[0].weight.isnan().any()
+
+
+def loose_parameter():
+    """DDP does not average its gradient, which is bad on one rank only."""
+    model, run, _ = build("ddp")
+    scale = nn.Parameter(torch.ones(()))
+    optimizer = torch.optim.SGD([*model.parameters(), scale], 0.01)
+    with trapped("loose", model, optimizer, "skip"):
+        for step in range(4):
+            penalty = (scale * ((step, rank) != (2, 1))).sqrt()
+            (run(torch.randn(8, 4)).square().mean() + penalty).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    weights = [torch.empty(8, 4), torch.empty(8, 4)]
+    dist.all_gather(weights, model[0].weight.detach())
+    assert torch.equal(*weights) and scale.isfinite()
+
+
+def out_of_step():
+    model, _, optimizer = build("local")
+    with trapped("out of step", model, optimizer, "skip") as dbg:
+        dbg.step(5 * rank)
+        models.train(lambda x: model(x[0]), optimizer, 2 + rank)
 
 
 def first_fsdp():
@@ -171,6 +194,8 @@ def communicating():
 policies("ddp")
 policies("fsdp")
 trap_on_one_rank()
+loose_parameter()
+out_of_step()
 first_fsdp()
 pipeline("pipeline", 1)
 pipeline("pipeline edge", 0)
