@@ -43,6 +43,8 @@ def describe(record: StepRecord, cause: Cause) -> Finding:
 
 def _pass_of(record: StepRecord, cause: Cause) -> Pass:
     """A NaN of the forward pass is its fault, even if only the gradients then show it."""
+    if record.guessed_inputs:
+        return record.pass_
     is_forward_nan = cause.value.nan and cause.op is not None and cause.op.pass_ == "forward"
     is_forward_nan |= cause.nan_op is not None and cause.nan_op.pass_ == "forward"
     return "forward" if is_forward_nan else record.pass_

@@ -105,7 +105,7 @@ class Trap:
             suspects.uses_float16 |= any(d is torch.float16 for _, d in entry.modes.autocast)
             habits = suspects.habits_of(entry.function)
             # Where a backward pass is all but sure to follow, the output may never need a look.
-            is_lazy = bool(self.updates.met) and entry.training and entry.modes.grad
+            is_lazy = self.updates.follow_backward and entry.training and entry.modes.grad
             self.lookout.see_output(self._step, thread, entry, habits, output, is_lazy)
             if due := self.lookout.due_outputs(thread):
                 suspects.read(due)

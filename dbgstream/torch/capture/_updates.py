@@ -43,6 +43,7 @@ class Updates:
         self.decider = Decider(publisher, course, reporter)
         self.met: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.passes = 0  # backward passes since the last update
+        self.follow_backward = False  # whether the last one had any
         self.scaler: weakref.ref[Any] | None = None
         self._publisher, self._course, self._lookout = publisher, course, lookout
         self._reporter, self._trainees, self._suspects = reporter, trainees, suspects
@@ -245,6 +246,7 @@ class Updates:
         course, ledger = self._course, self._reporter.ledger
         skipped, self._skipped = self._skipped, None
         was_checked, self.passes = bool(self.passes), 0
+        self.follow_backward = was_checked
         ledger.checked(self._step)
         self._trainees.updated(optimizer)
         with_gradients = self._lookout.with_gradients if was_checked and len(everyone) == 1 else []
