@@ -44,7 +44,8 @@ def test_a_fault_in_an_unmodified_fine_tuning_script_is_found_and_can_be_replaye
 
     answer = cli("why")
     assert answer.returncode == 0
-    assert answer.stdout.startswith("Step 3, in the forward pass: transformer.h.4.ln_2 (LayerNorm)")
+    headline = "Step 3, in the forward pass: layer_norm in transformer.h.4.ln_2 (LayerNorm)"
+    assert answer.stdout.startswith(headline)
     assert errors.splitlines()[-2] == f"dbgstream: {answer.stdout.splitlines()[0]}"
     with dbgstream.Recording("dbgstream-runs") as recording:
         watched = [(e.step, e.name, e.value.shape) for e in recording.events("*h.2.attn*", step=1)]
@@ -80,9 +81,8 @@ def test_generation_is_unchanged_and_each_token_is_a_numbered_call(rig):
 def test_models_and_optimizers_are_found_and_a_running_listener_is_used(station):
     patterns = ["--watch", "encode", "--watch", "Critic"]
     environment = os.environ | {"DBGSTREAM_TOKEN": station.listener.token}
-    result = cli(
-        "run", "--no-trap", "--url", station.url, *patterns, JOBS / "two_models.py", env=environment
-    )
+    options = ["--no-trap", "--no-vitals", "--url", station.url, *patterns]
+    result = cli("run", *options, JOBS / "two_models.py", env=environment)
     assert (result.returncode, result.stderr) == (0, "")
     seen = [(event.step, event.iteration, event.name) for event in station.events()]
     assert seen == [(s, i, name) for s in range(3) for i in (0, 1) for name in ("encode", "Critic")]
@@ -106,7 +106,7 @@ def test_a_model_that_only_a_compiled_function_calls_is_listed_with_a_notice():
 def test_a_job_with_no_optimizer_is_counted_and_its_guarded_loss_is_found():
     result = cli("run", "--trap", JOBS / "by_hand.py")
     assert (result.returncode, "RuntimeError: bad loss" in result.stderr) == (1, True)
-    assert "dbgstream: Step 4, in the forward pass: the loss is NaN" in result.stderr
+    assert "dbgstream: Step 4, in the forward pass: sub in the code that computes" in result.stderr
 
 
 @pytest.mark.peer("torch")
@@ -154,7 +154,9 @@ def test_the_script_runs_as_it_would_under_python(tmp_path):
 
 
 def test_a_trap_with_no_model_says_so():
-    assert "called no PyTorch model" in cli("run", "--trap", "-c", "pass").stderr
+    said = cli("run", "--trap", "-c", "pass").stderr
+    assert "no step is known to have been checked" in said
+    assert "when the program first calls a PyTorch model" in said
 
 
 def test_a_module_and_a_program_can_be_run():
