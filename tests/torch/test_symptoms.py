@@ -36,7 +36,7 @@ def launch(tmp_path_factory):
     scripts = [FOLDER / f"{name}.py" for name, case in CASES.items() if is_runnable(case)]
     result = cli("run", JOBS / "each_case.py", *scripts, cwd=directory, timeout=800)
     assert "missed something" not in result.stderr, result.stderr
-    codes = dict(line.split() for line in result.stdout.splitlines() if line.split()[0] in CASES)
+    codes = dict(line.partition(" ")[::2] for line in result.stdout.splitlines())
     with dbgstream.Recording(directory / "dbgstream-runs") as recording:
         yield SimpleNamespace(recording=recording, codes=codes, cwd=directory, log=result.stderr)
 
