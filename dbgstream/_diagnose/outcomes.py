@@ -43,6 +43,10 @@ def saved_text(path: str | None, problem: str) -> str:
     return f"{Outcome.STOPPED.value}; its last good weights and optimizer state are in {path}"
 
 
+def failed_edit_text(step: int, outcome: str) -> str:
+    return f"The edit did not save step {step}: {outcome or 'its gradients are not finite'}."
+
+
 def refusal_text(policy: str, reason: str) -> str:
     return f"The policy {policy!r} is refused, and faults will only be reported: {reason}."
 

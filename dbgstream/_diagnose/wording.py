@@ -79,6 +79,8 @@ def _summary(cause: Cause) -> str:
         subject = cause.scope.module  # a plain tap, though it be named "loss"
     if value.nan and not op.inputs_seen:
         return f"{subject} made the first NaN that was seen."
+    if op.fills and op.name and op.pass_ == "forward" and op.operands:
+        return f"{subject} was given {value.word} as a plain number."
     if op.pass_ == "backward" and op.inputs_seen:
         subject = f"the gradient of {subject}" if op.name else subject
         return f"{subject} made {value.word} from finite gradients."

@@ -118,6 +118,7 @@ class Session:
         )
         trap.lookout.observer = self.vitals
         trap.decider.directory = self.directory
+        trap.may_train = lambda: bool(self.clock.optimizers) or trap.course.policy != "continue"
         trap.reporter.edit = lambda: self.watches.replay_edit if self.watches.has_edits else None
         if self._was_lifted:
             trap.reporter.ledger.missed("The trap was lifted for some steps.")

@@ -128,7 +128,7 @@ def _why_unsupported(tensor: Tensor) -> str:
 def _blocks(tensor: Tensor) -> Iterator[Tensor]:
     """Views that hold each element once. Flattening would copy a tensor that has gaps."""
     if tensor.numel() > stats.DEVICE_BLOCK:
-        axis = max(range(tensor.ndim), key=lambda at: (tensor.size(at) > 1, tensor.stride(at)))
+        axis = max(range(tensor.ndim), key=lambda at: (tensor.shape[at] > 1, tensor.stride(at)))
         rows = stats.DEVICE_BLOCK // (tensor.numel() // tensor.size(axis))
         for part in tensor.split(max(rows, 1), axis):
             yield from _blocks(part)

@@ -267,3 +267,5 @@ def test_an_edit_that_does_not_save_the_step_says_so_and_hides_no_later_fault(ri
     assert "did not save the step" in str(first)
     plain(model, optimizers, x)
     assert rig.why().repeats == (1,)
+    rig.edit("1", lambda: plain(model, optimizers, x), np.nan_to_num)
+    assert "The edit did not save step 2" in rig.notices()[-1]

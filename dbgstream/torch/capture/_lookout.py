@@ -141,12 +141,13 @@ class Lookout:
             if not is_lazy:
                 self.outputs[-1].measure()
 
-    def due_outputs(self, thread: Thread) -> list[Output]:
+    def due_outputs(self, thread: Thread, is_training: bool) -> list[Output]:
         """Those that no backward pass is likely to follow."""
         own = [each for each in self.outputs if each.thread is thread and each.is_final]
         if len(own) > _MOST_UNREAD_OUTPUTS:
             return own[:-1]
-        return [e for e in own if not e.entry.modes.grad and checks.reads_are_free(e.scalars)]
+        final = (each for each in own if not (is_training and each.entry.modes.grad))
+        return [each for each in final if checks.reads_are_free(each.scalars)]
 
     def see_backward(self, backward: BackwardPass) -> None:
         self.with_gradients = [each for each in backward.parameters if each.grad is not None]

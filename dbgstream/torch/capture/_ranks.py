@@ -82,7 +82,7 @@ class Ranks:
         everyone = self._gather(prefix, min(_MEETING_SECONDS, self.timeout() / 2))
         if self._first(f"{prefix}/verdict", str(everyone)) == str(True):
             # Of our own, so that it can never be paired with one of the job's collectives.
-            store = dist.PrefixStore(prefix, self._store)
+            store = dist.PrefixStore(prefix, self._store)  # type: ignore[attr-defined]
             timeout = timedelta(seconds=min(_WAIT_SECONDS, self.timeout() / 2))
             self._channel = dist.ProcessGroupGloo(store, rank(), self.size, timeout)
             self._prefix = prefix

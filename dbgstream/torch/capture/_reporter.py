@@ -112,6 +112,10 @@ class Reporter:
             return
         if case is None or reported.finding.step != fault.step:
             reported.repeat(fault.step)
+            if self.edit() is not None:  # a new fault says so in its own report
+                notice = {"text": outcomes.failed_edit_text(fault.step, text), "edit_failed": True}
+                log.warning("dbgstream trap: %s", notice["text"])
+                self._publisher.note(NoteKind.NOTICE, notice, step=fault.step)
             if action in (None, "stopped") or reported.count in (1, 10, 100, 1000):
                 first = reported.finding.step
                 log.warning(

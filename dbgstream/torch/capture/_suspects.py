@@ -42,6 +42,8 @@ class Suspects:
         # Whether the job made the last bad gradients finite again by itself.
         self.was_repaired = False
         self.uses_float16 = False
+        # Whether reported gradients may still be there, in a job that never clears them.
+        self.are_stale = False
         self._publisher, self._course, self._lookout = publisher, course, lookout
         self._reporter, self._trainees, self._thread = reporter, trainees, thread
         self._habits: weakref.WeakKeyDictionary[Any, Habits] = weakref.WeakKeyDictionary()
@@ -54,6 +56,7 @@ class Suspects:
     def read(self, outputs: list[Output], extra: Sequence[Tensor] = ()) -> list[float]:
         """Judges all unread passes and these outputs. Returns the values of `extra`."""
         steps = {each.step for each in outputs} | {each.step for each in self._lookout.passes}
+        has_passes = bool(self._lookout.passes)
         try:
             sightings, numbers = self._lookout.read(outputs, extra)
         except RuntimeError as error:
@@ -64,6 +67,7 @@ class Suspects:
         for step in steps:
             self._reporter.ledger.checked(step)
         has_bad_pass = any(each.backward for each in sightings)
+        self.are_stale &= has_bad_pass or not has_passes
         for sighting in sightings:
             if sighting.backward is not None:
                 self._see_bad_pass(sighting)
@@ -76,6 +80,8 @@ class Suspects:
         is_forward = sighting.alarm.pass_ == "forward"
         # The first one counts, unless it is only the overflow that a scaler expects.
         if self.current is not None and not (is_forward and self.may_be_scaled(self.current)):
+            return
+        if self.are_stale and not is_forward:
             return
         if self._is_still_ruined() and self._course.policy == "continue":
             return

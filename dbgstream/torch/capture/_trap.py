@@ -58,6 +58,7 @@ class Trap:
         self.decider = self.updates.decider
         self._publisher, self._keep_bytes = publisher, keep_bytes
         self._unscaled: Tensor | None = None
+        self.may_train: Callable[[], bool] = lambda: True
         self.decider.follow_group()
         self.decider.show()
         reporter.send_coverage(now=True)
@@ -107,7 +108,9 @@ class Trap:
             # Where a backward pass is all but sure to follow, the output may never need a look.
             is_lazy = self.updates.follow_backward and entry.training and entry.modes.grad
             self.lookout.see_output(self._step, thread, entry, habits, output, is_lazy)
-            if due := self.lookout.due_outputs(thread):
+            if due := self.lookout.due_outputs(
+                thread, self.may_train() or self.reporter.ledger.trained
+            ):
                 suspects.read(due)
         elif is_device_assert(error):
             suspects.report_device_assert(entry)

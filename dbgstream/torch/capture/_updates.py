@@ -351,6 +351,7 @@ class Updates:
         if self._acts:
             self.decider.refuse("the job updates its weights without a torch.optim optimizer")
         self._reporter.send(fault, "continued", "", *self._settle_buffers(fault, restores=False))
+        self._suspects.are_stale = True
         self._suspects.close(Event.BAD_WEIGHTS)  # until they are seen to be good
 
 
