@@ -76,7 +76,8 @@ def test_a_symptom_is_logged_once_and_listed_at_the_end(launch):
 def test_the_history_goes_back_to_the_first_step(launch):
     assert list(launch.recording.vitals("loss", run="four_faults").steps) == list(range(40))
     dead = launch.recording.vitals("act/dead", run="four_faults")
-    assert (dead.steps[0], dead.values[0], dead.values[-1]) == (0, 0, 1)
+    assert dead.steps[0] == 0
+    assert list(dead.values > 0.5) == list(dead.steps >= 10)
 
 
 def test_a_spike_keeps_its_batch(launch):

@@ -148,7 +148,7 @@ class Vitals:
         step, unscaled, self._loss = self._publisher.current_step, self._loss, None
         losses = roots if unscaled is None else [unscaled]
         made_by = type(getattr(losses[0], "grad_fn", None)) if len(losses) else None
-        kind = made_by, calling_line(), frozenset(self._task)
+        kind: tuple[object, ...] = made_by, calling_line(), frozenset(self._task)
         this = _Pass(step, kind, unscaled is not None, self._inputs)
         self._task, self._inputs = set(), []
         self._in_training.update(m for m in self._models if getattr(m.root(), "training", True))
