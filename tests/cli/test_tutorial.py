@@ -95,7 +95,7 @@ def test_the_tutorial_from_a_running_job_to_the_next_days_export(start, tmp_path
     eventually(lambda: "skipped" in cli("status").stdout)
     for _ in ("why", "ls", "tail"):
         run()
-    repaired = converse(3)
+    repaired = {converse(3), converse(2)}
     run()
     stopped = converse(3)
     job.expect(r"Stopped: ")
@@ -108,7 +108,8 @@ def test_the_tutorial_from_a_running_job_to_the_next_days_export(start, tmp_path
     torch.testing.assert_close(saved["model"]["head.weight"], torch.ones(1, 4), rtol=0, atol=0.3)
     with dbgstream.Recording("dbgstream-runs") as recording:
         skipped = {note.step for note in recording.notes("skipped")}
-    assert (repaired % 50, 40 in skipped, repaired in skipped) == (40, True, False)
+    assert [step % 50 for step in repaired] == [40, 40]
+    assert (40 in skipped, repaired & skipped) == (True, set())
 
     for _ in ("show", "export"):
         run()
