@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import time
 import weakref
 from typing import Any
 
@@ -24,6 +25,7 @@ from .watch._compiled import points
 
 # Of the whole heap, for models that Python never calls. Each takes a tenth of a second or more.
 _MOST_SEARCHES = 100
+_OWN_LISTENER_SECONDS = 5.0
 
 
 class _Discovery(Finder):
@@ -125,6 +127,10 @@ class _Discovery(Finder):
             return session_of(self._publisher)
         settings = self._settings
         self._publisher = connect_sync(list(settings.urls))
+        # The launch's own listener is there, and has the rules of `--watch` for the first step.
+        deadline = time.monotonic() + (_OWN_LISTENER_SECONDS if settings.directory else 0)
+        while not self._publisher.connected and time.monotonic() < deadline:
+            time.sleep(0.01)
         self._publisher.step(self._first_step)
         session = session_of(self._publisher)
         session.clock.guesses, session.directory = True, settings.directory

@@ -18,7 +18,9 @@ pytestmark = [pytest.mark.peer("torch"), pytest.mark.timeout(900)]
 
 def of_kind(kind):
     return [
-        pytest.param(name, marks=pytest.mark.peer(*case.get("needs") or ["torch"]))
+        pytest.param(name, marks=pytest.mark.peer(*case["needs"]), id=f"{name}-needs_library")
+        if case.get("needs")
+        else name
         for name, case in CASES.items()
         if case["kind"] == kind
     ]
