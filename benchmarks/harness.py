@@ -1,6 +1,10 @@
 """Contenders take turns within one run, and are reported as ratios with their spread."""
 
+import os
 import statistics
+import subprocess
+import sys
+from contextlib import contextmanager
 
 
 def interleave(contenders, rounds=7):
@@ -31,6 +35,19 @@ def figure(title, samples, unit, *, at_least=None, at_most=None, detail=""):
         verdict = f"{'ok' if median <= at_most else 'MISSED'}: at most {at_most:g}"
     result = f"{_short(median)} {unit} ({_short(min(samples))} to {_short(max(samples))})"
     print(f"{title:<58} {result:<34} {verdict:<24} {detail}".rstrip(), flush=True)
+
+
+@contextmanager
+def listener_process(home):
+    command = [sys.executable, "-c", "from dbgstream._cli import main; main()", "serve"]
+    command += ["--port", "0", "--no-web", "--log-level", "error"]
+    environment = os.environ | {"DBGSTREAM_HOME": home}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
+        try:
+            process.stdout.readline()
+            yield f"unix://{home}/listener.sock"
+        finally:
+            process.terminate()
 
 
 def _short(number):

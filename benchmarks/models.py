@@ -11,6 +11,12 @@ WIDTH, HEADS, VOCABULARY = 128, 4, 256
 WARM_UP = 4
 
 
+def now():
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
@@ -41,11 +47,6 @@ class Job:
 
     def timer(self, setting):
         """Each contender has the process to itself: nothing of another stays installed."""
-
-        def now():
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()
-            return time.perf_counter()
 
         def measure():
             with setting():

@@ -1,8 +1,5 @@
 """What watches and their peers add to a training step of a small transformer, on one thread."""
 
-import os
-import subprocess
-import sys
 import tempfile
 from contextlib import ExitStack, contextmanager
 
@@ -14,23 +11,10 @@ from transformers.debug_utils import DebugUnderflowOverflow
 import dbgstream
 import dbgstream.torch
 
-from .harness import figure, interleave, ratio
+from .harness import figure, interleave, listener_process, ratio
 from .models import WARM_UP, Transformer
 
 ROUNDS = 11
-
-
-@contextmanager
-def listener_process(home):
-    command = [sys.executable, "-c", "from dbgstream._cli import main; main()", "serve"]
-    command += ["--port", "0", "--no-web", "--log-level", "error"]
-    environment = os.environ | {"DBGSTREAM_HOME": home}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
-        try:
-            process.stdout.readline()
-            yield f"unix://{home}/listener.sock"
-        finally:
-            process.terminate()
 
 
 @contextmanager

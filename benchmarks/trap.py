@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import resource
 import tempfile
-import time
 from contextlib import ExitStack
 
 import torch
@@ -13,87 +12,99 @@ import torch
 import dbgstream
 import dbgstream.torch
 
-from .harness import figure, interleave, ratio
-from .models import Deep, Llama, Mixture, Transformer
-from .training import listener_process
+from .harness import figure, listener_process, ratio
+from .models import WARM_UP, Deep, Llama, Mixture, Transformer, now
 
-ROUNDS = 21
-LONG_RUN = 1000
 ROWS = 32768
+STRETCHES, TURN = 10, 5
+# How to build each job, its steps, and the trap's target.
 JOBS = {
-    "transformer": (Transformer, 1.04),
-    "llama": (Llama, 1.08),
-    "compiled": (lambda device: Transformer(device, compiled=True), 1.05),
-    "mixture": (Mixture, 2),
+    "transformer": (Transformer, 1000, 1.04),
+    "llama": (Llama, 1000, 1.08),
+    "compiled": (lambda device: Transformer(device, compiled=True), 300, 1.05),
+    "mixture": (Mixture, 200, 2),
 }
+ATTACHED = {
+    "trap": {"trap": True},
+    "trap and vitals": {"trap": True, "vitals": True},
+    "trap, on_fault=skip": {"on_fault": "skip"},
+}
+ANOMALY, HISTOGRAMS = "peer: detect_anomaly", "peer: TensorBoard histograms, 1 step in 50"
 
 
-def time_of(name, device, publisher):
-    build, target = JOBS[name]
-    job = build(device)
-
-    def trapped(policy):
-        options = {"optimizer": job.optimizer, "trap": True, "on_fault": policy}
-        return lambda: dbgstream.torch.attach(job.model, publisher, **options)
-
-    contenders = {
-        "plain step, again (the noise)": (ExitStack, None),
-        "trap": (trapped("continue"), target),
-        "trap, on_fault=skip": (trapped("skip"), None),
-        "peer: detect_anomaly": (lambda: torch.autograd.set_detect_anomaly(True), None),
-    }
-    timers = {label: job.timer(setting) for label, (setting, _) in contenders.items()}
-    samples = interleave(
-        {"plain": job.timer(ExitStack), **timers}, 5 if name == "mixture" else ROUNDS
-    )
-    figure(f"{name}: plain step", [1000 * seconds for seconds in samples["plain"]], "ms")
-    for label, (_, most) in contenders.items():
-        ratio(f"{name}: {label}", samples[label], samples["plain"], at_most=most)
-
-
-def vitals_of(name, device, publisher, directory):
-    """Over the first 1,000 steps, since vitals sample most densely at the start."""
-    from torch.utils.tensorboard import SummaryWriter
-
+def contend(name, label, device, url, pipe):
+    """Takes `TURN` steps whenever it is asked to, and answers with their time."""
+    torch.set_num_threads(1)
     job = JOBS[name][0](device)
+    for _ in range(WARM_UP):
+        job.step()
+    if label in ATTACHED:
+        publisher = dbgstream.connect_sync(url)
+        dbgstream.torch.attach(job.model, publisher, optimizer=job.optimizer, **ATTACHED[label])
+        for _ in range(WARM_UP if name == "mixture" else 0):  # it lists 24,000 names at first
+            job.step()
+    torch.autograd.set_detect_anomaly(label == ANOMALY)
+    with ExitStack() as stack:
+        if label == HISTOGRAMS:
+            from torch.utils.tensorboard import SummaryWriter
 
-    def long_run(setting, after_step=lambda step: None):
-        def measure():
-            with setting():
-                start = time.perf_counter()
-                for step in range(LONG_RUN):
-                    job.step()
-                    after_step(step)
-                if device != "cpu":
-                    torch.cuda.synchronize()
-                return time.perf_counter() - start
+            directory = stack.enter_context(tempfile.TemporaryDirectory())
+            writer = stack.enter_context(SummaryWriter(directory))
+        pipe.send(None)
+        for turn in iter(pipe.recv, None):
+            start = now()
+            for _ in range(TURN):
+                job.step()
+            elapsed, start = now() - start, now()
+            for key, parameter in job.model.named_parameters() if label == HISTOGRAMS else ():
+                writer.add_histogram(key, parameter, turn)
+                writer.add_histogram(f"{key}/grad", parameter.grad, turn)
+            pipe.send(elapsed + (now() - start) * TURN / 50)
 
-        return measure
 
-    def attached(vitals):
-        options = {"optimizer": job.optimizer, "trap": True, "vitals": vitals}
-        return lambda: dbgstream.torch.attach(job.model, publisher, **options)
+def time_of(name, device, url):
+    """Each contender is a process, so that nothing of ours is installed in the plain one.
 
-    def histograms(step):
-        if step % 50 == 0:
-            for key, parameter in job.model.named_parameters():
-                writer.add_histogram(key, parameter, step)
-                writer.add_histogram(f"{key}/grad", parameter.grad, step)
+    They take turns of a few steps, which evens out the machine's moods. The peers take fewer.
+    """
+    _, steps, target = JOBS[name]
+    regulars, guests = ["plain", "trap"], [ANOMALY]
+    if steps == 1000:  # vitals sample most densely at the start, so all of these count
+        regulars.append("trap and vitals")
+        guests += ["trap, on_fault=skip", HISTOGRAMS]
+    context, pipes, workers = multiprocessing.get_context("spawn"), {}, []
+    for label in regulars + guests:
+        pipes[label], theirs = context.Pipe()
+        workers.append(context.Process(target=contend, args=(name, label, device, url, theirs)))
+        workers[-1].start()
+        theirs.close()
+    for pipe in pipes.values():
+        pipe.recv()
+    times = {label: {} for label in pipes}
+    for turn in range(steps // TURN):
+        labels = regulars + guests * (not turn % (steps // TURN // STRETCHES))
+        for label in labels[:: -1 if turn % 2 else 1]:
+            pipes[label].send(turn)
+            times[label][turn] = pipes[label].recv()
+    for pipe, worker in zip(pipes.values(), workers, strict=True):
+        pipe.send(None)
+        worker.join()
 
-    peer = "peer: TensorBoard histograms, 1 in 50 steps"
-    contenders = {
-        "plain": long_run(ExitStack),
-        "trap": long_run(attached(False)),
-        "trap and vitals": long_run(attached(True)),
-        peer: long_run(ExitStack, histograms),
-    }
-    with SummaryWriter(os.path.join(directory, "board")) as writer:
-        samples = interleave(contenders, 3)
-    for label in ("trap", "trap and vitals", peer):
-        ratio(f"{name}: {label}", samples[label], samples["plain"])
-    rounds = zip(samples["trap and vitals"], samples["trap"], samples["plain"], strict=True)
-    added = [(both - trap) / plain for both, trap, plain in rounds]
-    figure(f"{name}: vitals add, over {LONG_RUN:,} steps", added, "x", at_most=0.02)
+    def stretches(label):
+        turns = list(times[label].values())
+        size = len(turns) // STRETCHES
+        return [sum(turns[at : at + size]) for at in range(0, len(turns), size)]
+
+    plain = stretches("plain")
+    figure(f"{name}: plain step", [1000 * each * STRETCHES / steps for each in plain], "ms")
+    for label in regulars[1:]:
+        most = target if label == "trap" else None
+        ratio(f"{name}: {label}", stretches(label), plain, at_most=most)
+    for label in guests:
+        ratio(f"{name}: {label}", times[label].values(), map(times["plain"].get, times[label]))
+    if "trap and vitals" in regulars:
+        added = (sum(stretches("trap and vitals")) - sum(stretches("trap"))) / sum(plain)
+        figure(f"{name}: vitals add, over all {steps:,} steps", [added], "x", at_most=0.02)
 
 
 def peak_of(kind, device, url):
@@ -129,19 +140,13 @@ def memory(device, url):
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("parts", nargs="*", default=[*JOBS, "vitals", "memory"])
+    parser.add_argument("parts", nargs="*", default=[*JOBS, "memory"])
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
-    torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as directory, listener_process(directory) as url:
-        with dbgstream.connect_sync(url) as publisher:
-            publisher.ready()
-            for name in JOBS:
-                if name in options.parts:
-                    time_of(name, options.device, publisher)
-            for name in ("transformer", "llama") if "vitals" in options.parts else ():
-                with tempfile.TemporaryDirectory() as scratch:
-                    vitals_of(name, options.device, publisher, scratch)
+        for name in JOBS:
+            if name in options.parts:
+                time_of(name, options.device, url)
         if "memory" in options.parts:
             memory(options.device, url)
 

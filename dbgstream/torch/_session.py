@@ -273,7 +273,7 @@ class Session:
     # Optimizers
 
     def optimizers(self) -> list[Optimizer]:
-        return list(self.clock.optimizers)
+        return [each for ref in self.clock.optimizers.keyrefs() if (each := ref()) is not None]
 
     def before_update(self, optimizer: Optimizer) -> None:
         if self.clock.is_overdue(optimizer):

@@ -284,6 +284,8 @@ class Watches:
     def choose_stance(self, may_restore: bool = True) -> None:
         """Under `uncompile`, compiled code runs eagerly while a watch on a module is open."""
         eager = self._idle.uncompile and self._outputs_open
+        if eager == (self._stance is not None):
+            return
         # The stance cannot change inside compiled code; the next chance will do.
         with suppress(RuntimeError):
             if eager and self._stance is None:
