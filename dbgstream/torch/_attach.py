@@ -13,8 +13,9 @@ from .._core.policies import POLICIES, Policy
 from .._core.symptom import check_kinds
 from .._publish import SyncPublisher, connect_sync
 from . import _compat, _hooks
-from ._runtime import innermost_optimizer, runtime
+from ._runtime import runtime
 from ._session import KEEP_BYTES, Session
+from ._training import innermost_optimizer
 from .capture._rescue import cannot_skip
 from .watch._compiled import points
 

@@ -19,7 +19,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from . import _compat
+from . import _calls, _compat, _training
 from ._compat import not_compiled
 from ._guard import log, never_raises
 from ._patches import Patches
@@ -88,7 +88,7 @@ def _around_module(original: Any) -> Any:
         thread = _place.thread
         if thread is not None and thread.replay is not None:
             return thread.replay.call_module(original, module, args, kwargs)
-        frame = runtime.enter(module, args, kwargs)
+        frame = _calls.enter(module, args, kwargs)
         if frame is None:
             return original(module, *args, **kwargs)
         if frame.edited_arguments is not None:
@@ -96,9 +96,9 @@ def _around_module(original: Any) -> Any:
         try:
             output = original(module, *args, **kwargs)
         except BaseException as error:
-            runtime.leave(frame, None, error)
+            _calls.leave(frame, None, error)
             raise
-        edited = runtime.leave(frame, output, None)
+        edited = _calls.leave(frame, output, None)
         return output if edited is None else edited
 
     return __call__
@@ -138,15 +138,15 @@ def _seen(compiled: Callable[..., Any], function: Callable[..., Any]) -> Callabl
         if _is_compiling():
             return function(*args, **kwargs)
         thread = _place.thread
-        frame = None if thread and thread.replay else runtime.enter_compiled(compiled, args, kwargs)
+        frame = None if thread and thread.replay else _calls.enter_compiled(compiled, args, kwargs)
         if frame is None:
             return compiled(*args, **kwargs)
         try:
             output = compiled(*args, **kwargs)
         except BaseException as error:
-            runtime.leave(frame, None, error)
+            _calls.leave(frame, None, error)
             raise
-        runtime.leave(frame, output, None)
+        _calls.leave(frame, output, None)
         return output
 
     return call
@@ -166,13 +166,13 @@ def _around_backward(original: Any) -> Any:
         # `autograd.grad` leaves no gradients for an optimizer, and may be part of a loss.
         is_training = kwargs.get("accumulate_grad", True)
         gradients = args[0] if args else kwargs.get("grad_tensors", ())
-        computation = runtime.before_backward(roots, gradients, is_training)
+        computation = _training.before_backward(roots, gradients, is_training)
         thread.recorder.suspend()
         try:
             result = original(roots, *args, **kwargs)
         finally:
             thread.recorder.resume()
-        runtime.after_backward(computation, roots, is_training)
+        _training.after_backward(computation, roots, is_training)
         return result
 
     return _engine_run_backward
@@ -239,7 +239,7 @@ def _batch_returned(iterator: Any, batch: Any) -> None:
 def _around_scale(original: Any) -> Any:
     def scale(scaler: Any, outputs: Any) -> Any:
         if not _is_compiling() and scaler.is_enabled() and not runtime.thread().replay:
-            runtime.loss_scaled(scaler, outputs)
+            _training.loss_scaled(scaler, outputs)
         return original(scaler, outputs)
 
     return scale
@@ -252,7 +252,7 @@ def _around_scaler_step(original: Any) -> Any:
         updates = _place.updates
         result = original(scaler, optimizer, *args, **kwargs)
         if _place.updates == updates:  # it has found an overflow
-            runtime.scaler_skipped(scaler, optimizer)
+            _training.scaler_skipped(scaler, optimizer)
         return result
 
     return step
@@ -277,18 +277,18 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
 def _begin_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     if runtime.thread().replay is not None:
         raise Finished
-    if not runtime.before_step(optimizer):
+    if not _training.before_step(optimizer):
         return None
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure):
-        runtime.before_update(optimizer)
+        _training.before_update(optimizer)
         return None
 
     @not_compiled
     def checked() -> Any:
         """The gradients exist only once the closure has run, as under Lightning."""
         loss = closure()
-        runtime.before_update(optimizer)
+        _training.before_update(optimizer)
         return loss
 
     if len(args) > 1:
@@ -298,7 +298,7 @@ def _begin_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
 
 @not_compiled
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    _outside_graph(runtime.after_step)(optimizer)
+    _outside_graph(_training.after_step)(optimizer)
 
 
 @not_compiled

@@ -259,3 +259,16 @@ def test_a_stop_at_a_repeat_is_in_the_report(rig, job, tmp_path, monkeypatch):
         models.train(model, optimizer, 1, lambda step, x: x.fill_(math.nan))
     assert "At step 8, the job was stopped" in str(rig.why())
     assert stopped.value.path in str(rig.why())
+
+
+def test_ctrl_c_in_our_own_code_leaves_the_trap_working(rig, job, monkeypatch):
+    def interrupted(*arguments):
+        raise KeyboardInterrupt
+
+    model, optimizer = job()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("dbgstream.torch.watch._edges.Edges.enter", interrupted)
+        model(batch())
+    model(batch(bad=True)).sum().backward()
+    assert not updates(model, optimizer)
+    assert rig.why().samples == (2,)

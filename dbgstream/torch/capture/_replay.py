@@ -8,7 +8,7 @@ all random generators, are put back afterwards.
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -25,7 +25,7 @@ from . import _values as values
 from ._checks import Badness
 from ._rows import Rows
 from ._state import Attributes, RandomState
-from ._step import Step, describe_data
+from ._step import Given, Step, describe_data
 from ._tape import Entry, Held, Result, unpack
 from ._tracer import Focus, Namer, Tracer, Untrusted
 
@@ -127,18 +127,18 @@ class Replay:
         roots = [None if root is None else self._tensor_for(root) for root in self.step.roots]
         self.roots = [None if root is None else self.tracer.value_of(root) for root in roots]
         if self.step.gradients is not None:
-            given = [
-                None if each is None else self._tensor_for(each) for each in self.step.gradients
-            ]
-            pairs = [
-                (r, g)
-                for r, g in zip(roots, given, strict=True)
-                if r is not None and r.requires_grad
-            ]
-            self.tracer.line = None
-            if pairs:
-                with self._traced(True):
-                    torch.autograd.backward([root for root, _ in pairs], [g for _, g in pairs])
+            self._run_backward(roots, self.step.gradients)
+
+    def _run_backward(self, roots: list[Tensor | None], given: Sequence[Given]) -> None:
+        tensors, gradients = [], []
+        for root, gradient in zip(roots, given, strict=True):
+            if root is not None and root.requires_grad:
+                tensors.append(root)
+                gradients.append(None if gradient is None else self._tensor_for(gradient))
+        self.tracer.line = None
+        if tensors:
+            with self._traced(named=True):
+                torch.autograd.backward(tensors, gradients)
 
     def _run_entry(self, entry: Entry) -> None:
         args, kwargs = unpack(entry.args, self._tensor_for), unpack(entry.kwargs, self._tensor_for)
@@ -157,9 +157,9 @@ class Replay:
         self.tracer.line, self.tracer.boundary = entry.line, sys._getframe()
         self._open = None if entry.is_finished else entry
         # A function mode would keep attention from the fused path that it took in the job.
-        is_fused = module is not None and not entry.training and not entry.modes.grad
-        is_fused = is_fused and any(isinstance(m, nn.MultiheadAttention) for m in module.modules())  # type: ignore[union-attr]
-        with entry.modes.entered(), self._traced(not is_fused):
+        inferring = () if module is None or entry.training or entry.modes.grad else module.modules()
+        is_fused = any(isinstance(each, nn.MultiheadAttention) for each in inferring)
+        with entry.modes.entered(), self._traced(named=not is_fused):
             output = entry.function(*args, **kwargs)
         self._results[entry] = entry.results_in(args[0] if entry.is_in_place else output)
 
@@ -224,17 +224,11 @@ class Replay:
     def _is_foreign(self, roots: Any) -> bool:
         """Whether the graph leads to a leaf or a node of the job's."""
         pending = [root.grad_fn for root in roots if getattr(root, "grad_fn", None)]
-        visited = set(pending)
+        visited, ends = set(pending), set(map(id, self._ends))
         while pending:
             node = pending.pop()
             if hasattr(node, "variable"):
-                if isinstance(node.variable, nn.Parameter) and all(
-                    node.variable is not e for e in self._ends
-                ):
-                    return True
-                if not self.tracer.owns(node.variable) and not isinstance(
-                    node.variable, nn.Parameter
-                ):
+                if id(node.variable) not in ends and not self.tracer.owns(node.variable):
                     return True
             elif _compat.node_number(node) < self._first_node:
                 return True

@@ -7,7 +7,7 @@ writes into tensors of its own, in which case it cannot be replayed and is probe
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -115,6 +115,13 @@ class Thread:
             self._survey[id(module)] = Attributes(module)
         if self.probes is not None and call is not None:
             self.probes.enter(call, args, kwargs)
+
+    def enter_compiled(self, modules: Iterable[nn.Module]) -> None:
+        """The outermost call is compiled, so Python will see no call of these."""
+        assert self.entry is not None
+        self.entry.is_compiled = True
+        for module in modules if self.looks_inside else ():
+            self.enter(module, None, (), {})
 
     def end(self, output: Any, is_finished: bool) -> list[Tensor]:
         """Returns the call's results."""
