@@ -137,6 +137,7 @@ def test_no_other_module_is_public():
     assert public == {*MODULES, *ADAPTERS, *FOLDERS, "dbgstream.testing.plugin"}
 
 
+@pytest.mark.peer("torch")
 @pytest.mark.parametrize("folder", FOLDERS)
 def test_a_folder_offers_no_name(folder):
     assert not [name for name in vars(importlib.import_module(folder)) if name[0].isalpha()]

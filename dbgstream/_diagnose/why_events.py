@@ -10,7 +10,7 @@ from .._core.contents import COUNTING_OPS, reported_stats
 from .._core.events import EVIDENCE, NOT_LOADED, TensorEvent
 from .._core.finding import Exhibit, Pass
 from .._core.notes import NoteKind
-from .._core.refs import PARAMETER_KIND, is_gradient, parse_input, primal_of
+from .._core.refs import PARAMETER_KIND, Role, TensorRef, is_gradient, parse_input, primal_of
 from .._core.selection import Selection
 from .._core.source import Source
 from .._core.stats import Stats
@@ -150,7 +150,7 @@ class EventReader:
 
     def _maker(self, seen: Seen, inputs: list[Seen]) -> Scope:
         name, kind, iteration = seen.event.name, self._kind(seen), seen.event.iteration
-        if not is_gradient(name) or name in self.inputs:
+        if TensorRef.of(seen.event).role(kind) is not Role.GRADIENT or name in self.inputs:
             return Scope(name, kind, iteration)
         if kind == PARAMETER_KIND:
             return Scope(primal_of(name), kind, iteration)

@@ -6,7 +6,7 @@ from itertools import islice
 
 from .._core.errors import NotFound
 from .._core.events import EVIDENCE, IDENTITY, Name, TensorEvent
-from .._core.refs import TensorRef, readings
+from .._core.refs import Role, TensorRef, readings
 from .._core.selection import Selection
 from .._core.source import Source
 
@@ -20,11 +20,12 @@ def tensor_meant(text: str, offered: Sequence[Name]) -> TensorRef | None:
     """Reads `name[:slot[:op]]`. What is left out is the usual, or else the first on offer."""
     tensors = {TensorRef.of(name) for name in offered}
     # Evidence goes by the name of the tensor that it copies, and may be all there is of it.
-    tensors |= {tensor._replace(op=IDENTITY) for tensor in tensors if tensor.op == EVIDENCE}
+    evidence = {tensor for tensor in tensors if tensor.role() is Role.EVIDENCE}
+    tensors |= {tensor._replace(op=IDENTITY) for tensor in evidence}
     for reading in readings(text):
         if reading in tensors:
             return reading
-    for tensor in sorted((each for each in tensors if each.op != EVIDENCE), key=usual_first):
+    for tensor in sorted(tensors - evidence, key=usual_first):
         if text in (tensor.name, f"{tensor.name}:{tensor.slot}"):
             return tensor
     return None
@@ -32,7 +33,7 @@ def tensor_meant(text: str, offered: Sequence[Name]) -> TensorRef | None:
 
 def usual_first(tensor: TensorRef) -> tuple[bool, int, str]:
     """Sorts the tensors of one name: values before other debug ops, then by slot."""
-    op = IDENTITY if tensor.op == EVIDENCE else tensor.op
+    op = IDENTITY if tensor.role() is Role.EVIDENCE else tensor.op
     return op != IDENTITY, tensor.slot, op
 
 
