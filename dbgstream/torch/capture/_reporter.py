@@ -151,6 +151,9 @@ class Reporter:
             case.finding = reported.finding
         case.change(action=action, action_text=text)
         case.add_details(*details)
+        if not is_new and case.finding.to_json() == reported.finding.to_json():
+            fault.is_sent = True
+            return
         if is_new:
             log.error("dbgstream trap: %s", case.finding)
         elif text:
