@@ -12,6 +12,8 @@ from .._core.policies import Decision, Policy
 
 # A scaler that starts at 2**30 and halves is below 1 by then.
 SCALER_SKIPS_IN_A_ROW = 32
+# Large gradients can need a scale below 1, so a scaler has a few tries there too.
+_SCALER_TRIES = 8
 SKIPS_IN_A_ROW = 20
 # More than half of this many steps being skipped is no training either.
 _RECENT_STEPS = 200
@@ -101,7 +103,7 @@ class Course:
         """True once the scaler has shown that a lower scale does not help."""
         self.scaler_skipped += 1
         self.scaler_skips_in_a_row += 1
-        exhausted = self.scaler_skips_in_a_row > 8 and scale is not None and scale < 1
+        exhausted = self.scaler_skips_in_a_row > _SCALER_TRIES and scale is not None and scale < 1
         return exhausted or self.scaler_skips_in_a_row >= SCALER_SKIPS_IN_A_ROW
 
     def count_good_update(self) -> None:

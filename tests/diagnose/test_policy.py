@@ -98,7 +98,10 @@ def test_a_scaler_that_is_finding_its_scale_is_no_fault():
 
 def test_a_scaler_that_cannot_help_is_a_fault():
     course = Course("continue")
-    assert [course.count_scaler_skip(scale) for scale in (2, 1, 0.5)] == [False, False, True]
+    answers = [course.count_scaler_skip(2.0**power) for power in range(16, -3, -1)]
+    assert answers.index(True) == 17  # the first scale below 1
+    course = Course("continue")  # one that starts there has some tries
+    assert [course.count_scaler_skip(0.5**power) for power in range(1, 10)] == [False] * 8 + [True]
     course = Course("continue")
     answers = [course.count_scaler_skip(None) for _ in range(SCALER_SKIPS_IN_A_ROW)]
     assert answers.index(True) == SCALER_SKIPS_IN_A_ROW - 1
