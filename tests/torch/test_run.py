@@ -202,7 +202,8 @@ def test_why_asks_a_live_listener_and_escapes_what_it_prints(rig, monkeypatch):
     rig.attach(model, trap=True)
     model(torch.ones(2))
     assert r"\x1b[2Jbad\nname (Apply) made NaN" in cli("why").stdout.splitlines()[0]
-    assert json.loads(cli("why", "--json").stdout) == rig.why().to_json()
+    expected = {key: value for key, value in rig.why().to_json().items() if key != "recipe"}
+    assert json.loads(cli("why", "--json").stdout) == expected
 
 
 @pytest.mark.peer("torch")
