@@ -6,7 +6,7 @@ No other module may touch one, so that a new release of PyTorch is a change to t
 import importlib
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,6 +17,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch, _pytree
 from torch.utils._device import DeviceContext
 from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from ._shared import Shared
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -456,14 +458,12 @@ def in_full_graph() -> bool:
     return False
 
 
-@contextmanager
-def eagerly() -> Iterator[None]:
+EAGER_STANCE = Shared(lambda: torch.compiler.set_stance("force_eager"))
+
+
+def eagerly() -> AbstractContextManager[None]:
     """Compiled code runs as the Python that it was compiled from."""
-    if compiler_is_loaded():
-        with torch.compiler.set_stance("force_eager"):
-            yield
-    else:
-        yield
+    return EAGER_STANCE if compiler_is_loaded() else nullcontext()
 
 
 # Optimizers and loaders

@@ -7,6 +7,7 @@ import json
 import logging
 import math
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -525,6 +526,41 @@ def test_threads_with_a_trap_each_do_not_wait_for_one_another(rig):
     assert sorted((note.rank, note.data["module"]) for note in rig.notes("trap")) == [
         (rank, "0") for rank in range(4)
     ]
+
+
+def test_replays_that_overlap_leave_the_settings_of_the_process_as_they_were(rig):
+    backend = models.CountingBackend()
+    torch.compile(torch.cos, backend=backend)(torch.ones(1))
+    filters = list(warnings.filters)
+    first_is_in, second_is_in, first_is_out = (threading.Event() for _ in range(3))
+
+    def job(number, is_in, waits_for):
+        calls = []
+
+        def spoil(x):
+            calls.append(x)
+            if len(calls) > 1:  # in the replay
+                is_in.set()
+                assert waits_for.wait(DEADLINE)
+            return models.log_of_negative(x)
+
+        model = nn.Sequential(models.Apply(spoil), nn.Linear(4, 1))
+        with dbgstream.connect_sync(rig.url, rank=number) as dbg:
+            with adapter.attach(model, dbg, trap=True):
+                dbg.ready()
+                model(models.batch())
+        first_is_out.set()
+
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(job, 0, first_is_in, second_is_in)
+        assert first_is_in.wait(DEADLINE)
+        pool.submit(job, 1, second_is_in, first_is_out).result(DEADLINE)
+        first.result(DEADLINE)
+    assert [note.data["culprit"]["op"] for note in rig.notes("trap")] == ["log", "log"]
+    assert warnings.filters == filters
+    torch.compile(torch.sin, backend=backend)(torch.ones(1))
+    torch.compiler.reset()
+    assert len(backend.graphs) == 2
 
 
 def test_a_device_assert_is_reported_from_what_is_known(rig):

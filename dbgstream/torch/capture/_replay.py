@@ -19,6 +19,7 @@ from ..._core.refs import gradient_of
 from ..._diagnose.record import LOSS, Line, Origin, Scope, Value
 from .. import _compat
 from .._guard import TORCH_FOLDER
+from .._shared import Shared
 from .._sites import Hook, Site
 from .._tree import is_dense, leaves, replaced
 from . import _values as values
@@ -28,6 +29,9 @@ from ._state import Attributes, RandomState
 from ._step import Given, Step, describe_data
 from ._tape import Entry, Held, Result, unpack
 from ._tracer import Focus, Namer, Tracer, Untrusted
+
+_NO_WARNINGS = Shared(lambda: warnings.catch_warnings(action="ignore"))
+_NO_ANOMALY_MODE = Shared(lambda: torch.autograd.set_detect_anomaly(False))
 
 
 class Finished(BaseException):
@@ -82,11 +86,11 @@ class Replay:
         others = any(each.random and each.random.python for each in self.step.entries)
         with self._undo as undo:
             undo.callback(RandomState.now(others).restore)
-            undo.enter_context(warnings.catch_warnings(action="ignore"))
+            undo.enter_context(_NO_WARNINGS)
             undo.enter_context(_compat.eagerly())
             undo.enter_context(torch.inference_mode(False))
             undo.enter_context(torch.autograd.set_multithreading_enabled(False))
-            undo.enter_context(torch.autograd.set_detect_anomaly(False))
+            undo.enter_context(_NO_ANOMALY_MODE)
             self._swap_weights()
             self._swap_buffers()
             for held in self.step.data:

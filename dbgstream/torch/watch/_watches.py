@@ -60,7 +60,7 @@ class Watches:
         self._parameter_hooks: dict[ParameterRef, _ParameterHook] = {}
         self._leaf_hooks: deque[RemovableHandle] = deque()
         self._edits: deque[_Edit] = deque(maxlen=_REPLAYED_EDITS)
-        self._stance: Any = None
+        self._is_eager = False
 
     def follow_gates(self, sites: list[Site], references: list[ParameterRef]) -> None:
         outputs = {name for site in sites for name in self._open_outputs(site)}
@@ -284,20 +284,16 @@ class Watches:
     def choose_stance(self, may_restore: bool = True) -> None:
         """Under `uncompile`, compiled code runs eagerly while a watch on a module is open."""
         eager = self._idle.uncompile and self._outputs_open
-        if eager == (self._stance is not None):
+        if eager == self._is_eager:
             return
         # The stance cannot change inside compiled code; the next chance will do.
         with suppress(RuntimeError):
-            if eager and self._stance is None:
-                self._stance = torch.compiler.set_stance("force_eager")
-            elif (
-                not eager
-                and self._stance is not None
-                and may_restore
-                and not _compat.in_full_graph()
-            ):
-                self._stance.__exit__(None, None, None)
-                self._stance = None
+            if eager:
+                _compat.EAGER_STANCE.hold()
+                self._is_eager = True
+            elif may_restore and not _compat.in_full_graph():
+                _compat.EAGER_STANCE.release()
+                self._is_eager = False
 
 
 class _Gradient(Hook):
