@@ -94,6 +94,14 @@ def test_the_rank_and_the_module_are_right(recording, run, module, pass_):
     assert not [name for name in recording.names(run=run) if "_fsdp_wrapped" in name.name]
 
 
+@pytest.mark.parametrize("run", ["fsdp1 shard", "fsdp shard", "fsdp shard skipped"])
+def test_a_rank_is_blamed_for_a_gradient_that_only_another_keeps(recording, run):
+    finding = dbgstream.why(recording, run=run)
+    assert (finding.rank, *blamed(finding)[:3]) == (1, 2, "1", "backward")
+    assert "the gradient of sqrt in 1 (Gain) made an infinity" in str(finding)
+    assert finding.action == ("skipped" if "skipped" in run else "continued")
+
+
 def test_tensor_parallelism_under_selective_checkpointing_is_read_right(recording):
     def first(name, rank):
         return next(

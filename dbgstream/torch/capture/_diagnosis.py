@@ -39,6 +39,7 @@ class Alarm:
     result: Badness = field(default_factory=Badness)
     name: str = LOSS
     has_bad_gradients: bool = False
+    is_in_other_shards: bool = False  # this rank made them, and only others hold them
     buffers: Sequence[str] = ()
     has_raised: bool = False
     gradient_probes: GradientProbes | None = None

@@ -60,6 +60,7 @@ class BackwardPass:
     is_scaled: bool
     probes: GradientProbes | None
     scalars: list[Tensor] = field(default_factory=list)
+    own_ranges: int = 0  # how many of the scalars they are, at the end
     gradient_norms: int = 0  # how many of the scalars they are, after the loss
 
 
@@ -155,8 +156,9 @@ class Lookout:
         loss = [] if backward.loss is None else [backward.loss]
         saved = (each for each in self.buffers.values() if each.is_current)
         buffers = [tensor for each in saved for tensor in each.to_check()]
-        backward.scalars = [*loss, *norms, *checks.total_norms(buffers)]
-        backward.gradient_norms = len(norms)
+        ranges = backward.probes.own_ranges() if backward.probes else []
+        backward.scalars = [*loss, *norms, *checks.total_norms(buffers), *ranges]
+        backward.gradient_norms, backward.own_ranges = len(norms), len(ranges)
         self.passes.append(backward)
         # The loss and the gradients now speak for the outputs that they were computed from.
         own = self.outputs_of(backward.computation.thread)
@@ -206,6 +208,7 @@ class Lookout:
     def _judge_pass(self, backward: BackwardPass, numbers: Iterator[float]) -> Sighting | None:
         found = [next(numbers) for _ in backward.scalars]
         loss = 0.0 if backward.loss is None else found.pop(0)
+        ranges = [found.pop() for _ in range(backward.own_ranges)]
         norm = math.hypot(*found[: backward.gradient_norms])
         if self.observer:
             seen_loss = None if backward.loss is None else loss
@@ -216,6 +219,8 @@ class Lookout:
             gradients = gradients_of([*backward.parameters, *backward.sent])
             is_sure = math.isnan(norm) or bool(alarm.result)
             alarm.has_bad_gradients = is_sure or any(map(badness, gradients))
+        if not alarm.has_bad_gradients and not all(map(math.isfinite, ranges)):
+            alarm.has_bad_gradients = alarm.is_in_other_shards = True
         if not all(map(math.isfinite, found[backward.gradient_norms :])):
             alarm.buffers = self.spoiled_buffers()
         if alarm.result or alarm.has_bad_gradients or alarm.buffers:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from ..._core.finding import Exhibit
 from ..._core.refs import gradient_of
@@ -21,6 +22,7 @@ from .._guard import never_raises
 from .._sites import Call, Site
 from .._tree import leaves
 from ._checks import Badness, badness, read, real_numbers
+from ._ranks import world_size
 
 _MOST_CALLS = 20_000
 # Ops whose derivative is infinite or undefined at some finite input.
@@ -179,21 +181,37 @@ class GradientProbes:
     def __init__(self) -> None:
         self._forward: list[Probes] = []
         self._seen: list[tuple[Any, list[Probe]]] = []
+        self._ranges: list[Tensor] = []
+        self._handles: list[RemovableHandle] = []
 
     def hook(self, roots: Iterable[Tensor], calls: list[Probes]) -> None:
         """Also for the passes that reentrant checkpointing nests in it, with their own `calls`."""
         self._forward = self._forward + calls
         boundaries = {number for probes in self._forward for number in probes.boundaries}
         pending: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
-        visited = set(pending)
+        visited, is_in_group = set(pending), world_size() > 1
         while pending:
             node = pending.pop()
+            if is_in_group and isinstance(getattr(node, "variable", None), torch.nn.Parameter):
+                self._handles.append(node.register_prehook(self._see_own_gradient))
             if _op_name(node) or _compat.node_number(node) in boundaries:
                 node.register_hook(_NodeHook(self._seen))
             for source, _ in node.next_functions:
                 if source is not None and source not in visited:
                     visited.add(source)
                     pending.append(source)
+
+    @never_raises
+    def _see_own_gradient(self, gradients: tuple[Tensor | None, ...]) -> None:
+        for gradient in gradients:
+            if gradient is not None and (numbers := real_numbers(gradient)) is not None:
+                self._ranges.extend(torch.aminmax(numbers))
+
+    def own_ranges(self) -> list[Tensor]:
+        """Of the weights' gradients as this rank computed them, before it kept only its shard."""
+        while self._handles:  # a weight's node can outlive the pass
+            self._handles.pop().remove()
+        return self._ranges
 
     def release(self) -> None:
         """The nodes hold their hooks, which hold this list, which holds the nodes."""

@@ -138,6 +138,7 @@ class Updates:
             is_real = fault.case is not None and fault.case.finding.reproduced
             if not is_real or self._suspects.may_be_scaled(fault):
                 return None
+        is_bad |= alarm.is_in_other_shards and not self._suspects.was_repaired
         if is_bad or alarm.pass_ == "forward" or _has_bad_gradients(backward.sent):
             fault.step, alarm.has_bad_gradients = self._step, is_bad
             return fault
@@ -310,7 +311,8 @@ class Updates:
         if fault is None or fault.sighting is None or fault.sighting.backward is None:
             return
         is_earlier = fault.sighting.computation.micro_batch < before_pass or fault.step < self._step
-        were_bad = is_earlier and fault.sighting.alarm.has_bad_gradients
+        alarm = fault.sighting.alarm
+        were_bad = is_earlier and alarm.has_bad_gradients and not alarm.is_in_other_shards
         if were_bad and not _has_bad_gradients(fault.sighting.backward.parameters):
             self._dropped(fault, everyone, by_scaler=self._suspects.may_be_scaled(fault))
 

@@ -139,6 +139,33 @@ def first_fsdp():
         )
 
 
+class Gain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.fc = nn.Parameter(torch.ones(4)), nn.Linear(4, 4)
+        self.kept = torch.ones(4)
+
+    def forward(self, x):
+        return self.fc(x) + (self.gain * self.kept).sqrt()
+
+
+def in_another_shard(run, policy):
+    """Rank 1 spoils only gradients that rank 0 keeps."""
+    torch.manual_seed(0)
+    model = net = nn.Sequential(nn.Linear(4, 4), last := Gain())
+    if run.startswith("fsdp1"):
+        model = FullyShardedDataParallel(net, device_id=torch.device("cpu"), use_orig_params=True)
+    else:
+        fully_shard(net, mesh=mesh)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def plant(step, x):
+        last.kept[0] = (step, rank) != (2, 1)
+
+    with trapped(run, model, optimizer, policy):
+        models.train(model, optimizer, 3, plant)
+
+
 def pipeline(run, position):
     torch.manual_seed(rank)
     layers = [nn.Linear(8, 8), nn.Linear(8, 8)]
@@ -197,6 +224,9 @@ trap_on_one_rank()
 loose_parameter()
 out_of_step()
 first_fsdp()
+in_another_shard("fsdp1 shard", "continue")
+in_another_shard("fsdp shard", "continue")
+in_another_shard("fsdp shard skipped", "skip")
 pipeline("pipeline", 1)
 pipeline("pipeline edge", 0)
 tensor_parallel()
