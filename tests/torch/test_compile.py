@@ -124,6 +124,18 @@ def test_steps_are_counted_when_the_whole_step_is_compiled(rig, backend):
     assert "Nothing came from act in step 3" in rig.notices()[-1]
 
 
+@pytest.mark.parametrize("form", ["module", "method"])
+def test_a_model_compiled_after_its_first_call_is_compiled_once(rig, backend, form):
+    torch.compile(torch.sin, backend=backend)  # as a library does at its import
+    model, x = models.Net().eval(), models.batch()
+    rig.attach(model)
+    model(x)
+    run = compiled(form, model, backend)
+    for _ in range(5):
+        run(x)
+    assert len(backend.graphs) == 1
+
+
 def test_the_trap_finds_the_line_inside_a_compiled_model(rig, backend):
     model = models.Net()
     model.blocks[1].spot.function = models.log_of_negative

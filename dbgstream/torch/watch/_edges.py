@@ -130,7 +130,7 @@ class Edges:
         """Of any module during a survey."""
         site = call.site if call is not None and not call.recomputed else None
         is_outermost = call is not None and call.parent is None
-        if site is not None and is_outermost and self._should_trace(site):
+        if site is not None and is_outermost and self._should_trace(site, module):
             self._has_met_new = False
             _running.flow = _Flow()
             for name, tensor in arguments_of(site.input_name, args, kwargs):
@@ -149,13 +149,15 @@ class Edges:
             flow.is_paused = traced.has_paused = _compat.remove_function_mode(flow)
         return traced
 
-    def _should_trace(self, site: Site) -> bool:
+    def _should_trace(self, site: Site, module: nn.Module) -> bool:
         # Once a whole call has compiled nothing, what has been marked for it is not in the model.
         marked_before, self._has_compilable = self._has_compilable, _compat.has_compilable()
         is_untried = self._has_compilable and (site.outermost_calls == 1 or not marked_before)
         if is_untried or _compat.compiler_has_run():
             return False
-        return site.outermost_calls <= _FIRST_TRACES or self._has_met_new
+        is_due = site.outermost_calls <= _FIRST_TRACES or self._has_met_new
+        # Code that is compiled under our mode would be compiled again without it.
+        return is_due and not any(map(_is_compiled, module.modules()))
 
     def declare(self, site: Site, outputs: list[tuple[str, Tensor]], sources: list[Labels]) -> None:
         """A module that is called several times has the inputs of all its calls."""
@@ -172,6 +174,11 @@ class Edges:
             changed.append(Name(site.name, kind=site.kind, inputs=known[site.name]))
         if changed:
             self._publisher.declare(changed)
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    is_wrapper = _compat.COMPILED_CHILD in _compat.own_children(module)
+    return is_wrapper or _compat.is_compiled_in_place(module)
 
 
 def _joined(first: Labels, second: Labels) -> Labels:
