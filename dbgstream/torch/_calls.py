@@ -58,7 +58,7 @@ def _enter(frame: Frame, module: nn.Module, args: Any, kwargs: Any) -> None:
     if id(inner) not in sites:
         _find(inner, parent)
     frame.is_wrapper = inner is not module
-    is_compiled = frame.is_wrapper and _wraps(module, _is_compiled_wrapper)
+    is_compiled = frame.is_wrapper and _wraps(module, _compat.is_compiled_wrapper)
     if frame.is_wrapper and (inside := sites.get(id(inner))):
         inside.model.is_replicated |= _wraps(module, _is_replicating)
     # Python never sees the call of a compiled model itself, so that of its wrapper stands in.
@@ -210,10 +210,6 @@ def _wraps(module: nn.Module, test: Callable[[nn.Module], bool]) -> bool:
             return True
         module = next(child for child in module.children() if unwrapped(child) is inner)
     return False
-
-
-def _is_compiled_wrapper(module: nn.Module) -> bool:
-    return _compat.COMPILED_CHILD in _compat.own_children(module)
 
 
 def _is_replicating(module: nn.Module) -> bool:

@@ -180,6 +180,10 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 Dropout = nn.modules.dropout._DropoutNd
 
 
+def is_compiled_wrapper(module: nn.Module) -> bool:
+    return COMPILED_CHILD in own_children(module)
+
+
 def is_compiled_in_place(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None
 

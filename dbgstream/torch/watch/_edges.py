@@ -177,8 +177,7 @@ class Edges:
 
 
 def _is_compiled(module: nn.Module) -> bool:
-    is_wrapper = _compat.COMPILED_CHILD in _compat.own_children(module)
-    return is_wrapper or _compat.is_compiled_in_place(module)
+    return _compat.is_compiled_wrapper(module) or _compat.is_compiled_in_place(module)
 
 
 def _joined(first: Labels, second: Labels) -> Labels:
