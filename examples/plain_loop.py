@@ -4,7 +4,7 @@
     python examples/plain_loop.py                # second
     dbgstream break features --when nan          # third
 
-The data repeats every 50 steps, so the NaN comes back. docs/tutorial.md follows it.
+The data repeats every 50 steps, so the NaN comes back.
 """
 
 import argparse

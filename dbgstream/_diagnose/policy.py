@@ -2,7 +2,7 @@
 
 A bad loss or gradient is only a suspicion: a loss scaler or the job's own code may yet deal with
 it. It becomes a fault when it is about to reach the weights, or when the job has had to drop the
-step. docs/trap.md draws the table below.
+step.
 """
 
 from collections import deque

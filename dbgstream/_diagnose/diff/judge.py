@@ -1,7 +1,10 @@
 """Tells rounding from a bug.
 
 Rounding error builds up gradually, so a tensor is blamed when its error jumps well above both
-the precision in use and every error before it. docs/diff.md gives the rules and their reasons.
+the precision in use and every error before it. Rounding also scatters, so the jump may be
+smaller where every element moved one way, as with a wrong scale. Integers must be equal until
+something has been rounded. Tensors that the user did not select are judged too, for the rounding
+that built up in them.
 """
 
 import math

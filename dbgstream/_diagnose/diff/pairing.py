@@ -1,4 +1,10 @@
-"""Which tensor of one run is which of the other."""
+"""Which tensor of one run is which of the other.
+
+Between PyTorch and ONNX, shapes must agree, and where several tensors fit, statistics decide. If
+that leaves one output of the graph and one of the model, not counting a scalar such as the loss,
+they are paired whatever their shapes. A module that is called again takes the nodes of its later
+calls in turn, and a batch norm takes the convolution that it was folded into.
+"""
 
 from collections import Counter
 from collections.abc import Mapping
