@@ -96,6 +96,9 @@ class Culprit:
     # The bad element, and whether it is one of the op's gradient and not of its result.
     result: float | None = None
     in_gradient: bool = False
+    # The source around the line, and the number of its first line.
+    context: tuple[str, ...] = ()
+    context_line: int = 0
 
     @property
     def call(self) -> str:

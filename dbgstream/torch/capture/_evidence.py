@@ -1,7 +1,6 @@
 """The tensors that go with a finding: choosing them, sending them, and loading them again."""
 
 import inspect
-import linecache
 import math
 import time
 from dataclasses import dataclass, field, replace
@@ -14,6 +13,7 @@ from ..._core.errors import NotFound, Unsupported
 from ..._core.events import EVIDENCE
 from ..._core.finding import Exhibit, Finding
 from ..._core.source import Source
+from ..._diagnose.source_text import with_source
 from ..._publish import SyncPublisher
 from .. import _compat
 from .._guard import TORCH_FOLDER
@@ -26,7 +26,6 @@ EVIDENCE_BYTES = limits.GIB
 SENDING_SECONDS = 60
 # The blamed module's own state is saved whole up to this size. It may be the whole model.
 _STATE_BYTES = 32 * limits.MIB
-_LONGEST_CODE = 300
 _LONGEST_TEXT = 1000
 
 
@@ -52,8 +51,7 @@ class Case:
     def add_source(self, site: Site | None) -> None:
         """The text of the culprit's line, and where the blamed module is defined."""
         if culprit := self.finding.culprit:
-            code = linecache.getline(culprit.file, culprit.line).strip()[:_LONGEST_CODE]
-            self.change(culprit=replace(culprit, code=code))
+            self.change(culprit=with_source(culprit))
         forward = inspect.getattr_static(site.module() if site else None, "forward", None)
         function = getattr(inspect.unwrap(forward) if callable(forward) else None, "__code__", None)
         if function is not None and not function.co_filename.startswith(TORCH_FOLDER):
