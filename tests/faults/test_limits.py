@@ -291,7 +291,7 @@ def test_an_impossible_host_is_refused_before_anything_is_bound(host):
 def test_the_page_of_limits_states_each_with_its_value():
     page = (Path(__file__).parents[2] / "docs/limits.md").read_text()
     units = {"": 1, "KiB": limits.KIB, "MiB": limits.MIB, "GiB": limits.GIB}
-    rows = re.findall(r"^\|[^|]+\| ([\d,]+) ?(\w*) \|.*\| `([A-Z_]+)` \|$", page, re.MULTILINE)
+    rows = re.findall(r"^\|[^|]+\| ([\d,]+) ?(\w*) \| `([A-Z_]+)` \|$", page, re.MULTILINE)
     stated = {name: int(number.replace(",", "")) * units[unit] for number, unit, name in rows}
     constants = {name: value for name, value in vars(limits).items() if name.isupper()}
     assert stated == {name: constants[name] for name in constants.keys() - {"KIB", "MIB", "GIB"}}
