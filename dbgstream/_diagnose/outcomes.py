@@ -66,8 +66,15 @@ def buffers_text(names: Sequence[str], restored: bool) -> str:
     )
 
 
-def replay_text(*, obstacle: str = "", is_compiled: bool = False, drew_random: bool = False) -> str:
-    """Why a finding has no op and line."""
+def raised_text(error: BaseException) -> str:
+    """The obstacle to a replay that raised."""
+    return f"running it again raised {type(error).__name__}: {error!s:.200}"
+
+
+def replay_text(
+    *, obstacle: str = "", is_compiled: bool = False, drew_random: bool = False, probes: bool = True
+) -> str:
+    """Why a finding has no op and line. `probes` tells whether the adapter has those."""
     if obstacle:
         return f"The step could not be replayed, because {obstacle}. So the op is not known."
     if is_compiled and drew_random:
@@ -77,10 +84,11 @@ def replay_text(*, obstacle: str = "", is_compiled: bool = False, drew_random: b
         )
     if is_compiled:
         return "Only the compiled code shows this fault: an eager replay of the step was finite."
-    return (
+    text = (
         "A replay of the step did not show the fault, so it depends on state that the trap does "
-        "not know, and the blame is a guess. The modules are probed as they run from now on."
+        "not know, and the blame is a guess."
     )
+    return f"{text} The modules are probed as they run from now on." if probes else text
 
 
 def circumstances(
@@ -89,9 +97,8 @@ def circumstances(
     is_eval: bool,
     is_compiled: bool,
     model_step: int | None,
-    losses: list[float],
 ) -> list[str]:
-    """`losses` are those of the steps before, and `model_step` is a later model's own count."""
+    """`model_step` is a later model's own count."""
     details = []
     if micro_batch:
         details.append(f"It was backward pass {micro_batch + 1} since the step last advanced.")
@@ -101,12 +108,17 @@ def circumstances(
         details.append("The code is compiled; an eager replay showed the same fault.")
     if model_step is not None:
         details.append(f"It was step {model_step} of this model.")
-    if losses and losses[-1] > _DIVERGED * min(losses) > 0:
-        details.append(
-            f"The loss had already grown from {min(losses):.3g} to {losses[-1]:.3g}: "
-            "training was diverging, as it does when the learning rate is too high."
-        )
     return details
+
+
+def divergence(losses: list[float]) -> list[str]:
+    """A sentence if the losses of the steps before a fault show that training was diverging."""
+    if not (losses and losses[-1] > _DIVERGED * min(losses) > 0):
+        return []
+    return [
+        f"The loss had already grown from {min(losses):.3g} to {losses[-1]:.3g}: "
+        "training was diverging, as it does when the learning rate is too high."
+    ]
 
 
 def device_assert(

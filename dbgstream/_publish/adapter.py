@@ -3,7 +3,7 @@
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, ParamSpec
 
 import anyio
 
@@ -22,6 +22,8 @@ _SAVE_SECONDS = 10.0
 _HOLD_END_SECONDS = 1.0
 _OPEN = State.OPEN  # a member's lookup is slow
 
+P = ParamSpec("P")
+
 # Runs a coroutine on the senders' loop and waits for it, or raises `Closed`.
 Block = Callable[[Coroutine[Any, Any, Any]], Any]
 
@@ -36,6 +38,8 @@ class Adapter:
         self._links, self._emitter, self._block = links, emitter, block
         # The links that kept `save` waiting in vain, with what they had acknowledged by then.
         self._stalled: dict[Link, int] = {}
+        self._trap_handlers: dict[str, Callable[[TrapRequest], str | None]] = {}
+        self._skip_handlers: dict[str, Callable[[], str | None]] = {}
 
     @property
     def break_timeout(self) -> float:
@@ -100,16 +104,20 @@ class Adapter:
                 return delivered
         return []
 
-    def on_trap_request(self, handler: Callable[[TrapRequest], str | None] | None) -> None:
-        """Has `handler` answer `dbgstream trap`, with a refusal or None.
+    def on_trap_request(
+        self, handler: Callable[[TrapRequest], str | None] | None, framework: str = ""
+    ) -> None:
+        """Has `handler` answer `dbgstream trap`, with a refusal or None. Each framework has one.
 
         It is called in the senders' thread, and must not wait.
         """
-        self._links.trap.on_trap_request = handler
+        self._links.trap.on_trap_request = _set_handler(self._trap_handlers, framework, handler)
 
-    def on_skip_request(self, handler: Callable[[], str | None] | None) -> None:
+    def on_skip_request(
+        self, handler: Callable[[], str | None] | None, framework: str = ""
+    ) -> None:
         """Has pauses offer `skip`. `handler` is called in the paused thread, and may refuse."""
-        self._links.trap.on_skip_request = handler
+        self._links.trap.on_skip_request = _set_handler(self._skip_handlers, framework, handler)
 
     def set_trap_status(self, policy: Policy | None, skipped: int) -> None:
         """For `status`: the trap's policy, or None if it is off, and the updates it has dropped."""
@@ -150,3 +158,22 @@ class Adapter:
     def _tell_sessions(self) -> None:
         for link in self._links.live:
             link.on_loop(link.news.notify)
+
+
+def _set_handler(
+    handlers: dict[str, Callable[P, str | None]],
+    framework: str,
+    handler: Callable[P, str | None] | None,
+) -> Callable[P, str | None] | None:
+    """Returns one handler that asks them all, and gives the first refusal."""
+    if handler is None:
+        handlers.pop(framework, None)
+    else:
+        handlers[framework] = handler
+    everyone = list(handlers.values())
+
+    def ask(*args: P.args, **kwargs: P.kwargs) -> str | None:
+        refusals = [each(*args, **kwargs) for each in everyone]
+        return next(filter(None, refusals), None)
+
+    return ask if everyone else None

@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import time
 import weakref
 from typing import Any
 
@@ -11,12 +10,14 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim import Optimizer
 
+from .._adapt.guard import log
+from .._adapt.sharing import launch
 from .._core.errors import Unsupported
 from .._launch.settings import Settings
-from .._publish import SyncPublisher, connect_sync
+from .._publish import SyncPublisher
 from . import _compat, _hooks
 from ._attach import Attachment, configure, drop_collected, forget_all, session_of
-from ._guard import log, never_raises
+from ._guard import never_raises
 from ._runtime import Finder, runtime
 from ._session import Session
 from ._sites import unwrapped
@@ -25,7 +26,6 @@ from .watch._compiled import points
 
 # Of the whole heap, for models that Python never calls. Each takes a tenth of a second or more.
 _MOST_SEARCHES = 100
-_OWN_LISTENER_SECONDS = 5.0
 
 
 class _Discovery(Finder):
@@ -35,7 +35,6 @@ class _Discovery(Finder):
         self.sets_traps = settings.trap
         self._settings = settings
         self._publisher: SyncPublisher | None = None
-        self._first_step = settings.first_step
         self._considered: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
         # A module does not know its parent.
@@ -95,9 +94,6 @@ class _Discovery(Finder):
             session_of(self._publisher).clock.add(optimizer)
 
     def forked(self) -> None:
-        """A worker that trains is a job of its own. Its parent's publisher is silent here."""
-        if self._publisher is not None:
-            self._first_step = self._publisher.current_step
         self._publisher = None
         self._considered.clear()
         self._optimizers.clear()
@@ -126,12 +122,7 @@ class _Discovery(Finder):
         if self._publisher is not None:
             return session_of(self._publisher)
         settings = self._settings
-        self._publisher = connect_sync(list(settings.urls))
-        # The launch's own listener is there, and has the rules of `--watch` for the first step.
-        deadline = time.monotonic() + (_OWN_LISTENER_SECONDS if settings.directory else 0)
-        while not self._publisher.connected and time.monotonic() < deadline:
-            time.sleep(0.01)
-        self._publisher.step(self._first_step)
+        self._publisher = launch.connect(settings)
         session = session_of(self._publisher)
         session.clock.guesses, session.directory = True, settings.directory
         for optimizer in self._optimizers:

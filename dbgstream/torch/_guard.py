@@ -1,7 +1,6 @@
 """Keeps our code from being noticed by the job: no exceptions, no tracing, no recorded ops."""
 
 import functools
-import logging
 import os
 import sys
 from collections.abc import Callable
@@ -10,15 +9,12 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from .._adapt.guard import log_failure
 from .._core.errors import Stopped
 from .._diagnose.record import Line
 from . import _compat
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-log = logging.getLogger("dbgstream")
-# The functions of ours that have failed, and how. While there are any, no all-clear is given.
-failures: set[tuple[str, type]] = set()
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -47,12 +43,6 @@ def never_raises(function: F) -> F:
             _compat.set_frame_callback(compiler)
 
     return cast(F, _compat.not_compiled(guarded, callees=True))
-
-
-def log_failure(place: str, error: Exception) -> None:
-    if (place, type(error)) not in failures:
-        failures.add((place, type(error)))
-        log.error("dbgstream missed something in this step; the job goes on", exc_info=error)
 
 
 def is_the_jobs(frame: FrameType) -> bool:

@@ -19,9 +19,10 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from .._adapt.guard import is_taken_over, log
 from . import _calls, _compat, _training
 from ._compat import not_compiled
-from ._guard import log, never_raises
+from ._guard import never_raises
 from ._patches import Patches
 from ._runtime import Finder, runtime
 from ._session import Session
@@ -106,7 +107,7 @@ def _around_module(original: Any) -> Any:
 
 def _is_quiet(quiet: tuple[Session, int] | None) -> bool:
     if quiet is None or quiet[0].publisher.gate_epoch != quiet[1]:
-        return False
+        return is_taken_over()
     thread = _place.thread
     return thread is None or thread.replay is None
 
@@ -138,7 +139,8 @@ def _seen(compiled: Callable[..., Any], function: Callable[..., Any]) -> Callabl
         if _is_compiling():
             return function(*args, **kwargs)
         thread = _place.thread
-        frame = None if thread and thread.replay else _calls.enter_compiled(compiled, args, kwargs)
+        is_unseen = is_taken_over() or (thread and thread.replay)
+        frame = None if is_unseen else _calls.enter_compiled(compiled, args, kwargs)
         if frame is None:
             return compiled(*args, **kwargs)
         try:
@@ -160,6 +162,8 @@ def _hear_of_compilations() -> None:
 
 def _around_backward(original: Any) -> Any:
     def _engine_run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_taken_over():
+            return original(roots, *args, **kwargs)
         thread = runtime.thread()
         if thread.replay is not None:
             return thread.replay.run_backward(original, roots, *args, **kwargs)
@@ -277,7 +281,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
 def _begin_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     if runtime.thread().replay is not None:
         raise Finished
-    if not _training.before_step(optimizer):
+    if is_taken_over() or not _training.before_step(optimizer):
         return None
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure):

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from .._adapt.guard import is_taken_over
 from ._guard import never_raises
 from ._session import Session
 from ._sites import Call, Site
@@ -68,6 +69,8 @@ class Runtime:
 
     @never_raises
     def code_compiled(self, *details: Any) -> None:
+        if is_taken_over():
+            return
         self.finder.code_compiled()
         for session in list(self.sessions.values()):
             session.idle.warn_of_compilation()

@@ -60,7 +60,7 @@ class Session:
         self._was_lifted = False
         publisher.add_barrier(self.settle)
         publisher.adapter.on_close(self.end)
-        publisher.adapter.on_trap_request(self._answer)
+        publisher.adapter.on_trap_request(self._answer, "torch")
 
     def add(self, root: nn.Module, prefix: str, take_over: bool) -> Model:
         model = Model(root, prefix, self._registry, id(self.publisher))
@@ -87,13 +87,13 @@ class Session:
 
     def close(self) -> None:
         self.watches.close()
-        self.publisher.adapter.on_trap_request(None)
+        self.publisher.adapter.on_trap_request(None, "torch")
 
     def set_vitals(self, muted: Collection[str], skips_spikes: bool) -> None:
         """Skipping spikes takes a trap that acts, and so turns `continue` into `skip`."""
         if self.vitals is None:
             self.vitals = Vitals(self.publisher, self.models, self.clock)
-        self.vitals.monitor.muted = (*dict.fromkeys((*self.vitals.monitor.muted, *muted)),)
+        self.vitals.mute(muted)
         if skips_spikes and (self.trap is None or self.trap.course.policy == "continue"):
             self.set_trap("skip")
         if self.trap is not None:
@@ -122,7 +122,7 @@ class Session:
         trap.reporter.edit = lambda: self.watches.replay_edit if self.watches.has_edits else None
         if self._was_lifted:
             trap.reporter.ledger.missed("The trap was lifted for some steps.")
-        self.publisher.adapter.on_skip_request(trap.updates.ask_to_skip)
+        self.publisher.adapter.on_skip_request(trap.updates.ask_to_skip, "torch")
 
     def _answer(self, request: TrapRequest) -> str | None:
         """In the senders' thread. Setting and lifting wait for the job's next outermost call."""
@@ -170,7 +170,7 @@ class Session:
         if (trap := self.trap) and trap.lock.acquire(timeout=_LOCK_SECONDS):
             try:
                 self.trap = None
-                self.publisher.adapter.on_skip_request(None)
+                self.publisher.adapter.on_skip_request(None, "torch")
                 trap.finish(self._thread())
             finally:
                 trap.lock.release()

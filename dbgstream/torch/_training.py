@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._adapt.guard import is_taken_over
 from . import _compat
 from ._guard import never_raises
 from ._runtime import runtime
@@ -111,7 +112,7 @@ def before_update(optimizer: Optimizer) -> None:
 
 @never_raises
 def after_step(optimizer: Optimizer) -> None:
-    if _is_nested_step(optimizer):
+    if is_taken_over() or _is_nested_step(optimizer):
         return
     if transform := _compat.transform():
         for _, trap in runtime.traps():

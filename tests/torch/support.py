@@ -119,9 +119,9 @@ class Rig(Station):
 @contextmanager
 def no_swallowed_errors():
     """The adapter logs its own failures instead of raising them; tests must not miss one."""
-    from dbgstream.torch import _guard
+    from dbgstream._adapt import guard
 
-    _guard.failures.clear()
+    guard.failures.clear()
     failures = []
     handler = logging.Handler()
     handler.emit = lambda record: record.exc_info and failures.append(record.exc_info[1])

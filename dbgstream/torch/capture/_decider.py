@@ -1,44 +1,32 @@
-"""Finds what to do with a bad update, asking a person or the other ranks if need be, and stops."""
+"""Has the ranks of a job decide alike on a bad update, and refuses what cannot be made safe."""
 
-import time
+import functools
 from collections.abc import Sequence
-from typing import NamedTuple, NoReturn, cast
+from typing import NoReturn, cast
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..._core.errors import Stopped
-from ..._core.notes import NoteKind
-from ..._core.policies import Decision, Policy
+from ..._adapt import decider
+from ..._adapt.decider import Verdict
+from ..._core.policies import Policy
 from ..._core.refs import is_gradient, primal_of
-from ..._diagnose import outcomes
-from ..._diagnose.outcomes import Outcome
-from ..._diagnose.policy import Course, Hopeless, State
-from ..._publish import SyncPublisher
+from ..._diagnose.policy import Course, Hopeless
 from .. import _compat
-from .._guard import log
 from .._sites import Model
 from . import _rescue as rescue
 from ._ranks import Ranks, rank, world_size
 from ._reporter import Fault, Reporter
 
-_POLL_SECONDS = 0.2
 _SAVING_SECONDS = 600.0
 
 
-class Verdict(NamedTuple):
-    decision: Decision
-    outcome: Outcome
-
-
-class Decider:
-    def __init__(self, publisher: SyncPublisher, course: Course, reporter: Reporter) -> None:
-        self.directory: str | None = None
-        self.skips_spikes = False
+class Decider(decider.Decider):
+    def __init__(self, course: Course, reporter: Reporter) -> None:
+        super().__init__(course, reporter)
         self.ranks: Ranks | None = None
         # Whether DistributedDataParallel shows every rank the same gradients. None until known.
         self.is_replicated: bool | None = None
-        self._publisher, self._course, self._reporter = publisher, course, reporter
         self._obstacle = ""
         self._is_changed = False
 
@@ -67,12 +55,8 @@ class Decider:
         return self._obstacle if self._obstacle and policy != "stop" else None
 
     def change(self, policy: Policy) -> None:
-        """From any thread."""
-        self._course.policy, self._is_changed = policy, True
-        self.show()
-
-    def show(self) -> None:
-        self._publisher.adapter.set_trap_status(self._course.policy, self._course.skipped)
+        self._is_changed = True
+        super().change(policy)
 
     def meet(self, optimizer: Optimizer, is_replicated: bool) -> None:
         """Before an optimizer's first update: refuses a policy that cannot be made safe."""
@@ -96,13 +80,6 @@ class Decider:
         if obstacle and self._course.policy != "continue":
             self.refuse(obstacle)
 
-    def refuse(self, reason: str) -> None:
-        text = outcomes.refusal_text(self._course.policy, reason)
-        log.error("dbgstream: %s", text)
-        self._publisher.note(NoteKind.NOTICE, {"text": text})
-        self._course.policy = "continue"
-        self.show()
-
     def begin_update(self) -> None:
         if self._is_changed and self.ranks is not None:
             self.ranks.announce_policy(self._course.policy)
@@ -110,64 +87,26 @@ class Decider:
 
     def decide(self, fault: Fault, models: Sequence[Model]) -> Verdict:
         """The same on every rank."""
-        course, ranks = self._course, self.ranks
-        key = ""
+        course, ranks, agree = self._course, self.ranks, None
+        seconds = self._publisher.adapter.break_timeout
+        if ranks is not None:
+            seconds = min(seconds, ranks.timeout() / 2)
         if ranks is not None and (self.is_replicated or ranks.shares_alarms):
             key = ranks.moment()
             policy = ranks.announced_policy() or course.policy
             if self.is_replicated and not ranks.all_have_traps():
                 policy = "continue"
             course.policy = cast(Policy, ranks.agree(f"{key}/policy", policy))
-        decision, is_unattended = course.decide(fault.step), False
-        if decision is None:
-            decision, is_unattended = self._hold(fault, models, key)
-        elif ranks is not None and key and course.policy != "continue":
-            decision = cast(Decision, ranks.agree(f"{key}/decision", decision))
-        if decision == "skip":
-            return Verdict(
-                decision, Outcome.SKIPPED_UNATTENDED if is_unattended else Outcome.SKIPPED
-            )
-        if decision == "stop":
-            return Verdict(decision, Outcome.STOPPED)
-        return Verdict(
-            decision, Outcome.APPLIED_BY_CHOICE if course.policy == "pause" else Outcome.APPLIED
-        )
-
-    def _hold(self, fault: Fault, models: Sequence[Model], key: str) -> tuple[Decision, bool]:
-        """Also tells whether the deadline has decided."""
-        adapter, ranks = self._publisher.adapter, self.ranks if key else None
-        why = self._course.hopeless(fault.step)
-        warning = [outcomes.HOPELESS[why]] if why else []
-        self._reporter.send(fault, None, Outcome.HELD.value, *warning)
-        finding = fault.finding
-        seconds = adapter.break_timeout
-        if self.ranks is not None:
-            seconds = min(seconds, self.ranks.timeout() / 2)
-        if finding is None:
-            return self._course.unattended(fault.step), True
-        deadline = time.monotonic() + seconds
-        weights = {each.name: each for model in models for each in model.parameters()}
+            agree = functools.partial(ranks.agree, f"{key}/decision")
 
         def lookup(name: str) -> Tensor | None:
-            weight = weights[primal_of(name)].get() if primal_of(name) in weights else None
-            if weight is None:
-                return fault.case.tensors.get(name) if fault.case else None
-            return weight.grad if is_gradient(name) else weight  # type: ignore[no-any-return]
+            weights = (each for model in models for each in model.parameters())
+            weight = next((each.get() for each in weights if each.name == primal_of(name)), None)
+            if weight is not None and is_gradient(name):
+                weight = weight.grad
+            return weight
 
-        with adapter.hold(finding, seconds, lookup) as hold:
-            decision, is_late = None, False
-            while decision is None:
-                decision = hold.wait(_POLL_SECONDS)
-                if decision == "skip" and why is Hopeless.BAD_WEIGHTS:
-                    decision = "stop"
-                if decision is None and time.monotonic() >= deadline:
-                    decision, is_late = self._course.unattended(fault.step), True
-                if ranks is not None:
-                    agreed = ranks.agree(f"{key}/decision", decision and f"{decision} {is_late}")
-                    choice, _, late = (agreed or "").partition(" ")
-                    decision, is_late = cast(Decision, choice) or None, late == str(True)
-            hold.end(decision)
-        return decision, is_late
+        return self.choose(fault, lookup, seconds, agree)
 
     def stop(
         self,
@@ -177,23 +116,16 @@ class Decider:
         why: Hopeless | None,
         *details: str,
     ) -> NoReturn:
-        path, problem, ranks = None, "", self.ranks
-        if self._course.state is State.RUINED:
-            problem = "the weights are no longer good"
-        elif ranks is not None and self.is_replicated and rank():
-            problem = "rank 0 saves the weights"
+        ranks = self.ranks
+        if ranks is not None and self.is_replicated and rank():
+            error = self.report_stop(fault, "rank 0 saves the weights", why, *details)
         else:
-            try:
-                path = rescue.save_state(models, optimizers, fault.step, self.directory)
-            except Exception as error:  # a full disk, or a `state_dict` of the job's own
-                problem = f"{type(error).__name__}: {error}"
-        text = outcomes.saved_text(path, problem)
-        reasons = [outcomes.HOPELESS[why]] if why and self._course.policy != "stop" else []
-        self._reporter.send(fault, "stopped", text, *details, *reasons)
+            save = functools.partial(
+                rescue.save_state, models, optimizers, fault.step, self.directory
+            )
+            error = self.report_stop(fault, save, why, *details)
         if ranks is not None and (self.is_replicated or ranks.shares_alarms):
             ranks.wait_for_all(
                 f"{ranks.moment()}/saved", _SAVING_SECONDS if why is not Hopeless.BAD_UPDATE else 30
             )
-        finding = fault.finding
-        headline = [finding.lines()[0]] if finding else []
-        raise Stopped(" ".join([*headline, *reasons, f"{text[0].upper()}{text[1:]}."]), path)
+        raise error

@@ -1,13 +1,16 @@
 """From an alarm to a finding: by a replay if it can, else by the probes, else by what is known."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..._adapt.batches import outlier_remark
+from ..._adapt.cases import name_value
+from ..._adapt.guard import log
 from ..._core.events import EVIDENCE
 from ..._core.finding import Pass
 from ..._core.refs import gradient_of
@@ -16,7 +19,7 @@ from ..._diagnose.blame import Cause, Kind, blame
 from ..._diagnose.record import LOSS, Op, Origin, Scope, StepRecord, Value
 from ..._diagnose.wording import describe, rows_text
 from .. import _compat
-from .._guard import calling_line, log
+from .._guard import calling_line
 from .._sites import Model, Site
 from .._tree import is_dense, leaves
 from . import _values as values
@@ -49,7 +52,7 @@ class Alarm:
         return "forward" if self.result or self.buffers or self.has_raised else "backward"
 
     @property
-    def symptoms(self) -> object:
+    def symptoms(self) -> Hashable:
         return self.result, self.name, self.has_bad_gradients, tuple(self.buffers)
 
 
@@ -80,7 +83,7 @@ def diagnose(alarm: Alarm, step: Step, thread: Thread) -> Case | None:
         rows = _rows_in_data(cause, step) or rows
     record = replace(record, batch_rows=rows)
     cause = blame(record)
-    _name(cause)
+    name_value(cause)
     case = Case(replace(describe(record, cause), op=EVIDENCE))
     if cause.kind is Kind.RECEIVED:  # the rank where it began has the evidence
         return case
@@ -116,16 +119,6 @@ def diagnose(alarm: Alarm, step: Step, thread: Thread) -> Case | None:
     return case
 
 
-def _name(cause: Cause) -> None:
-    """A tensor inside a module has no name of its own."""
-    value = cause.value
-    if value.op is not None and value.op.name and not value.op.prepares_data:
-        is_gradient = value.op.pass_ == "backward"
-        value.name = gradient_of(cause.scope.module) if is_gradient else cause.scope.module
-    if value.exhibit is not None:
-        value.exhibit = replace(value.exhibit, name=value.name)
-
-
 def _replay(alarm: Alarm, step: Step, thread: Thread) -> tuple[Replay | None, Value | None, str]:
     """The replay and the harm that it showed, or what stood in its way."""
     if not step.entries and all(held.is_computed and not held.made_by for held in step.data):
@@ -142,7 +135,7 @@ def _replay(alarm: Alarm, step: Step, thread: Thread) -> tuple[Replay | None, Va
         return None, None, str(error)
     except Exception as error:  # such as running out of memory
         log.debug("dbgstream: a replay failed", exc_info=True)
-        return None, None, f"running it again raised {type(error).__name__}: {error!s:.200}"
+        return None, None, outcomes.raised_text(error)
 
 
 def _harm_in(replay: Replay, alarm: Alarm) -> Value | None:
@@ -250,7 +243,7 @@ def _add_samples(case: Case, step: Step, count: int, axis: int) -> None:
         if tensor.shape[axis if tensor.dim() > 1 else 0] == count:
             data[held.name], items = tensor, items or held.items
     indices = items.at(samples) if items is not None else ()
-    remark = values.outlier_remark(data, samples, axis)
+    remark = outlier_remark(data, samples, axis)
     is_sure = items is None or items.keeps_order
     text = rows_text(samples, indices, remark, "" if is_sure else "if collate_fn keeps the order")
     case.change(dataset_indices=indices if is_sure else (), sample_text=text)

@@ -1,20 +1,17 @@
-"""The tensors that go with a finding: choosing them, sending them, and loading them again."""
+"""The tensors that go with a finding: choosing them, and loading them again."""
 
 import inspect
 import math
-import time
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
 
-from ..._core import frameworks, limits
-from ..._core.errors import NotFound, Unsupported
+from ..._adapt import cases
+from ..._core import limits
+from ..._core.errors import NotFound
 from ..._core.events import EVIDENCE
 from ..._core.finding import Exhibit, Finding
 from ..._core.source import Source
-from ..._diagnose.source_text import with_source
-from ..._publish import SyncPublisher
 from .. import _compat
 from .._guard import TORCH_FOLDER
 from .._sites import Site
@@ -22,36 +19,22 @@ from .._tree import is_dense, parts
 from .._values import to_torch
 from ._values import dtype_name, exhibit
 
-EVIDENCE_BYTES = limits.GIB
-SENDING_SECONDS = 60
 # The blamed module's own state is saved whole up to this size. It may be the whole model.
 _STATE_BYTES = 32 * limits.MIB
 _LONGEST_TEXT = 1000
 
 
-@dataclass
-class Case:
-    """`tensors` are the job's own, so it must be sent before the update. The most needed first."""
-
-    finding: Finding
-    tensors: dict[str, Tensor] = field(default_factory=dict)
+class Case(cases.Case):
+    """One whose tensors are PyTorch's, and whose blamed module can be run again."""
 
     def keep(self, name: str, tensor: Tensor) -> Exhibit:
         if is_dense(_compat.local_shard(tensor)):
             self.tensors.setdefault(name, tensor)
         return exhibit(name, tensor)
 
-    def change(self, **fields: Any) -> None:
-        self.finding = replace(self.finding, **fields)
-
-    def add_details(self, *details: str) -> None:
-        new = [detail for detail in details if detail not in self.finding.details]
-        self.change(details=(*self.finding.details, *new))
-
     def add_source(self, site: Site | None) -> None:
         """The text of the culprit's line, and where the blamed module is defined."""
-        if culprit := self.finding.culprit:
-            self.change(culprit=with_source(culprit))
+        self.add_code()
         forward = inspect.getattr_static(site.module() if site else None, "forward", None)
         function = getattr(inspect.unwrap(forward) if callable(forward) else None, "__code__", None)
         if function is not None and not function.co_filename.startswith(TORCH_FOLDER):
@@ -105,34 +88,6 @@ class Case:
         is_leaf = not any(True for _ in module.children())
         if is_leaf or sum(_compat.local_shard(t).nbytes for t in state.values()) <= _STATE_BYTES:
             self.change(parameters=tuple(self.keep(name, each) for name, each in state.items()))
-
-
-def send_evidence(case: Case, publisher: SyncPublisher) -> None:
-    """One tensor at a time, so that none is dropped for want of room."""
-    deadline, room, saved = time.monotonic() + SENDING_SECONDS, EVIDENCE_BYTES, set()
-    for name, tensor in case.tensors.items():
-        size = _compat.local_shard(tensor).nbytes
-        if size <= room and time.monotonic() < deadline and publisher.connected:
-            try:
-                array = frameworks.to_array(tensor)[1]
-            except Unsupported:
-                continue
-            room -= size
-            if publisher.adapter.save(name, array, case.finding.step):
-                saved.add(name)
-
-    def marked(exhibits: tuple[Exhibit, ...]) -> tuple[Exhibit, ...]:
-        return tuple(replace(each, saved=each.name in saved) for each in exhibits)
-
-    finding = case.finding
-    case.change(
-        tensor=marked((finding.tensor,))[0] if finding.tensor else None,
-        inputs=marked(finding.inputs),
-        parameters=marked(finding.parameters),
-        evidence=marked(finding.evidence),
-    )
-    if case.tensors and not saved:
-        case.add_details("No listener confirmed the evidence.")
 
 
 def unread(name: str, tensor: Tensor) -> Exhibit:

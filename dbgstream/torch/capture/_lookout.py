@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from ..._adapt.reporter import RUN_UP_STEPS
 from .._sites import Model
 from .._tree import leaves
 from . import _checks as checks
@@ -27,7 +28,6 @@ from ._step import Given
 from ._tape import Entry, Held, Logged, Result, program
 from ._thread import Habits, Thread
 
-_RUN_UP_STEPS = 20
 _MOST_UNREAD_OUTPUTS = 4
 
 
@@ -246,7 +246,7 @@ class Lookout:
         return spoiled
 
     def _remember(self, series: str, step: int, value: float) -> None:
-        points = self.run_up.setdefault(series, deque(maxlen=_RUN_UP_STEPS))
+        points = self.run_up.setdefault(series, deque(maxlen=RUN_UP_STEPS))
         if points and points[-1][0] == step:
             points.pop()
         points.append((step, value))

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..._adapt.guard import log_failure
 from .. import _compat
-from .._guard import log_failure
 from ._state import RandomState
 from ._tape import MOST_ENTRIES, SMALL_BYTES, Held, Packed, Result, Tape
 

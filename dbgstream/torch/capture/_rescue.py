@@ -1,9 +1,6 @@
 """Leaves an update out, or saves the state from before it."""
 
-import os
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..._adapt.decider import save_file
 from .. import _compat
 from .._sites import Model
 from ._ranks import rank
@@ -61,15 +59,7 @@ def save_state(
     content |= {"model": next(iter(weights.values()), {}), "optimizer": next(iter(states), {})}
     shard = f"-rank{rank()}" if any(model.is_sharded for model in models) or rank() else ""
     prefix = f"stopped-step{step}{shard}-"
-    descriptor, partial = tempfile.mkstemp(".partial", prefix, directory or os.getcwd())
-    try:
-        with open(descriptor, "wb") as file:
-            torch.save(content, file)
-            file.flush()
-            os.fsync(descriptor)
-        return str(Path(partial).rename(Path(partial).with_suffix(".pt")))
-    finally:
-        Path(partial).unlink(missing_ok=True)
+    return save_file(directory, prefix, ".pt", lambda file: torch.save(content, file))
 
 
 def _weights_of(model: Model) -> Any:

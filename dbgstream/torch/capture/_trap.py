@@ -220,4 +220,4 @@ class Trap:
         finally:
             self.reporter.send_coverage(final=True)
             self.decider.leave_group()
-            self._publisher.adapter.set_trap_status(None, self.course.skipped)
+            self.reporter.share.show_trap(None, self.course.skipped)

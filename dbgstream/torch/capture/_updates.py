@@ -11,14 +11,14 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..._core.finding import Action, Skipped
-from ..._core.notes import NoteKind
+from ..._adapt.decider import Verdict
+from ..._core.finding import Action
 from ..._diagnose import outcomes
 from ..._diagnose.outcomes import Outcome
 from ..._diagnose.policy import Course, Event, Hopeless, State
 from ..._publish import SyncPublisher
 from ._checks import badness, read, total_norms
-from ._decider import Decider, Verdict
+from ._decider import Decider
 from ._diagnosis import diagnose_update
 from ._evidence import Case
 from ._lookout import Lookout
@@ -40,7 +40,7 @@ class Updates:
         trainees: Trainees,
         suspects: Suspects,
     ) -> None:
-        self.decider = Decider(publisher, course, reporter)
+        self.decider = Decider(course, reporter)
         self.met: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.passes = 0  # backward passes since the last update
         self.follow_backward = False  # whether the last one had any
@@ -231,11 +231,8 @@ class Updates:
         return [outcomes.buffers_text(spoiled, restores)] if spoiled else []
 
     def _count_skip(self) -> None:
-        self._course.count_skip(self._step)
         self._has_left_out = True
-        self.decider.show()
-        skipped = Skipped(self._course.skips_in_a_row, by="policy")
-        self._publisher.note(NoteKind.SKIPPED, skipped.to_json())
+        self.decider.count_skip(self._step)
 
     def _skip(self, optimizer: Optimizer) -> None:
         self._skipping.add(optimizer)
@@ -337,10 +334,8 @@ class Updates:
         """Returns a sentence once the scaler has shown that it cannot help."""
         scaler = self.scaler() if self.scaler else None
         scale = scaler.get_scale() if scaler else None
-        is_exhausted, self._has_left_out = self._course.count_scaler_skip(scale), True
-        in_a_row = self._course.scaler_skips_in_a_row
-        self._publisher.note(NoteKind.SKIPPED, Skipped(in_a_row, scale).to_json())
-        return [outcomes.scaler_text(in_a_row, scale)] if is_exhausted else []
+        self._has_left_out = True
+        return self.decider.count_scaler_skip(self._step, scale)
 
     def given_up(self) -> None:
         """The job has left a bad loss out by itself, but not what that did to its buffers."""

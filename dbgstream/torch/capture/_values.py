@@ -93,25 +93,3 @@ def has_bad_constant(args: Iterable[Any], result: Badness) -> bool:
     """One that the result can have been made from: a NaN explains no infinity."""
     floats = (arg for arg in args if isinstance(arg, float))
     return any(math.isinf(each) or (result.nan and math.isnan(each)) for each in floats)
-
-
-def outlier_remark(data: dict[str, Tensor], rows: tuple[int, ...], axis: int) -> str:
-    """What sets the first of these rows apart in one of the inputs, if anything plainly does."""
-    remarks: list[tuple[float, str]] = []
-    row = rows[0]
-    for name, tensor in data.items():
-        along = axis if tensor.dim() > 1 else 0
-        sizes = (tensor.abs() if tensor.is_complex() else tensor.float().abs()).nan_to_num(
-            math.inf, math.inf
-        )
-        own = sizes.select(along, row)
-        others = sizes.index_fill(along, torch.tensor(rows, device=tensor.device), 0)
-        largest, limit = float(own.max()), float(others.max())
-        if largest > 3 * limit and tensor.is_floating_point():
-            index = list(first_index(own == largest))
-            index.insert(along, row)
-            text = f"{name}{index} = {float(tensor[tuple(index)]):.4g}".replace("nan", "NaN")
-            remarks.append((largest, f"{text}, where the other rows stay within {limit:.3g}"))
-        elif not largest and limit and own.numel() > 1:
-            remarks.append((0, f"it is all zero in {name}"))
-    return max(remarks)[1] if remarks else ""

@@ -1,6 +1,5 @@
 """One sampled step: its layers and parameters, from the first call to the numbers."""
 
-import math
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 
@@ -8,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..._core import vitals as series
 from ..._diagnose.symptoms.samples import Sample, Weight
 from .. import _compat
 from .._sites import Call, Model
@@ -114,24 +112,3 @@ class Sampling:
             return sample
 
         return outputs.scalars() + (weights.scalars() if weights else []), read
-
-
-def series_of(sample: Sample, is_scaled: bool) -> dict[str, float]:
-    values = {}
-    for layer in sample.layers:
-        # The infinities of a mask are no part of a history.
-        if layer.low != -math.inf or not math.isfinite(layer.high):
-            peak = max(layer.high, -layer.low)
-            values[series.layer_series(layer.name, series.ABSMAX)] = peak
-            if math.isfinite(layer.rms) or not math.isfinite(peak):
-                values[series.layer_series(layer.name, series.RMS)] = layer.rms
-        if layer.activation is not None:
-            values[series.layer_series(layer.name, series.DEAD)] = layer.dead
-    for weight in sample.weights:
-        if weight.gradient is not None and (math.isfinite(weight.gradient) or not is_scaled):
-            name = series.layer_series(weight.layer, series.GRADIENT_NORM)
-            values[name] = math.hypot(values.get(name, 0), weight.gradient)
-        if weight.update_ratio is not None:  # of the layer's first parameter, which is its weight
-            name = series.layer_series(weight.layer, series.UPDATE_RATIO)
-            values.setdefault(name, weight.update_ratio)
-    return values

@@ -12,35 +12,37 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..._adapt.batches import keep_batch
+from ..._adapt.guard import log_failure
+from ..._adapt.historian import Historian
+from ..._adapt.sharing import Share
 from ..._core import vitals as series
 from ..._core.notes import NoteKind
-from ..._core.symptom import Checksums, Checkup, Symptom
+from ..._core.symptom import Checksums
 from ..._diagnose.symptoms import wording
-from ..._diagnose.symptoms.monitor import Batch, Monitor
-from ..._diagnose.symptoms.schedule import Schedule, is_milestone
+from ..._diagnose.symptoms.monitor import Batch
+from ..._diagnose.symptoms.schedule import is_milestone
 from ..._publish import SyncPublisher
 from .. import _compat
 from .._clock import Clock
-from .._guard import calling_line, log, log_failure
+from .._guard import calling_line
 from .._sites import Call, Model, ParameterRef, Site
-from .._tree import leaves
+from .._tree import is_dense, leaves
 from ..capture import _checks as checks
 from ..capture._lookout import BackwardPass, Computation, loss_of
 from ..capture._ranks import world_size
 from ..capture._rescue import gradients_of, parameters_of
 from ..capture._tape import held_by
-from ._batch import keep_batch
 from ._leftovers import Leftovers
 from ._postbox import Postbox
 from ._replicas import Replicas
-from ._sampling import Sampling, series_of
+from ._sampling import Sampling
 from ._weights import Elements, rate_of
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -72,19 +74,16 @@ class _Pass(NamedTuple):
     inputs: list[tuple[str, weakref.ref[Tensor]]]
 
 
-class Vitals:
+class Vitals(Historian):
     """`models` is its session's own list."""
 
     def __init__(self, publisher: SyncPublisher, models: list[Model], clock: Clock) -> None:
+        super().__init__(Share(publisher, "torch"))
         self.lock = threading.RLock()
-        self.monitor = Monitor(self._tell)
-        self.unseen: dict[str, None] = {}
-        self._publisher, self._models, self._clock = publisher, models, clock
-        self._postbox, self._schedule = Postbox(), Schedule()
+        self._models, self._clock = models, clock
+        self._postbox = Postbox()
         self._elements, self._replicas = Elements(), Replicas()
         self.sampling: Sampling | None = Sampling(models, self._elements, ())
-        self._age = self._samples = self._first_step = self._last_step = 0
-        self._began = time.perf_counter()
         self._scaler: weakref.ref[Any] | None = None
         self._scale = 1.0
         self._leftovers: weakref.WeakKeyDictionary[Optimizer, Leftovers]
@@ -152,7 +151,7 @@ class Vitals:
         this = _Pass(step, kind, unscaled is not None, self._inputs)
         self._task, self._inputs = set(), []
         self._in_training.update(m for m in self._models if getattr(m.root(), "training", True))
-        if not self._has_gradients and is_milestone(self._age) and world_size() > 1:
+        if not self._has_gradients and is_milestone(self.age) and world_size() > 1:
             tell = functools.partial(self._send_checksums, step)
             self._replicas.measure(self._parameters(), self._postbox, tell)
         self._has_trained = self._has_gradients = True
@@ -222,7 +221,8 @@ class Vitals:
             held = held_by(computation.entries()) if computation else ()
             named += [(each.name, each.tensor) for each in held if not each.requires_grad]
             alive = [(name, tensor) for name, tensor in named if tensor is not None]
-            return keep_batch(alive, this.step, self._publisher)
+            data = [(n, t) for n, t in alive if is_dense(t) and not isinstance(t, nn.Parameter)]
+            return keep_batch(data, this.step, self._publisher)
 
         self.monitor.see_pass(this.step, this.kind, loss, norm, batch)
 
@@ -284,40 +284,32 @@ class Vitals:
 
     @_guarded
     def end_step(self, step: int) -> None:
-        now = time.perf_counter()
-        seconds, self._began = now - self._began, now
+        seconds = self.lap()
         if not self._has_trained:  # an evaluation, whose outputs the next sample keeps
             if self.sampling is not None:
                 self.sampling.stop_tracing()
             return
         if series.LOSS not in self._values and not self._unread:  # no optimizer has made a read
             self._postbox.flush()
-        self.monitor.see_update()
-        self._publisher.adapter.send_vitals(step, self._values | {series.STEP_SECONDS: seconds})
+        self.send_step(step, self._values, seconds)
         self._values, self._losses, self._in_training = {}, {}, set()
         self._has_trained = self._has_gradients = False
-        self._first_step, self._last_step = self._first_step if self._age else step, step
         was_sampled = self.sampling is not None
         if self.sampling is not None:
             self._finish_sample(self.sampling, step)
-        self._age += 1
-        if was_sampled or is_milestone(self._age - 1):
-            self.send_checkup(False)
-        if self._schedule.is_due(self._age, seconds, self.monitor.wants_sample):
+        self.count_step(was_sampled)
+        if self.schedule.is_due(self.age, seconds, self.monitor.wants_sample):
             self.sampling = Sampling(self._models, self._elements, self.monitor.weights.to_trace)
 
     def _finish_sample(self, sampling: Sampling, step: int) -> None:
         self.sampling, start, is_scaled = None, time.perf_counter(), sampling.is_scaled
-        scalars, read = sampling.finish(step, self._age, list(self._clock.optimizers))
+        scalars, read = sampling.finish(step, self.age, list(self._clock.optimizers))
 
         def receive(numbers: Iterator[float]) -> None:
-            sample = read(numbers, self._scale)
-            self._samples += 1
-            self._publisher.adapter.send_vitals(step, series_of(sample, is_scaled))
-            self.monitor.see_sample(sample)
+            self.send_sample(read(numbers, self._scale), is_scaled)
 
         self._postbox.post(scalars, receive)
-        self._schedule.spent(sampling.seconds + time.perf_counter() - start)
+        self.schedule.spent(sampling.seconds + time.perf_counter() - start)
         if _compat.compiler_has_run():
             self.unseen[wording.COMPILED] = None
         if any(model.is_sharded for model in self._models):
@@ -333,23 +325,8 @@ class Vitals:
             self.sampling.stop_tracing()
         self.send_checkup(True)
 
-    def send_checkup(self, is_final: bool) -> None:
-        unseen = list(self.unseen)
-        if self.monitor.muted:
-            unseen.append(wording.muted(self.monitor.muted))
-        if is_final and self.monitor.weights.to_trace:
-            unseen.append(wording.untraced(sorted(self.monitor.weights.to_trace)))
-        counts = self._age, self._samples, len(self.monitor.told)
-        checkup = Checkup(self._first_step, self._last_step, *counts, tuple(unseen), is_final)
-        self._publisher.note(NoteKind.CHECKUP, checkup.to_json())
-
     def _send_checksums(self, step: int, checksums: Checksums) -> None:
         self._publisher.note(NoteKind.CHECKSUMS, checksums.to_json(), step=step)
-
-    def _tell(self, symptom: Symptom) -> None:
-        rank = torch.distributed.get_rank() if world_size() > 1 else 0
-        log.warning("dbgstream: %s", replace(symptom, rank=rank))
-        self._publisher.note(NoteKind.SYMPTOM, symptom.to_json(), step=symptom.step)
 
 
 def _needs_training_mode(module: nn.Module | None) -> bool:

@@ -18,10 +18,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..._adapt.guard import log_failure
 from ..._core.events import Name
 from ..._publish import SyncPublisher
 from .. import _compat
-from .._guard import log_failure
 from .._sites import Call, Site, names_of
 from .._tree import arguments_of
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
+from ..._adapt.guard import log
 from ..._core.notes import NoteKind
 from ..._core.refs import is_gradient
 from ..._diagnose.wording import listed
 from ..._publish import SyncPublisher
 from .._compat import compiler_has_run
-from .._guard import log
 from .._sites import Site
 
 _NOTICES = 100
