@@ -20,6 +20,7 @@ from . import (
     show,
     transfer,
     trap,
+    view,
     watching,
     why,
 )
@@ -78,6 +79,7 @@ _COMMANDS: dict[str, Callable[..., Any]] = {
     "serve": serve.serve,
     "run": run.run,
     "attach": attach.attach,
+    "view": view.view,
     "link": link.link,
     "status": overview.status,
     "ls": listing.ls,

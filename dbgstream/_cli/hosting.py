@@ -165,7 +165,7 @@ async def _listen(
     hosting.urls.insert(0, listener.urls[-1])
     if hosting.folder:
         warn(f"dbgstream: recording the run {launch.run} to {hosting.folder}")
-    if link := await _serve_page(stack, listener):
+    if link := await _serve_page(stack, listener, hosting.root):
         stack.enter_context(registry.announced(replace(entry, page=link)))
         warn("dbgstream: page at ", *page_line(link, sys.stderr))
 
@@ -226,15 +226,15 @@ async def _start_listener(
     return listener, entry
 
 
-async def _serve_page(stack: AsyncExitStack, listener: Listener) -> str | None:
+async def _serve_page(stack: AsyncExitStack, listener: Listener, root: Path | None) -> str | None:
     """On the usual port, else on any, else not at all."""
     from .._web import serve_page
 
     try:
         try:
-            return await stack.enter_async_context(serve_page(listener))
+            return await stack.enter_async_context(serve_page(listener, record=root))
         except Unavailable:
-            return await stack.enter_async_context(serve_page(listener, port=0))
+            return await stack.enter_async_context(serve_page(listener, port=0, record=root))
     except Exception as error:
         warn(f"dbgstream: {error}")
         return None

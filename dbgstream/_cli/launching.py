@@ -12,6 +12,7 @@ from typer import Option
 from .._core.errors import InvalidArgument
 from .._core.rules import Rule
 from .._launch.settings import Settings
+from .._wire.addresses import chosen_url
 from . import check
 from .check import Mute as Mute
 from .options import parse_path, whole
@@ -139,6 +140,10 @@ def conclude_launch(launch: "Launch", hosting: "Hosting", options: JobOptions) -
                 _conclude(launch, hosting, options)
             except Exception as error:
                 warn(f"dbgstream: there is no verdict, for the result cannot be read: {error}")
+    if hosting.folder:
+        where = [] if hosting.root == RUNS and not chosen_url() else [str(hosting.root)]
+        with suppress(OSError):
+            warn(f"dbgstream: `{shlex.join(['dbgstream', 'view', *where])}` shows the page again.")
 
 
 def _conclude(launch: "Launch", hosting: "Hosting", options: JobOptions) -> None:

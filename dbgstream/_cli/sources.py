@@ -91,6 +91,23 @@ def open_source(
         yield source
 
 
+def recorded_directories() -> list[Path]:
+    """Where the user's live jobs are recorded, and what `run` has recorded here."""
+    with open_source(None, None, None, everywhere=True) as source:
+        if isinstance(source, Recording):
+            return [RUNS]
+        members = source.members
+    live = [Path(each.directory) for each in members if each.directory]
+    live = [directory for directory in live if directory.is_dir()]
+    if not live and not RUNS.is_dir():
+        raise RecordingError("no listener keeps a recording on this machine: name a directory")
+    services = [member for member in members if not member.is_launch]
+    if services:  # one of them may hold a launch that is recorded here too
+        return list(dict.fromkeys(path.resolve() for path in live + _folders_beside(services)))
+    elsewhere = [directory for directory in live if directory.parent != RUNS.resolve()]
+    return [RUNS] * RUNS.is_dir() + elsewhere
+
+
 def _choose_launches(source: "LiveSource", everywhere: bool) -> None:
     members = source.members
     services = [member for member in members if not member.is_launch]

@@ -142,6 +142,11 @@ class Finding(Report):
     # Where the samples are in the dataset, if the loader can tell, and the words for them.
     dataset_indices: tuple[int, ...] = ()
     sample_text: str = ""
+    # How many rows the batch has, and along which axis of the data. 0 rows if that is unknown.
+    batch_rows: int = 0
+    batch_axis: int = 0
+    # The modules that the bad value passed through, from the blamed one to the harm.
+    path: tuple[str, ...] = ()
     reproduced: bool | None = None
     # None while the job is held, and for a finding that no trap made.
     action: Action | None = None

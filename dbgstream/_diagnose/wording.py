@@ -13,6 +13,7 @@ _FLOAT16_MAX = 65504
 _HAS_POLE = re.compile(
     r"(?i)log(2|10|1p|it)?|(real)?div|ctc_loss|rsqrt|atanh|reciprocal|erfinv|xlogy|lgamma|digamma|s?logdet"
 )
+_LONGEST_PATH = 200
 
 
 def describe(record: StepRecord, cause: Cause) -> Finding:
@@ -32,6 +33,8 @@ def describe(record: StepRecord, cause: Cause) -> Finding:
         details=tuple(_details(record, cause)),
         tensor=value.exhibit,
         samples=cause.samples,
+        batch_rows=record.batch_rows,
+        path=() if record.guessed_inputs else _path(cause),
     )
     if op is None or not op.name:
         return finding
@@ -39,6 +42,11 @@ def describe(record: StepRecord, cause: Cause) -> Finding:
     in_gradient = op.pass_ == "backward"
     culprit = Culprit(op.name, file, line, "", op.operands, value.first, in_gradient)
     return replace(finding, culprit=culprit)
+
+
+def _path(cause: Cause) -> tuple[str, ...]:
+    modules = [cause.scope.module, *(op.scope.module for op in cause.path if not op.prepares_data)]
+    return tuple(dict.fromkeys(modules))[:_LONGEST_PATH]
 
 
 def _pass_of(record: StepRecord, cause: Cause) -> Pass:

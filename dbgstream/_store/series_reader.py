@@ -57,6 +57,17 @@ def pieces(part: Part, selection: Selection) -> list[Piece]:
     return part.folder.read(query)
 
 
+def names(part: Part, selection: Selection) -> list[str]:
+    """Of every series, whatever the pattern. Far quicker than `pieces` without points."""
+    rows = f"SELECT names FROM series WHERE run IN ({part.ids}) ORDER BY id"
+
+    def query(db: Connection) -> list[str]:
+        texts = db.execute(rows).fetchall() if schema.version_of(db) >= 2 else []
+        return [name for (text,) in texts for name in json.loads(text)]
+
+    return part.folder.read(query)
+
+
 def _points(db: Connection, series: int, wanted: Array, selection: Selection) -> Array:
     steps, limit = selection.steps, selection.limit
     if limit == 0 or not steps:

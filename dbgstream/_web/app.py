@@ -1,5 +1,6 @@
 """The table of routes."""
 
+import shlex
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
@@ -13,25 +14,30 @@ from starlette.responses import FileResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from .._core.errors import Error
+from .._core.errors import Error, Unsupported
+from .._core.paths import StrPath
 from .._listen.listener import Listener, jobs_of
+from .._listen.viewer import Viewer, last_written
 from .control import ControlRoutes
 from .exchange import Workers, answer, refusal
 from .faults import FaultRoutes
 from .guard import Guard, has_token
-from .history import HistoryRoutes
+from .history import HistoryRoutes, recording_of
+from .idle import idle_rules
 from .metrics import exposition
+from .overview import OverviewRoutes
 from .sessions import Sessions
 from .tensors import TensorRoutes
 
 _STATIC = Path(__file__).with_name("static")
 
 
-def make_app(listener: Listener, local: bool) -> Starlette:
+def make_app(listener: Listener, local: bool, record: StrPath | None = None) -> Starlette:
     """`local` says that the page is bound to loopback, and so knows its own host names."""
     sessions, workers = Sessions(listener), Workers(2)
     control, history = ControlRoutes(listener, sessions, workers), HistoryRoutes(listener)
-    faults = FaultRoutes(listener)
+    faults, overview = FaultRoutes(listener), OverviewRoutes(listener)
+    is_read_only = isinstance(listener, Viewer)
     tensors = TensorRoutes(listener, sessions, workers)
 
     async def page(request: Request) -> Response:
@@ -48,13 +54,25 @@ def make_app(listener: Listener, local: bool) -> Starlette:
         text = exposition(await listener.status(), jobs_of(listener))
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
+    async def about(request: Request) -> Response:
+        directory = record or (await listener.status()).record
+        again = directory and shlex.join(["dbgstream", "view", str(Path(directory).absolute())])
+
+        def work() -> dict[str, Any]:
+            written = last_written(recording_of(listener)) if is_read_only else None
+            return {"read_only": is_read_only, "written": written, "again": again}
+
+        return await workers.answer(request, work)
+
     table: dict[str, Callable[[Request], Awaitable[Any]]] = {
         "GET /": page,
         "GET /healthz": health,
         "GET /metrics": metrics,
         "GET /api/status": control.status,
+        "GET /api/about": about,
         "GET /api/session": control.session,
         "POST /api/rules": control.watch,
+        "GET /api/rules/idle": partial(idle_rules, listener, workers),
         "DELETE /api/rules/{id:int}": control.unwatch,
         "POST /api/pauses/{id:int}/edit": control.edit,
         "POST /api/pauses/{id:int}/replace": control.replace,
@@ -64,24 +82,34 @@ def make_app(listener: Listener, local: bool) -> Starlette:
         "POST /api/pauses/{id:int}/skip": control.skip,
         "GET /api/faults/{id}": faults.describe,
         "POST /api/faults/{id}": faults.decide,
+        "POST /api/trap": faults.set_policy,
+        "GET /api/vitals": overview.vitals,
+        "GET /api/story": overview.story,
+        "GET /api/faulty": overview.faulty,
         "GET /api/runs": history.runs,
         "GET /api/names": history.names,
         "GET /api/events": history.events,
         "GET /api/series": history.series,
         "GET /api/map": history.map,
         "GET /api/graph": history.graph,
-        "GET /api/why": history.why,
+        "GET /api/why": overview.why,
         "GET /api/diff": history.diff,
         "GET /api/tensor": tensors.describe,
         "GET /api/tensor/grid": tensors.picture,
         "GET /api/tensor/npy": tensors.download,
     }
+    if is_read_only:
+        table |= {key: _read_only for key in table if not key.startswith("GET ")}
     routes = [Route(key.split()[1], use, methods=key.split()[:1]) for key, use in table.items()]
     return Starlette(
         routes=[*routes, Mount("/static", StaticFiles(directory=_STATIC))],
         middleware=[Middleware(Guard, listener.token, local)],
         exception_handlers={Error: _refuse, ClientDisconnect: _refuse},
     )
+
+
+async def _read_only(request: Request) -> Response:
+    raise Unsupported("this page shows a recording, and can change nothing")
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -20,3 +20,7 @@ class FaultRoutes:
         fault = await fault_of(self._listener, request.path_params["id"])
         await fault.decide(arguments.get("decision", ""))
         return answer({})
+
+    async def set_policy(self, request: Request) -> Response:
+        arguments = await read_object(request, ["run", "on_fault"])
+        return answer(await self._listener.set_trap(**arguments))

@@ -15,6 +15,8 @@ from .._core.errors import InvalidArgument, Unavailable
 from .._core.events import check_index
 from .._core.paths import StrPath
 from .._listen import Listener
+from .._listen.viewer import Viewer
+from .._store import Recording
 from .._wire.addresses import Address, is_loopback
 from .app import make_app
 
@@ -42,16 +44,18 @@ async def serve_page(
     *,
     certfile: StrPath | None = None,
     keyfile: StrPath | None = None,
+    record: StrPath | None = None,
 ) -> AsyncIterator[str]:
     """Serves the page of an open listener, and yields its link with the token.
 
     Raises `Unavailable` if the port is taken. Leaving releases the jobs that tabs have paused.
+    Once it has ended, the page sends its user to `record`, or else to the listener's recording.
     """
     host = host.strip().removeprefix("[").removesuffix("]") or "0.0.0.0"
     with await _bind(host, check_index("the page's port", port, bits=16)) as bound:
         address, port = bound.getsockname()[:2]
         config = _Config(
-            make_app(listener, local=is_loopback(address)),
+            make_app(listener, is_loopback(address), record),
             http=_Unlogged,
             ws="none",
             lifespan="off",
@@ -79,6 +83,13 @@ async def serve_page(
                 connection.transport.abort()
             with anyio.CancelScope(shield=True):
                 await server.shutdown()
+
+
+@asynccontextmanager
+async def serve_recording(recording: Recording, port: int = 6065) -> AsyncIterator[str]:
+    """Serves a read-only page on loopback, and yields its link. A job may still be writing."""
+    async with Viewer(recording) as viewer, serve_page(viewer, port=port) as link:
+        yield link
 
 
 async def _bind(host: str, port: int) -> socket.socket:

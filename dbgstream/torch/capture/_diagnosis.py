@@ -246,7 +246,7 @@ def _add_samples(case: Case, step: Step, count: int, axis: int) -> None:
     remark = outlier_remark(data, samples, axis)
     is_sure = items is None or items.keeps_order
     text = rows_text(samples, indices, remark, "" if is_sure else "if collate_fn keeps the order")
-    case.change(dataset_indices=indices if is_sure else (), sample_text=text)
+    case.change(dataset_indices=indices if is_sure else (), sample_text=text, batch_axis=axis)
 
 
 def _rows_in_data(cause: Cause, step: Step) -> int:
