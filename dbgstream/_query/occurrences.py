@@ -114,10 +114,14 @@ def locate(
     *,
     iteration: int | None = None,
     occurrence: int | None = None,
+    seq: int | None = None,
+    saved: bool = False,
 ) -> Found:
     """The event that a selection of one name means, without its value.
 
     That is the `most_telling` of the `newest_step` of `one_job`, unless another is asked for.
+    `seq` overrules `occurrence`, which shifts when the start of a step is evicted. `saved` prefers
+    the event that a trap has saved.
     """
     selection = one_job(source, selection)
     if iteration is not None:
@@ -125,11 +129,45 @@ def locate(
     events = newest_step(source, selection)
     if not events:
         raise nothing_recorded(selection)
+    if seq is not None:
+        return _locate_seq(source, selection.at(events[0].step), events, seq, occurrence)
+    if occurrence is None and saved:
+        occurrence = _place_of_evidence(source, selection.at(events[0].step), events)
     place = most_telling(events) if occurrence is None else occurrence
     if place >= len(events):
         step = events[0].step
         raise OutOfRange(f"there is no occurrence {place}: step {step} has {len(events)}")
     return Found(_with_best_value(source, selection, events[place]), place, len(events))
+
+
+def _locate_seq(
+    source: Source, step: Selection, events: Sequence[TensorEvent], seq: int, hint: int | None
+) -> Found:
+    """`hint` chooses where two publishers of one rank have used the same number."""
+    places = [place for place, event in enumerate(events) if event.seq == seq]
+    if places:
+        place = hint if hint is not None and hint in places else places[0]
+        return Found(_with_best_value(source, step, events[place]), place, len(events))
+    # What `events` leaves out: evidence that copies one of them, and the middle of a long step.
+    for event in events_of(source, replace(step, reverse=True)):
+        if event.seq == seq:
+            copied = _place_of_copy(events, event, hint)
+            return Found(event, len(events) - 1 if copied is None else copied, len(events))
+    raise NotFound(f"this event of {step.name!r} is not in the recording")
+
+
+def _place_of_evidence(
+    source: Source, step: Selection, events: Sequence[TensorEvent]
+) -> int | None:
+    copy = first_of(source, replace(step, op=EVIDENCE)) if has_evidence(step) else None
+    return None if copy is None else _place_of_copy(events, copy, None)
+
+
+def _place_of_copy(
+    events: Sequence[TensorEvent], copy: TensorEvent, hint: int | None
+) -> int | None:
+    alike = [at for at, event in enumerate(events) if _fingerprint(event) == _fingerprint(copy)]
+    return hint if hint in alike else next(iter(alike), None)
 
 
 def _locate_iteration(source: Source, selection: Selection, iteration: int) -> Found:

@@ -28,10 +28,13 @@ class ControlRoutes:
     async def status(self, request: Request) -> Response:
         status = await self._listener.status()
         data = jsonable(status)
+        launches = {job.publisher: job.launch for job in status.jobs}
         for pause in data["pauses"]:
             held = self._sessions.pause(pause["id"])
             pause |= {"editable": held.pause.editable, "edits": held.edits}
             pause |= {"read_only": held.pause.read_only, "can_skip": held.pause.can_skip}
+            pause |= {"launch": launches[pause["publisher"]], "seq": held.original.seq}
+            pause |= {"revision": held.revision}
         return answer({**data, "time": time.time()})
 
     async def session(self, request: Request) -> Session:

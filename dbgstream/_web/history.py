@@ -119,5 +119,6 @@ class HistoryRoutes:
             **{key: query.number(key) for key in ("rank_a", "rank_b")},
             "pattern": query.pattern(),
             "step": query.steps(),
+            "step_offset": query.step("step_offset") or 0,
         }
         return await self._comparer.answer(request, lambda: diff(recording, **arguments).to_json())

@@ -23,7 +23,10 @@ _DESCRIPTION = set(TensorEvent.__slots__) - {"value", "_stats"}
 
 
 class Held:
-    """A pause, and the edited value that resuming will send. `event` shows that value."""
+    """A pause, and the edited value that resuming will send. `event` shows that value.
+
+    `revision` names that value. It is random, because a restarted listener reuses pause ids.
+    """
 
     def __init__(self, pause: Pause) -> None:
         self.pause = pause
@@ -31,10 +34,12 @@ class Held:
         self.event = pause.event
         self.draft: Array | None = None
         self.edits = 0
+        self.revision = secrets.token_hex(8)
         self.editing = anyio.Lock()
 
     def keep(self, draft: Array | None) -> None:
         self.draft, self.event = draft, self.original
+        self.revision = secrets.token_hex(8)
         self.edits = 0 if draft is None else self.edits + 1
         if draft is not None:
             same = {field: getattr(self.event, field) for field in _DESCRIPTION}

@@ -57,7 +57,13 @@ class _Reader:
         self._last = None
 
     def find(self, recording: Recording, query: Parameters) -> Found:
-        found = locate(recording, query.tensor(), occurrence=query.number("occurrence"))
+        found = locate(
+            recording,
+            query.tensor(),
+            occurrence=query.number("occurrence"),
+            seq=query.number("seq"),
+            saved=bool(query.number("saved", 0, 1)),
+        )
         event = found.event
         identity = event.run, event.rank, event.key, event.step, event.seq, found.occurrence
         with self._lock:
@@ -101,7 +107,10 @@ class TensorRoutes:
         query = Parameters(request)
         pause = query.number("pause")
         if pause is not None:
-            found = Found(self._sessions.pause(pause).event)
+            paused = self._sessions.pause(pause)
+            if query.text("revision") not in (None, paused.revision):
+                raise NotFound("the paused value has been edited since")
+            found = Found(paused.event)
             return await self._workers.run(request, lambda: use(found))
         if query.text("fault") is not None:
             fault = await fault_of(self._listener, query.required("fault"))

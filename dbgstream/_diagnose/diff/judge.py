@@ -11,9 +11,10 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 
-from ..._core.events import Name, TensorEvent
+from ..._core.events import Name
 from ..._core.refs import TensorRef, gradient_of, is_gradient, label, parse_input
 from .distance import Distance, float_info, is_float
+from .reading import Occurrence
 from .result import Layer, LayerVerdict
 
 # In MiniLM and distilgpt2 a healthy layer has under 3 times the largest error before it.
@@ -82,7 +83,8 @@ class Judge:
             (size for name, size in self._sizes.items() if name.endswith(endings)), default=0.0
         )
 
-    def layer(self, a: TensorEvent, b: TensorEvent, distance: Distance) -> Layer:
+    def layer(self, in_a: Occurrence, in_b: Occurrence, distance: Distance) -> Layer:
+        a, b = in_a.event, in_b.event
         error, name = distance.error, label(a)
         unit = self._unit
         # A tensor that both sides rounded alike adds nothing to the difference.
@@ -131,6 +133,10 @@ class Judge:
             shape_a=a.shape,
             shape_b=b.shape,
             detail=detail,
+            key=a.key,
+            key_b=b.key,
+            occurrence=in_a.number,
+            occurrence_b=in_b.number,
         )
 
     def _jump(self, name: str, distance: Distance) -> float:

@@ -120,6 +120,13 @@ def _cost(event: TensorEvent) -> int:
     return KIB + (0 if event.value is None else stored_size(event.value))
 
 
+class Occurrence(NamedTuple):
+    """An event, and its number among those of its tensor in its step."""
+
+    event: TensorEvent
+    number: int
+
+
 class _Ahead(NamedTuple):
     """An event of B that belongs to a later iteration than the one that was asked for."""
 
@@ -139,7 +146,7 @@ class _Cursor:
         self._ahead: _Ahead | None = None
         self.unused = sum(counts[key] for key in keys)
 
-    def take(self, iteration: int | None) -> TensorEvent | None:
+    def take(self, iteration: int | None) -> Occurrence | None:
         """The next event, or that of `iteration` where both sides number theirs."""
         ahead = self._ahead
         if ahead and iteration is not None and ahead.iteration > iteration:
@@ -151,7 +158,7 @@ class _Cursor:
                 return None
             if iteration is None or event.iteration is None or event.iteration == iteration:
                 self.unused -= 1
-                return event
+                return Occurrence(event, number)
             if event.iteration > iteration:
                 self._ahead = _Ahead(key, number, event.iteration)
                 break
@@ -174,7 +181,7 @@ class Pairs:
         # By A's key, the events of either side that had no partner in the last step.
         self.unmatched: Counter[TensorRef] = Counter()
 
-    def at(self, ours: int, theirs: int) -> Iterator[tuple[TensorEvent, TensorEvent]]:
+    def at(self, ours: int, theirs: int) -> Iterator[tuple[Occurrence, Occurrence]]:
         counts = Counter(TensorRef.of(event) for event in self._b.events(theirs, values=False))
         lookahead = _Lookahead(self._b, theirs, self._uses)
         cursors = {
@@ -182,12 +189,14 @@ class Pairs:
             for owner in self._owners.values()
         }
         self.unmatched = Counter()
+        seen: Counter[TensorRef] = Counter()
         for event in self._a.events(ours, values=True):
             key = TensorRef.of(event)
+            seen[key] += 1
             if key in self._owners:
                 partner = cursors[self._owners[key]].take(event.iteration)
                 if partner:
-                    yield event, partner
+                    yield Occurrence(event, seen[key] - 1), partner
                 else:
                     self.unmatched[key] += 1
         self.unmatched += Counter({owner: cursor.unused for owner, cursor in cursors.items()})

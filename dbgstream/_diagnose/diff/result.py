@@ -39,7 +39,8 @@ class Layer:
 
     `error` is |a - b| / max(|a|, |b|) in the Euclidean norm; for integers, booleans and
     strings, the share of elements that differ. With `basis` "stats" it is a lower bound.
-    `limit` is the most that rounding explains at this place.
+    `limit` is the most that rounding explains at this place. `key` is A's `name:slot:op`, and
+    `occurrence` counts that tensor's events in the step from 0.
     """
 
     name: str
@@ -56,6 +57,10 @@ class Layer:
     shape_a: Shape
     shape_b: Shape
     detail: str
+    key: str
+    key_b: str
+    occurrence: int
+    occurrence_b: int
 
     @property
     def parted(self) -> bool:
@@ -64,7 +69,9 @@ class Layer:
     @property
     def place(self) -> str:
         other = f" ({self.name_b!r} in B)" if self.name_b != self.name else ""
-        loop = f", iteration {self.iteration}" if self.iteration else ""
+        # As `show --iteration` counts: where the job gave no number, by the place in the step.
+        iteration = self.occurrence if self.iteration is None else self.iteration
+        loop = f", iteration {iteration}" if iteration else ""
         return f"{self.name!r}{other} at step {self.step}{loop}"
 
     def to_json(self) -> dict[str, Any]:

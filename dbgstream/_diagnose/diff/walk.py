@@ -60,7 +60,8 @@ class _Walk:
         }
         self._judge.begin_step(sizes)
         selection = self._selection.catalog.seen if ours in self._selection.steps else {}
-        for left, right in self._pairs.at(ours, theirs):
+        for in_a, in_b in self._pairs.at(ours, theirs):
+            left, right = in_a.event, in_b.event
             apart, selected = distance(left, right), TensorRef.of(left) in selection
             if apart is None:
                 if selected and holds_no_numbers(left) and holds_no_numbers(right):
@@ -68,7 +69,7 @@ class _Walk:
                 elif selected:
                     self.unreadable += 1
                 continue
-            layer = self._judge.layer(left, right, apart)
+            layer = self._judge.layer(in_a, in_b, apart)
             if not selected:
                 if layer.parted and not self.first:
                     self.first_outside = self.first_outside or layer

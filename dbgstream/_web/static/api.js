@@ -1,17 +1,25 @@
 // Requests to the listener. Paths are relative, so the page works through any tunnel.
 
+// Every tab shares the token in `localStorage`, so a new one stays with its own tab, as the
+// "candidate", until the listener has accepted it.
 const linked = new URLSearchParams(location.search).get("token");
 if (linked) {
-  localStorage.setItem("token", linked);
+  sessionStorage.setItem("candidate", linked);
   history.replaceState(null, "", location.pathname + location.hash);
 }
 
-const token = () => localStorage.getItem("token") ?? "";
+const token = () => sessionStorage.getItem("candidate") ?? localStorage.getItem("token") ?? "";
 
 /** Takes a token, or a whole link that holds one. */
 export function signIn(text) {
   const inLink = URL.canParse(text) && new URL(text).searchParams.get("token");
-  localStorage.setItem("token", inLink || text.trim());
+  sessionStorage.setItem("candidate", inLink || text.trim());
+}
+
+function judgeCandidate(sent, response) {
+  if (sent !== sessionStorage.getItem("candidate")) return;
+  if (response.ok) localStorage.setItem("token", sent);
+  if (response.ok || response.status === 401) sessionStorage.removeItem("candidate");
 }
 
 export function query(params) {
@@ -31,15 +39,18 @@ export class Failure extends Error {
 }
 
 export async function request(method, path, params = {}, options = {}) {
+  const sent = token();
   // A header cannot hold the ellipsis of a link that was cut short.
-  const headers = { authorization: `Bearer ${token().replace(/[^ -~]/g, "?")}` };
+  const headers = { authorization: `Bearer ${sent.replace(/[^ -~]/g, "?")}` };
   let response;
   try {
     response = await fetch(`api/${path}?${query(params)}`, { method, headers, ...options });
   } catch {
     throw new Failure("Offline", "The listener does not answer.");
   }
+  judgeCandidate(sent, response);
   if (response.ok) return response;
+  if (response.status === 401 && token() !== sent) return request(method, path, params, options);
   const refusal = await response.json().catch(() => ({ message: response.statusText }));
   throw new Failure(refusal.error, refusal.message);
 }

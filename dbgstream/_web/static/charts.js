@@ -1,25 +1,38 @@
 // Statistics over steps, and the histogram of one value.
 
 import { hideTip, svg, tip } from "./dom.js";
-import { count, number, steps, ticks } from "./format.js";
+import { count, number, numbers, steps, ticks } from "./format.js";
 
 const HEIGHT = 170;
 const [LEFT, RIGHT, TOP, BOTTOM] = [52, 12, 18, 22];
+const DIGIT_WIDTH = 7;
 const FLOOR = HEIGHT - BOTTOM;
 
 /** Halves first: the span of two doubles can overflow. */
 const scale = (low, high, from, to) => (value) =>
   low === high ? (from + to) / 2 : from + ((value / 2 - low / 2) / (high / 2 - low / 2)) * (to - from);
 
+/** [value, text] for each of `values`. */
+const labelled = (values) => numbers(values).map((text, i) => [values[i], text]);
+const widest = (labels) => DIGIT_WIDTH * Math.max(0, ...labels.map(([, text]) => text.length));
+
+/** The margin that shows these labels whole: a number that is cut off is another number. */
+const marginFor = (labels) => Math.max(LEFT, widest(labels) + 8);
+
 function frame(label, width, xTicks, yTicks, ...marks) {
+  const left = marginFor(yTicks);
+  const inside = (x, text) => {
+    const half = (DIGIT_WIDTH * text.length) / 2;
+    return Math.min(Math.max(x, half), width - half);
+  };
   return svg(
     "svg",
     { class: "chart", width, height: HEIGHT, role: "img", "aria-label": label },
     yTicks.map(([y, text]) => [
-      svg("line", { class: "rule", x1: LEFT, x2: width - RIGHT, y1: y, y2: y }),
-      svg("text", { x: LEFT - 6, y: y + 3.5, "text-anchor": "end" }, text),
+      svg("line", { class: "rule", x1: left, x2: width - RIGHT, y1: y, y2: y }),
+      svg("text", { x: left - 6, y: y + 3.5, "text-anchor": "end" }, text),
     ]),
-    xTicks.map(([x, text]) => svg("text", { x, y: HEIGHT - 6, "text-anchor": "middle" }, text)),
+    xTicks.map(([x, text]) => svg("text", { x: inside(x, text), y: HEIGHT - 6, "text-anchor": "middle" }, text)),
     marks,
   );
 }
@@ -47,13 +60,13 @@ export const bucketsOf = (series) =>
     ),
   );
 
-const linearTicks = (low, high) => ticks(low, high, 5).map((value) => [value, number(value)]);
+const linearTicks = (low, high) => labelled(ticks(low, high, 5));
 
 /** For ends that are logarithms: powers of ten, or round numbers where too few of those fit. */
 const logTicks = (low, high) =>
   high - low > 2
     ? ticks(low, high, 5, 1).map((power) => [power, number(10 ** power)])
-    : ticks(10 ** low, 10 ** high, 4).map((value) => [Math.log10(value), number(value)]);
+    : labelled(ticks(10 ** low, 10 ** high, 4)).map(([value, text]) => [Math.log10(value), text]);
 
 /** The range and the mean, or with `logarithmic` the largest magnitude. */
 export function seriesChart(buckets, { width, current, logarithmic, pick }) {
@@ -64,7 +77,8 @@ export function seriesChart(buckets, { width, current, logarithmic, pick }) {
   const drawn = buckets.filter(isDrawn);
   const [bottom, top] = [Math.min(...drawn.map(low)), Math.max(...drawn.map(high))];
   const [first, last] = [buckets[0].first_step, buckets.at(-1).last_step];
-  const x = scale(first, last, LEFT + 6, width - RIGHT - 6);
+  const levels = drawn.length ? (logarithmic ? logTicks : linearTicks)(bottom, top) : [];
+  const x = scale(first, last, marginFor(levels) + 6, width - RIGHT - 6);
   const y = scale(bottom, top, FLOOR, TOP + 2);
   const at = (bucket) => x((bucket.first_step + bucket.last_step) / 2);
   const points = (stretch, field) => stretch.map((bucket) => `${at(bucket)},${y(field(bucket))}`);
@@ -89,9 +103,7 @@ export function seriesChart(buckets, { width, current, logarithmic, pick }) {
     "Statistics over steps",
     width,
     ticks(first, last, Math.floor(width / 90), 1).map((step) => [x(step), count(step)]),
-    drawn.length
-      ? (logarithmic ? logTicks : linearTicks)(bottom, top).map(([value, text]) => [y(value), text])
-      : [],
+    levels.map(([value, text]) => [y(value), text]),
     flags("inf", "∞", (bucket) => bucket.pos_inf + bucket.neg_inf),
     flags("nan", "×", (bucket) => bucket.nan),
     stretches
@@ -112,11 +124,12 @@ export function seriesChart(buckets, { width, current, logarithmic, pick }) {
 
 function describeBucket(bucket) {
   const infinite = bucket.pos_inf + bucket.neg_inf;
+  const [max, mean, min] = numbers([bucket.max, bucket.mean, bucket.min]);
   return [
     steps(bucket.first_step, bucket.last_step + 1),
-    ["max", "mean", "min", "std"]
-      .filter((field) => field in bucket)
-      .map((field) => `${field} ${number(bucket[field])}`),
+    Object.entries({ max, mean, min, std: number(bucket.std) })
+      .filter(([field]) => field in bucket)
+      .map((fact) => fact.join(" ")),
     `largest magnitude ${number(bucket.absmax)}`,
     bucket.nan > 0 && `${count(bucket.nan)} NaN`,
     infinite > 0 && `${count(infinite)} infinite`,
@@ -125,14 +138,17 @@ function describeBucket(bucket) {
 
 export function histogramChart({ edges, counts }, width) {
   const [low, high, most] = [edges[0], edges.at(-1), Math.max(...counts)];
-  const x = scale(low, high, LEFT + 4, width - RIGHT - 4);
+  const levels = labelled(ticks(0, most, 4, 1));
+  // Room for five is what makes sure of two.
+  const marks = labelled(ticks(low, high, Math.max(Math.floor(width / 70), 5)));
+  const x = scale(low, high, marginFor(levels) + 4, width - RIGHT - 4);
   const y = scale(0, most, FLOOR, TOP);
+  const every = marks.length > 1 ? Math.ceil((widest(marks) + 8) / (x(marks[1][0]) - x(marks[0][0]))) : 1;
   const chart = frame(
     "Histogram",
     width,
-    // Room for five is what makes sure of two.
-    ticks(low, high, Math.max(Math.floor(width / 70), 5)).map((value) => [x(value), number(value)]),
-    ticks(0, most, 4, 1).map((value) => [y(value), number(value)]),
+    marks.filter((_, i) => i % every === 0).map(([value, text]) => [x(value), text]),
+    levels.map(([value, text]) => [y(value), text]),
     counts.map((amount, i) => {
       const height = amount && Math.max(FLOOR - y(amount), 1.5); // a lone outlier stays visible
       const wide = low === high ? 8 : Math.max(x(edges[i + 1]) - x(edges[i]) - 1, 1);
@@ -141,7 +157,7 @@ export function histogramChart({ edges, counts }, width) {
   );
   const centres = counts.map((_, i) => (x(edges[i]) + x(edges[i + 1])) / 2);
   return follow(chart, centres, (i) => [
-    `${number(edges[i])} to ${number(edges[i + 1])}`,
+    numbers([edges[i], edges[i + 1]]).join(" to "),
     `${count(counts[i])} values`,
   ]);
 }

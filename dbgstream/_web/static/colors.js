@@ -2,7 +2,7 @@
 // infinity; those two also carry a sign, so that no meaning rests on hue alone.
 
 import { h } from "./dom.js";
-import { number } from "./format.js";
+import { numbers } from "./format.js";
 import { announce } from "./state.js";
 
 const systemDark = matchMedia("(prefers-color-scheme: dark)");
@@ -48,14 +48,14 @@ export function ramp(kind) {
 }
 
 export function legend(kind, label, low, high) {
-  const text = (end) => h("span.mono", {}, typeof end === "string" ? end : number(end));
+  const ends = typeof low === "string" ? [low, high] : numbers([low, high]);
   return h(
     "div.legend",
     {},
     h("span", {}, label),
-    text(low),
+    h("span.mono", {}, ends[0]),
     h("span.ramp", { style: { background: `linear-gradient(to right, ${stopsOf(kind)})` } }),
-    text(high),
+    h("span.mono", {}, ends[1]),
     h("span.swatch.nan", {}, "×"),
     "NaN",
     h("span.swatch.inf", {}, "∞"),

@@ -33,7 +33,7 @@ function inspector(fault) {
       shown = [
         h("span.mono", {}, `${tensor.name} ${signature(tensor)}`),
         badges(tensor.stats),
-        h("span.mono", {}, tensor.missing ?? spread(tensor.stats)),
+        h("span.mono", {}, tensor.missing ?? spread(tensor.stats, tensor.dtype)),
         nonfinite.length > 0 && h("span.mono", {}, `first at [${nonfinite[0].index.join(", ")}]`),
         !tensor.missing && h("a", { href: linkWithToken("api/tensor/npy", where) }, "Download .npy"),
       ];

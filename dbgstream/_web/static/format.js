@@ -2,13 +2,44 @@
 
 import { h } from "./dom.js";
 
-export function number(value) {
+const LONGEST_WHOLE = 1e10; // covers 32-bit integers; every larger float32 is whole by chance
+const MOST_DIGITS = 17;
+
+function rounded(x, digits) {
+  const size = Math.abs(x);
+  if (size && (size < 1e-3 || size >= 1e5)) return x.toExponential(digits - 2).replace(/\.?0*e\+?/, "e");
+  return String(size >= 10 ** digits ? Math.round(x) : Number(x.toPrecision(digits)));
+}
+
+function withDigits(value, digits) {
   if (value === null || value === undefined) return "–";
   const x = Number(value);
-  if (!Number.isFinite(x)) return Number.isNaN(x) ? "NaN" : x > 0 ? "+∞" : "−∞";
-  const size = Math.abs(x);
-  if (size && (size < 1e-3 || size >= 1e5)) return x.toExponential(2).replace(/\.?0*e\+?/, "e");
-  return Number.isInteger(x) ? String(x) : String(Number(x.toPrecision(4)));
+  if (Number.isNaN(x)) return "NaN";
+  if (!Number.isFinite(x)) return x > 0 ? "+∞" : "−∞";
+  const text = rounded(x, digits);
+  const isWhole = Number.isInteger(x) && Math.abs(x) < LONGEST_WHOLE;
+  return isWhole && (Number(text) !== x || text.length >= String(x).length) ? String(x) : text;
+}
+
+/** Three or four digits. A whole number, such as a token's id, is never rounded. */
+export const number = (value) => withDigits(value, 4);
+
+/** Three digits at most, for a small cell. */
+export const brief = (value) => rounded(Number(value.toPrecision(3)), 4);
+
+/** Numbers that stand side by side, such as ticks, with the digits that it takes to tell them apart. */
+export function numbers(values) {
+  const finite = [...new Set(values.map(Number).filter(Number.isFinite))].sort((a, b) => a - b);
+  const slack = Math.min(...finite.slice(1).map((x, i) => x / 100 - finite[i] / 100));
+  let digits = 4;
+  while (digits <= MOST_DIGITS && finite.some((x) => Math.abs(withDigits(x, digits) - x) > slack)) digits++;
+  return values.map((value) => withDigits(value, digits));
+}
+
+/** Elements of a tensor, such as its extremes. Integers keep all the digits that JSON carries. */
+export function elements(values, dtype = "") {
+  const isExact = dtype.includes("int") && values.every(Number.isSafeInteger);
+  return isExact ? values.map(String) : numbers(values);
 }
 
 export const count = (n) => n.toLocaleString("en-US");
@@ -42,9 +73,9 @@ export function badges(stats) {
 }
 
 /** The range of the finite values, if there are any. */
-export const spread = (stats) =>
+export const spread = (stats, dtype) =>
   stats && !Number.isNaN(Number(stats.min))
-    ? [...new Set([stats.min, stats.max])].map(number).join(" to ")
+    ? elements([...new Set([stats.min, stats.max])], dtype).join(" to ")
     : "";
 
 /** About `most` round numbers from `low` to `high`. */
@@ -54,8 +85,7 @@ export function ticks(low, high, most, smallest = 0) {
   const unit = 10 ** Math.floor(Math.log10(rough));
   const gap = unit * [1, 2, 5, 10].find((times) => unit * times >= rough);
   const first = Math.ceil(low / gap);
-  return Array.from(
-    { length: Math.min(Math.floor(high / gap) - first + 1, most + 1) },
-    (_, i) => (first + i) * gap,
-  );
+  const length = Math.min(Math.floor(high / gap) - first + 1, most + 1);
+  // Neighbours coincide in a range that is as narrow as a double's precision.
+  return [...new Set(Array.from({ length }, (_, i) => (first + i) * gap))];
 }

@@ -2,6 +2,7 @@
 
 import { post, request } from "./api.js";
 import { attempt, h, toast } from "./dom.js";
+import { health } from "./format.js";
 import { addBreak, forget, isOwn } from "./session.js";
 import { currentRun, job, live, refreshStatus } from "./state.js";
 
@@ -35,8 +36,8 @@ export function searchPattern(text = "") {
 const allows = (wanted, actual) => wanted === null || wanted === actual;
 
 export function rulesOfJob() {
-  const { run, rank } = job();
-  return live.status.rules.filter((rule) => allows(rule.run, run) && allows(rule.rank, rank));
+  const { run, name } = currentRun() ?? {};
+  return live.status.rules.filter((rule) => [null, run, name].includes(rule.run) && allows(rule.rank, job().rank));
 }
 
 /** A function from a tensor to the strongest of `rules` that matches it. */
@@ -79,7 +80,7 @@ export async function setGate(pattern, mode, tensors, slot) {
   const kept = rules.filter((rule) => !replaced.includes(rule));
   const always = strongestOf(kept.filter((rule) => !isConditional(rule)));
   if (tensors.some((tensor) => strength(always(tensor)) < wanted)) {
-    await addRule({ pattern, mode, slot, run: job().run });
+    await addRule({ pattern, mode, slot, run: currentRun().name });
   }
   await Promise.all(replaced.map(removeRule));
   const wider = tensors.map(strongestOf(kept)).find((rule) => strength(rule) > wanted);
@@ -92,7 +93,7 @@ export async function setGate(pattern, mode, tensors, slot) {
 
 /** A button that adds `rule` for the current run; nothing if no job could act on it. */
 export function ruleButton(label, rule, style = "") {
-  const wanted = { ...rule, run: job().run };
+  const wanted = { ...rule, run: currentRun()?.name };
   if (!currentRun()?.jobs.length) return null;
   const present = rulesOfJob().some(
     (other) =>
@@ -100,6 +101,11 @@ export function ruleButton(label, rule, style = "") {
   );
   if (present) return h("span.waiting", {}, rule.mode === "break" ? "Will pause there" : "Gate is open");
   return h(`button.${style}`, { onclick: attempt(() => addRule(wanted)) }, label);
+}
+
+export function pauseAgainButton(finding) {
+  const when = health(finding.tensor?.stats) === "inf" ? "nonfinite" : "nan";
+  return ruleButton("Pause when it happens again", { pattern: finding.name, mode: "break", when }, "primary");
 }
 
 /** What `ruleButton` depends on, for `show`. */

@@ -5,7 +5,7 @@ import { toggleTheme } from "./colors.js";
 import { attempt, byId, empty, h, hideTip, select, show, toast } from "./dom.js";
 import { mountFaults } from "./faults.js";
 import { count } from "./format.js";
-import { heldPause, mountPauses, pauseKey } from "./pauses.js";
+import { mountPauses, pauseAt, pauseKey } from "./pauses.js";
 import { mountRules } from "./rules.js";
 import {
   currentRun,
@@ -14,10 +14,13 @@ import {
   keyOf,
   link,
   live,
+  momentOf,
   on,
   place,
   refreshStatus,
+  runId,
   runs,
+  shownLink,
   unlessSettled,
 } from "./state.js";
 import { focusSearch, mountTree } from "./tree.js";
@@ -78,12 +81,7 @@ function pickers(info, names) {
       "label",
       {},
       "Run",
-      select(
-        "Run",
-        names.map((name) => [name, name]),
-        run,
-        (chosen) => move({ run: chosen, rank: null }),
-      ),
+      select("Run", names, run, (chosen) => move({ run: chosen, rank: null })),
     ),
     info.ranks.length > 1 &&
       h(
@@ -109,7 +107,7 @@ function connection(info) {
   if (!info) return ["idle", live.loaded ? "Waiting for a job" : "Connecting…"];
   const shown = info.jobs.find(({ rank }) => rank === job().rank) ?? info.jobs[0];
   if (!shown) return ["idle", "Recorded; no job connected"];
-  const paused = [...live.status.pauses, ...live.status.faults].some(({ run }) => run === info.run);
+  const paused = [...live.status.pauses, ...live.status.faults].some((held) => runId(held) === info.run);
   return paused
     ? ["held", `Paused at step ${count(shown.step)}`]
     : ["live", `Live at step ${count(shown.step)}`];
@@ -133,9 +131,12 @@ function warnings(info) {
 
 function drawFrame() {
   const info = currentRun();
-  if (place().name !== undefined) lastTensor = { ...keyOf(place()), step: place().step, pause: place().pause };
-  if (!heldPause(lastTensor.pause)) delete lastTensor.pause;
-  const names = [...new Set([...runs().map(({ run }) => run), info?.run])].reverse();
+  if (place().name !== undefined) lastTensor = { ...job(), ...keyOf(place()), ...momentOf(place()), pause: place().pause };
+  if (!pauseAt(lastTensor)) delete lastTensor.pause;
+  // Another job has the same names and steps, but other events.
+  if (lastTensor.run !== job().run || lastTensor.rank !== job().rank)
+    lastTensor = { ...job(), ...keyOf(lastTensor), step: lastTensor.step };
+  const names = info && [...new Map([...runs(), info].map(({ run, label }) => [run, label]))].reverse();
   show(byId("pickers"), [names, job(), info?.ranks], () => info && pickers(info, names));
   const [state, words] = connection(info);
   show(byId("connection"), words, () => [h(`span.dot.${state}`), words]);
@@ -162,7 +163,7 @@ function onKey(event) {
 }
 
 async function share() {
-  const address = linkWithToken(".", {}) + link(viewName(), { ...place(), ...job() });
+  const address = linkWithToken(".", {}) + shownLink();
   // Browsers keep the clipboard from plain HTTP beyond loopback.
   if (!navigator.clipboard) return void prompt("Copy this link", address);
   await navigator.clipboard.writeText(address);

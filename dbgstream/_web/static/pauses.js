@@ -5,15 +5,23 @@ import { attempt, byId, h, select, show, toast } from "./dom.js";
 import { badges, count, health, signature, spread, title } from "./format.js";
 import { removeRule } from "./gates.js";
 import { isOwn, ownPauses } from "./session.js";
-import { adjust, announce, go, live, on, place, refreshStatus, tensorLink } from "./state.js";
+import { adjust, announce, go, live, on, place, refreshStatus, runId, tensorLink } from "./state.js";
 
 const SHOWN = 3;
 const banners = new Map(); // pause id -> banner
 const others = h("div");
 
-export const heldPause = (id) => live.status.pauses.find((pause) => pause.id === Number(id));
+const heldPause = (id) => live.status.pauses.find((pause) => pause.id === Number(id));
 const isOwnPause = ({ id }) => ownPauses.includes(id);
-const valueLink = (pause) => tensorLink(pause, { run: pause.run, rank: pause.rank, pause: pause.id });
+const valueLink = (pause) => tensorLink(pause, { run: runId(pause), rank: pause.rank, pause: pause.id });
+
+/** The pause that a place means. A restarted listener gives its id to another tensor. */
+export function pauseAt(where) {
+  const pause = heldPause(where.pause);
+  const fields = pause && [...new URLSearchParams(valueLink(pause).slice(1))];
+  return fields?.every(([field, value]) => field === "view" || String(where[field]) === value) ? pause : null;
+}
+
 const whereabouts = (pause) => `${pause.run}, rank ${pause.rank}, step ${count(pause.step)}`;
 
 function editor(pause, change) {
@@ -142,7 +150,7 @@ function makeBanner(pause) {
     show(summary, [event, edits], () => [
       h("span.mono.muted", {}, signature(event)),
       badges(event.stats),
-      h("span.mono", {}, spread(event.stats)),
+      h("span.mono", {}, spread(event.stats, event.dtype)),
       edits > 0 && h("span.badge.edited", {}, "edited"),
       !editable && h("span.muted", {}, `This tensor cannot be edited: ${read_only}.`),
     ]);
@@ -204,7 +212,7 @@ function draw() {
         ),
       ),
   );
-  if (place().pause && !heldPause(place().pause)) adjust({ pause: null });
+  if (place().pause && !pauseAt(place())) adjust({ pause: null });
 }
 
 /** Puts an element of a paused tensor into its banner's editor. */

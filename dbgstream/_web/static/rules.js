@@ -3,7 +3,7 @@
 import { attempt, byId, h, select, show } from "./dom.js";
 import { MODES, addRule, isRemovable, removeRule } from "./gates.js";
 import { isOwn } from "./session.js";
-import { job, live, on } from "./state.js";
+import { currentRun, live, on } from "./state.js";
 
 const SHOWN = 200;
 
@@ -69,7 +69,7 @@ function newRuleForm() {
         when: when.value.trim() || null,
         every: every.value ? every.valueAsNumber : null,
         rank: rank.value ? rank.valueAsNumber : null,
-        run: scoped.checked ? job().run : null,
+        run: scoped.checked ? currentRun()?.name : null,
       });
       form.reset();
       form.hidden = true;

@@ -1,5 +1,8 @@
 // What the listener last said, and where the user is. The place lives in the address's
 // fragment, so that any view can be bookmarked or shared.
+//
+// A run goes by its full name, NAME@ID, in every link and request: the bare name passes to
+// the next launch.
 
 import { get, poll, query } from "./api.js";
 
@@ -30,24 +33,39 @@ export const place = () => ({
   ...Object.fromEntries(new URLSearchParams(location.hash.slice(1))),
 });
 
-/** Every run, oldest first, with its ranks and its connected jobs. */
+/** The full name of the run of a job, a pause or a fault. */
+export const runId = ({ run, launch }) => `${run}@${launch || "none"}`;
+
+const unrecorded = (run, name) => ({ run, name, label: name, ranks: [], events: 0, jobs: [] });
+
+/** Every run, oldest first, with its ranks, its connected jobs, its bare `name` and its `label`. */
 export function runs() {
-  const found = new Map(live.recorded.map((info) => [info.run, { ...info, jobs: [] }]));
+  const found = new Map();
+  for (const info of live.recorded) {
+    const ending = runId({ run: "", launch: info.launch });
+    const name = info.run.endsWith(ending) ? info.run.slice(0, -ending.length) : info.run;
+    found.set(name + ending, { ...info, run: name + ending, name, label: info.run, jobs: [] });
+  }
   for (const job of live.status.jobs) {
-    const info = found.get(job.run) ?? { run: job.run, ranks: [], events: 0, jobs: [] };
+    const info = found.get(runId(job)) ?? unrecorded(runId(job), job.run);
     info.ranks = [...new Set([...info.ranks, job.rank])].sort((a, b) => a - b);
     if (job.connected) info.jobs.push(job);
-    found.set(job.run, info);
+    found.set(info.run, info);
   }
   return [...found.values()];
 }
 
+/** The run with this full name, else the newest launch of this name. */
+export function findRun(text) {
+  const all = runs();
+  return all.find(({ run }) => run === text) ?? all.findLast(({ label }) => label === text);
+}
+
 /** The run that the user chose, else the newest live one, else the newest. */
 export function currentRun() {
-  const all = runs();
   const { run } = place();
-  if (run !== undefined)
-    return all.find((info) => info.run === run) ?? { run, ranks: [], events: 0, jobs: [] };
+  if (run !== undefined) return findRun(run) ?? unrecorded(run, run);
+  const all = runs();
   return all.findLast((info) => info.jobs.length) ?? all.at(-1);
 }
 
@@ -58,7 +76,7 @@ export function currentRun() {
 export function unlessSettled() {
   let done;
   return async (inputs, task) => {
-    const state = JSON.stringify([inputs, currentRun()]);
+    const state = JSON.stringify([inputs, currentRun(), place().view === "diff" && live.recorded]);
     if (state === done && !currentRun()?.jobs.length) return;
     done = null;
     await task();
@@ -71,13 +89,38 @@ export function job() {
   return { run: info?.run, rank: Number(place().rank ?? info?.ranks[0] ?? 0) };
 }
 
-/** The address of a view of the current job. */
-export const link = (view, params = {}) => `#${query({ view, ...job(), ...params })}`;
+/** The address of a view of the current job, or of the one that `params` name. */
+export function link(view, params = {}) {
+  const wanted = { view, ...job(), ...params };
+  const info = findRun(wanted.run);
+  return `#${query({ ...wanted, run: info?.run ?? wanted.run, rank: wanted.rank ?? info?.ranks[0] })}`;
+}
 
 export const keyOf = ({ name, slot, op }) => ({ name, slot, op });
 
+/**
+ * What singles out one of a tensor's events. `seq` outlasts the eviction of a step's earlier
+ * occurrences, but imported events have none. `saved` means the one that a trap saved.
+ */
+export const momentOf = ({ step, occurrence, seq, saved }) => ({ step, occurrence, seq: seq || undefined, saved });
+
 export const tensorLink = (tensor, params = {}, view = "tensor") =>
-  link(view, { ...keyOf(tensor), step: tensor.step, ...params });
+  link(view, { ...keyOf(tensor), ...momentOf(tensor), ...params });
+
+let pinned = {};
+
+/** A view says what it has chosen to show where the address leaves that open. */
+export function pin(params) {
+  pinned = { address: location.hash, run: job().run, params };
+}
+
+/** The place, narrowed to exactly what is on show. */
+export function shownPlace() {
+  const isCurrent = pinned.address === location.hash && pinned.run === job().run;
+  return { ...place(), ...job(), ...(isCurrent && pinned.params) };
+}
+
+export const shownLink = () => `#${query(shownPlace())}`;
 
 export function go(address) {
   location.hash = address;
@@ -85,7 +128,7 @@ export function go(address) {
 
 /** Changes part of the current place, without a new entry in the history. */
 export function adjust(params) {
-  location.replace(`#${query({ ...job(), ...place(), ...params })}`);
+  location.replace(`#${query({ ...place(), ...job(), ...params })}`);
 }
 
 addEventListener("hashchange", () => announce("place"));

@@ -2,12 +2,13 @@
 
 import { get } from "../api.js";
 import { card, h, show, svg } from "../dom.js";
-import { badges, count, counted, health, signature, spread, suffix } from "../format.js";
+import { badges, count, counted, health, number, signature, spread, suffix } from "../format.js";
 import { gateState, ruleButton } from "../gates.js";
-import { job, link, place, tensorLink } from "../state.js";
+import { job, link, pin, place, tensorLink } from "../state.js";
 import { chooseTensor } from "./tensor.js";
 
-const [NODE_HEIGHT, ROW_GAP, COLUMN_GAP, HEADING] = [76, 14, 44, 30];
+const [NODE_HEIGHT, ROW_GAP, COLUMN_GAP, HEADING] = [92, 14, 44, 30];
+const NARROWEST = 200; // of a box, which has room for the longest `range`
 const LEVELS = [
   [-2, "Their inputs"],
   [-1, "Inputs"],
@@ -16,8 +17,9 @@ const LEVELS = [
 ];
 
 const stateOf = (node) => health(node.event?.stats);
+const range = (stats) => spread(stats) && [...new Set([stats.min, stats.max].map(number))].join(" to ");
 const nodeLink = ({ name, event, occurrence }, step, view) =>
-  tensorLink({ name, slot: event?.slot, step }, { occurrence }, view);
+  tensorLink({ name, slot: event?.slot, step, occurrence, seq: event?.seq }, {}, view);
 
 function verdict({ nodes, step }) {
   const centre = nodes[0];
@@ -54,7 +56,7 @@ function verdict({ nodes, step }) {
 }
 
 function diagram({ nodes, step }, width) {
-  const nodeWidth = Math.max((width - COLUMN_GAP * (LEVELS.length - 1)) / LEVELS.length, 150);
+  const nodeWidth = Math.max((width - COLUMN_GAP * (LEVELS.length - 1)) / LEVELS.length, NARROWEST);
   const columns = LEVELS.map(([level]) => nodes.filter((node) => node.level === level));
   const pitch = NODE_HEIGHT + ROW_GAP;
   const tallest = Math.max(...columns.map(({ length }) => length));
@@ -98,7 +100,7 @@ function diagram({ nodes, step }, width) {
       h("strong.mono", {}, h("bdi", {}, node.name + suffix({ slot: node.event?.slot }))),
       h("span.muted", {}, [node.kind, node.event && signature(node.event)].filter(Boolean).join(" · ")),
       node.event
-        ? h("span.row", {}, badges(node.event.stats), h("span.mono", {}, spread(node.event.stats)))
+        ? [h("span.row", {}, badges(node.event.stats)), h("span.mono.range", {}, range(node.event.stats))]
         : h("span.muted", {}, "not recorded"),
     );
 
@@ -121,6 +123,7 @@ export function graphView() {
   async function refresh(signal) {
     const { step, occurrence } = place();
     const graph = await get("graph", { ...job(), name, slot, step, occurrence }, signal);
+    pin({ step: graph.step });
     const width = element.clientWidth - 34;
     show(element, [graph, width, gateState()], () => [
       h(

@@ -1,18 +1,19 @@
 // The heat map of one value, with a selector for the slice on show.
 
-import { get } from "../api.js";
+import { get, nullIfMissing } from "../api.js";
 import { Cells } from "../cells.js";
 import { legend, ramp } from "../colors.js";
 import { card, h, select, show, toast } from "../dom.js";
-import { count, infinities, number, ticks } from "../format.js";
+import { brief, count, infinities, number, ticks } from "../format.js";
 import { aimEditor } from "../pauses.js";
-import { adjust, place } from "../state.js";
+import { adjust, momentOf, place } from "../state.js";
 
 const HEIGHT = 380; // pixels
 const ROW_AXIS = 52;
 const SMALLEST_CELL = 3;
 const [TEXT_WIDTH, TEXT_HEIGHT] = [44, 15]; // of a cell with room for its number
-const DIGIT_WIDTH = 7;
+const DIGIT_WIDTH = 6;
+const [MOST_CHANNELS, SMALLEST_IMAGE] = [4, 8];
 const NEARBY = 12; // elements on each side, when going to one
 
 const spanText = ([start, stop]) => (stop - start === 1 ? String(start) : `${start}:${stop}`);
@@ -25,20 +26,23 @@ function indexLabels(edges, cell, side, apart) {
   );
 }
 
-/** The slice on show: the two axes of the picture, and a [start, stop] for every axis. */
-function sliceOf({ event: { shape }, nonfinite }) {
+/** The rows and columns of a new picture: the last two axes with a length, less an image's channels. */
+function usualAxes(shape) {
   const rank = shape.length;
-  const chosen = place().axes?.split(",").map(Number);
-  const longest = shape
+  if (rank < 2) return [undefined, rank ? 0 : undefined];
+  const [height, width, channels] = shape.slice(-3);
+  if (channels <= MOST_CHANNELS && Math.min(height, width) >= SMALLEST_IMAGE) return [rank - 3, rank - 2];
+  return shape
     .map((_, axis) => axis)
     .sort((a, b) => (shape[a] > 1) - (shape[b] > 1) || a - b)
     .slice(-2)
     .sort((a, b) => a - b);
-  const axes = chosen?.every((axis) => axis < rank)
-    ? chosen
-    : rank >= 2
-      ? longest
-      : [undefined, rank ? 0 : undefined];
+}
+
+/** The slice on show: the two axes of the picture, and a [start, stop] for every axis. */
+function sliceOf({ event: { shape }, nonfinite }) {
+  const chosen = place().axes?.split(",").map(Number);
+  const axes = chosen?.every((axis) => axis < shape.length) ? chosen : usualAxes(shape);
   const given =
     place()
       .box?.split(",")
@@ -53,9 +57,10 @@ function sliceOf({ event: { shape }, nonfinite }) {
 }
 
 export function heatCard() {
-  let tensor, slice, grid, drawn;
-  // Zooming stays at this step: what the user has spotted may be gone at the next.
-  const moveTo = (spans, step = tensor.event.step) => adjust({ box: spans.map(spanText).join(), step });
+  let tensor, moment, slice, grid, drawn;
+  const boxOf = (spans) => ({ box: spans.map(spanText).join() });
+  // Zooming stays at this event: what the user has spotted may be gone at the next.
+  const moveTo = (spans) => adjust({ ...boxOf(spans), ...(!place().pause && moment) });
 
   /** The spans of a block of cells. */
   const spansOf = (top, left, bottom, right) =>
@@ -127,7 +132,11 @@ export function heatCard() {
 
   function indexPicker(axis, size) {
     const [start, stop] = slice.spans[axis];
-    const set = (span) => moveTo(slice.spans.with(axis, span), place().step ?? null);
+    const set = (span) => {
+      const spans = slice.spans.with(axis, span);
+      if (place().step === undefined) adjust(boxOf(spans));
+      else moveTo(spans);
+    };
     const oninput = ({ target }) =>
       target.validity.valid && target.value && set([target.valueAsNumber, target.valueAsNumber + 1]);
     const limits = { min: 0, max: size - 1, value: start, disabled: stop - start > 1, oninput };
@@ -219,11 +228,14 @@ export function heatCard() {
       values.length > 1 ? 30 : 56,
     );
     const isReal = dtype !== "string" && dtype !== "bool" && !dtype.startsWith("complex");
+    const fits = (text) => text.length * DIGIT_WIDTH <= cellWidth;
     function short(row, column) {
       const exact = grid.text[row][column];
       if (!isReal) return exact.slice(0, 16);
-      const fits = !dtype.includes("float") && exact.length * DIGIT_WIDTH < cellWidth;
-      return fits ? exact : number(Number(values[row][column].toPrecision(3)));
+      // An integer is shown whole or not at all: a rounded id is another id.
+      if (!dtype.includes("float")) return fits(exact) ? exact : "";
+      const value = values[row][column];
+      return Number.isInteger(value) && fits(number(value)) ? number(value) : brief(value);
     }
     cells.draw({
       values,
@@ -257,15 +269,20 @@ export function heatCard() {
     );
   }
 
-  /** `selection` are the parameters that name the tensor; `version` changes with its value. */
-  async function refresh(found, selection, version, signal) {
-    element.hidden = !found?.histogram || !found.event.stats.count;
-    if (element.hidden) return;
-    const [wanted, width] = [sliceOf(found), element.clientWidth - 32 - ROW_AXIS];
-    const state = JSON.stringify([version, wanted, width]);
+  function hide() {
+    [element.hidden, drawn] = [true, null];
+    if (cells.at) cells.leave();
+  }
+
+  /** `selection` are the parameters that name exactly the value which was `found`. */
+  async function refresh(found, selection, signal) {
+    const isEmpty = !found?.histogram || !found.event.stats.count;
+    if (isEmpty) return hide();
+    const [wanted, width] = [sliceOf(found), element.parentElement.clientWidth - 34 - ROW_AXIS];
+    const state = JSON.stringify([selection, wanted, width]);
     if (state === drawn) return;
     const twoAxes = wanted.axes[0] !== undefined && { row_axis: wanted.axes[0], column_axis: wanted.axes[1] };
-    grid = await get(
+    const fetched = await get(
       "tensor/grid",
       {
         ...selection,
@@ -275,8 +292,10 @@ export function heatCard() {
         columns: Math.min(Math.max(Math.floor(width / SMALLEST_CELL), 1), 256),
       },
       signal,
-    );
-    [tensor, slice, drawn] = [found, wanted, state];
+    ).catch(nullIfMissing);
+    if (!fetched) return hide(); // evicted or edited meanwhile
+    [tensor, moment, slice, grid, drawn] = [found, momentOf(selection), wanted, fetched, state];
+    element.hidden = false;
     drawControls();
     drawCells(width);
   }

@@ -2,7 +2,7 @@
 
 import { card, empty, h, show, table } from "../dom.js";
 import { count, number, title } from "../format.js";
-import { link, live } from "../state.js";
+import { link, live, runId } from "../state.js";
 
 const loss = (amount) => (amount ? h("span.badge.inf", {}, count(amount)) : "0");
 
@@ -14,7 +14,7 @@ function jobRow(job) {
       ? ["live", "running"]
       : ["idle", "disconnected"];
   return [
-    h("a", { href: link("health", { run: job.run, rank: job.rank }) }, job.run),
+    h("a", { href: link("health", { run: runId(job), rank: job.rank }) }, job.run),
     job.rank,
     [h(`span.dot.${state}`), words],
     count(job.step),

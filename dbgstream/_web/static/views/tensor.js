@@ -3,36 +3,44 @@
 import { get, linkWithToken, nullIfMissing } from "../api.js";
 import { bucketsOf, histogramChart, seriesChart } from "../charts.js";
 import { attempt, card, empty, h, select, show } from "../dom.js";
-import { badges, count, number, signature, spread, title } from "../format.js";
+import { badges, count, elements, number, numbers, signature, spread, title } from "../format.js";
 import { gateState, ruleButton } from "../gates.js";
-import { heldPause } from "../pauses.js";
-import { adjust, currentRun, job, keyOf, place, tensorLink } from "../state.js";
+import { pauseAt } from "../pauses.js";
+import { adjust, currentRun, findRun, job, keyOf, momentOf, pin, place, tensorLink } from "../state.js";
 import { worstStep } from "../worst.js";
 import { heatCard } from "./heat.js";
 
 const FAR = 2 ** 53;
-const goToStep = (step) => adjust({ step, occurrence: null, pause: null });
+const goTo = (moment) => adjust({ ...momentOf(moment), pause: null });
+const goToStep = (step) => goTo({ step });
 
 export const chooseTensor = () => ({
   element: empty("Choose a tensor", h("p", {}, "Click a name in the tree, or a cell of the health map.")),
   refresh() {},
 });
 
-const statistics = (stats) =>
-  h(
+function statistics({ stats, dtype }) {
+  const [min, max] = elements([stats.min, stats.max], dtype);
+  const mean = numbers([stats.min, stats.mean, stats.max])[1];
+  // These are of the finite values, and there may be none.
+  const finite = Object.entries({ min, max, mean, std: number(stats.std) });
+  const facts = [
+    ...finite.map(([label, text]) => [label, spread(stats) ? text : "–"]),
+    ["zeros", count(stats.zeros)],
+    ["values", count(stats.count)],
+  ];
+  return h(
     "dl.facts",
     {},
-    [
-      // These are of the finite values, and there may be none.
-      ...["min", "max", "mean", "std"].map((label) => [label, spread(stats) ? number(stats[label]) : "–"]),
-      ["zeros", count(stats.zeros)],
-      ["values", count(stats.count)],
-    ].map(([label, text]) =>
+    facts.map(([label, text]) =>
       h("div", { title: String(stats[label] ?? "") }, h("dt", {}, label), h("dd", {}, text)),
     ),
   );
+}
 
 function withoutValue(key, event) {
+  if (!findRun(job().run))
+    return empty("This launch is not here", h("p", {}, `The listener has nothing of ${job().run}.`));
   const open = ruleButton("Watch its values", { pattern: key.name, mode: "values" }, "primary");
   const newest =
     place().step !== undefined && h("button", { onclick: () => goToStep(null) }, "Go to the newest step");
@@ -53,9 +61,10 @@ export function tensorView() {
   if (key.name === undefined) return chooseTensor();
   let tensor = null;
   let version = "";
-  let lastSeq;
+  let drawnAddress;
+  const shownMoment = () => (tensor ? momentOf({ ...tensor.event, occurrence: tensor.occurrence }) : momentOf(place()));
 
-  const [heading, links, numbers, blank, course, bins] = [
+  const [heading, links, facts, blank, course, bins] = [
     h("div.row"),
     h("div.row.end"),
     h("div"),
@@ -71,7 +80,7 @@ export function tensorView() {
   });
   const newest = h(
     "button",
-    { onclick: () => goToStep(place().step === undefined ? tensor?.event.step : null) },
+    { onclick: () => goTo(place().step === undefined ? shownMoment() : {}) },
     "Follow newest",
   );
   const heat = heatCard();
@@ -117,7 +126,7 @@ export function tensorView() {
         newest,
       ),
       occurrence,
-      numbers,
+      facts,
     ),
     blank,
     heat.element,
@@ -139,7 +148,7 @@ export function tensorView() {
     show(links, [selection, Boolean(tensor?.histogram), gateState()], () => [
       !place().pause &&
         ruleButton("Pause at its next NaN", { pattern: key.name, mode: "break", when: "nan" }),
-      h("a.button", { href: tensorLink(key, { step: event?.step }, "graph") }, "Inputs and consumers"),
+      h("a.button", { href: tensorLink(key, shownMoment(), "graph") }, "Inputs and consumers"),
       tensor?.histogram &&
         h("a.button", { href: linkWithToken("api/tensor/npy", selection), download: true }, "Download .npy"),
     ]);
@@ -159,36 +168,49 @@ export function tensorView() {
             "aria-label": "Occurrence",
             onchange: ({ target }) =>
               target.validity.valid &&
-              adjust({ step: tensor.event.step, occurrence: Math.max(target.value - 1, 0) }),
+              goTo({ step: tensor.event.step, occurrence: Math.max(target.value - 1, 0) }),
           }),
           h("span.muted", {}, `of ${count(tensor.occurrences)}`),
         ],
     );
-    show(numbers, event?.stats, () => event?.stats && statistics(event.stats));
+    show(facts, event?.stats, () => event?.stats && statistics(event));
     show(
       blank,
-      [event?.missing, !event, gateState(), place().step],
+      [event?.missing, !event, gateState(), place().step, !findRun(job().run)],
       () => !tensor?.histogram && withoutValue(key, event),
     );
   }
 
-  async function refreshValue(signal) {
-    const { pause, occurrence: chosen } = place();
-    let { step } = place();
-    if (!pause && tensor && heat.isPointedAt()) {
-      step ??= tensor.event.step; // hold still to be read
-    } else if (!pause) {
-      const [last] = await get("events", { ...job(), ...key, step, reverse: 1, limit: 1 }, signal);
-      step ??= last?.step;
-      lastSeq = last?.seq;
-    }
-    const selection = pause ? { pause } : { ...job(), ...key, step: step?.toString(), occurrence: chosen };
+  /** What the address asks for, and a version that changes whenever its answer may. */
+  async function wanted(signal) {
+    const pause = pauseAt(place());
+    if (pause) return { selection: { pause: pause.id, revision: pause.revision }, version: pause.revision };
+    const selection = { ...job(), ...key, ...momentOf(place()) };
+    const newestOfAll = { ...job(), ...key, step: selection.step, reverse: 1, limit: 1 };
     // A step is fetched again only when it has a new occurrence, however large its tensor.
-    const wanted = JSON.stringify([selection, lastSeq, heldPause(pause)?.edits]);
-    if (wanted !== version || !tensor) {
-      tensor = await get("tensor", selection, signal).catch(nullIfMissing);
-      version = wanted;
-    }
+    const [last] = await get("events", newestOfAll, signal);
+    return { selection, version: JSON.stringify([selection, last]) };
+  }
+
+  /** Parameters that mean the event which was found, whatever has arrived or been edited since. */
+  function exactly(found, selection) {
+    if (!found || selection.pause) return selection;
+    return { ...selection, ...momentOf({ ...found.event, occurrence: found.occurrence }) };
+  }
+
+  async function refreshValue(signal) {
+    const address = location.hash;
+    if (heat.isPointedAt() && address === drawnAddress && !place().pause) return; // hold still to be read
+    const fresh = await wanted(signal);
+    const isKnown = tensor && fresh.version === version;
+    const found = isKnown ? tensor : await get("tensor", fresh.selection, signal).catch(nullIfMissing);
+    if (!found && fresh.selection.pause) return; // edited or ended meanwhile: the next status says which
+    const selection = exactly(found, fresh.selection);
+    // The other panels change together with the heat map, which has a request of its own.
+    await heat.refresh(found, selection, signal);
+    signal.throwIfAborted();
+    [tensor, version, drawnAddress] = [found, fresh.version, address];
+    if (!selection.pause) pin(shownMoment());
     drawHeading(selection);
     const counted = tensor?.histogram?.counts.length > 0;
     spreadCard.hidden = !counted;
@@ -197,7 +219,6 @@ export function tensorView() {
       [version, element.clientWidth],
       () => counted && histogramChart(tensor.histogram, bins.clientWidth),
     );
-    await heat.refresh(tensor, selection, version, signal);
   }
 
   async function refresh(signal) {

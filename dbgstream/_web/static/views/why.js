@@ -3,21 +3,20 @@
 import { get, nullIfMissing } from "../api.js";
 import { seriesChart } from "../charts.js";
 import { card, empty, h, show, table } from "../dom.js";
-import { badges, count, health, number, signature, spread, title } from "../format.js";
-import { gateState, ruleButton } from "../gates.js";
+import { badges, count, number, signature, spread, title } from "../format.js";
+import { gateState, pauseAgainButton, ruleButton } from "../gates.js";
 import { currentRun, job, link, tensorLink } from "../state.js";
 
 // Without an op, a trap's evidence opens with the ordinary history of its name around it.
 const linkTo = (finding, tensor, view) =>
   tensorLink(
     { op: finding.op === "DebugEvidence" ? undefined : finding.op, ...tensor },
-    { step: finding.step, rank: finding.rank },
+    { step: finding.step, rank: finding.rank, saved: 1 },
     view,
   );
 
 /** The finding in one sentence, with what to do about it. */
 export function findingCard(finding, ...actions) {
-  const when = finding.tensor && health(finding.tensor.stats) === "inf" ? "nonfinite" : "nan";
   return h(
     "section.notice.nan.finding",
     { "aria-label": "First fault" },
@@ -37,7 +36,7 @@ export function findingCard(finding, ...actions) {
       "div.row.end",
       {},
       actions,
-      ruleButton("Pause when it happens again", { pattern: finding.name, mode: "break", when }, "primary"),
+      pauseAgainButton(finding),
     ),
   );
 }
