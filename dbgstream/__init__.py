@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from . import asgi as asgi
     from . import graph as graph
     from . import jax as jax
     from . import testing as testing
@@ -50,11 +51,11 @@ _EXPORTS = {
     "_core.status": ["FaultStatus", "JobStatus", "PauseStatus", "Status", "TrapAnswer"],
     "_core.vitals": ["VitalName", "Vitals"],
     "_listen": ["Breakpoints", "Client", "Fault", "Listener", "Pause", "Subscription"],
-    "_publish": ["Counters", "Publisher", "SyncPublisher", "connect_sync"],
+    "_publish": ["Counters", "Publisher", "Request", "SyncPublisher", "connect_sync"],
     "_store": ["Recording"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
-_SUBPACKAGES = ("graph", "jax", "testing", "torch")
+_SUBPACKAGES = ("asgi", "graph", "jax", "testing", "torch")
 
 if not TYPE_CHECKING:
     __all__ = sorted(_HOMES)

@@ -13,7 +13,13 @@ from pathlib import Path
 import pytest
 
 PINNED = Path(__file__).with_name("public_api.txt")
-MODULES = ["dbgstream", "dbgstream.graph", "dbgstream.graph.ops", "dbgstream.testing"]
+MODULES = [
+    "dbgstream",
+    "dbgstream.asgi",
+    "dbgstream.graph",
+    "dbgstream.graph.ops",
+    "dbgstream.testing",
+]
 ADAPTERS = ["dbgstream.jax", "dbgstream.torch"]
 # They only group private modules.
 FOLDERS = [f"dbgstream.graph.{name}" for name in ("formats", "kernels", "model", "runtime")]
@@ -59,7 +65,7 @@ MADE_BY_DBGSTREAM = {
         "Pause",
         "PauseStatus",
     ),
-    *("RunInfo", "Status", "Subscription", "SyncPublisher", "Tensors", "Verdict"),
+    *("Request", "RunInfo", "Status", "Subscription", "SyncPublisher", "Tensors", "Verdict"),
 }
 
 

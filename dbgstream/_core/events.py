@@ -31,13 +31,14 @@ class TensorEvent:
     """One tensor at one moment. Subscribers share it, so `value` is read-only.
 
     `value` is None when `missing` says why. `stats` is worked out on first use, and is
-    None only when there never was a value. `iteration` is None outside loops.
+    None only when there never was a value. `iteration` is None outside loops, and `request`
+    outside requests.
     """
 
     # Not a frozen dataclass: building one would cost as much as the rest of decoding.
     __slots__ = (
         *("name", "slot", "op", "device", "dtype", "shape", "missing", "run", "rank"),
-        *("publisher", "step", "iteration", "seq", "wall_time", "value", "_stats"),
+        *("publisher", "step", "iteration", "seq", "wall_time", "value", "_stats", "request"),
     )
 
     def __init__(
@@ -58,6 +59,7 @@ class TensorEvent:
         wall_time: float = 0.0,
         value: Array | None = None,
         stats: Stats | None = None,
+        request: str | None = None,
     ) -> None:
         self.name = name
         self.slot = slot
@@ -75,6 +77,7 @@ class TensorEvent:
         self.wall_time = wall_time
         self.value = value
         self._stats = stats
+        self.request = request
 
     @property
     def key(self) -> str:
@@ -88,9 +91,8 @@ class TensorEvent:
 
     def __repr__(self) -> str:
         missing = f", {self.missing}" if self.missing else ""
-        return (
-            f"<TensorEvent {self.key!r} {self.dtype}{list(self.shape)} step {self.step}{missing}>"
-        )
+        when = f"step {self.step}" + (f", request {self.request!r}" if self.request else "")
+        return f"<TensorEvent {self.key!r} {self.dtype}{list(self.shape)} {when}{missing}>"
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,6 +134,7 @@ class Note:
     step: int = 0
     seq: int = 0
     wall_time: float = 0.0
+    request: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,6 +159,22 @@ class RunInfo:
     def full_name(self) -> str:
         """Means this launch in `run=`, whatever is launched later."""
         return full_name(self.run.removesuffix(full_name("", self.launch)), self.launch)
+
+
+@dataclass(frozen=True, slots=True)
+class RequestInfo:
+    """What a recording holds of one request. `wall_time` is that of its first event.
+
+    `nonfinite` counts its events that have a NaN or an infinity.
+    """
+
+    request: str
+    run: str
+    rank: int
+    step: int
+    wall_time: float
+    events: int
+    nonfinite: int
 
 
 def full_name(run: str, launch: str) -> str:

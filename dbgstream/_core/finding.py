@@ -154,6 +154,7 @@ class Finding(Report):
     repeats: tuple[int, ...] = ()
     # The failed step, as the framework's adapter needs it to run it again.
     recipe: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    request: str | None = None
 
     def __str__(self) -> str:
         return "\n".join(self.lines())
@@ -164,7 +165,8 @@ class Finding(Report):
         rank = f", rank {self.rank}" if self.rank or self.other_ranks else ""
         # A trap's iteration is a call of the module, which its details speak of.
         loop = f", iteration {self.iteration}" if self.iteration and self.op != EVIDENCE else ""
-        lines = [f"Step {self.step}{loop}{rank}, in {where}: {self.summary}"]
+        request = f", request {self.request!r}" if self.request else ""
+        lines = [f"Step {self.step}{request}{loop}{rank}, in {where}: {self.summary}"]
         lines += [f"  {label:<12}{text}" for label, text in self._rows() if text]
         return [*lines, *(f"  {detail}" for detail in self.details)]
 

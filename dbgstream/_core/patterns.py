@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from typing import Generic, TypeVar
 
 from .errors import InvalidArgument
@@ -34,6 +35,14 @@ def matcher(pattern: str) -> Callable[[str], bool]:
         return True
 
     return matches
+
+
+_known_matcher = lru_cache(1 << 14)(matcher)
+
+
+def selects_request(pattern: str | None, request: str | None) -> bool:
+    """None selects everything, and `*` whatever is in some request."""
+    return pattern is None or (request is not None and _known_matcher(pattern)(request))
 
 
 def close_names(wanted: str, names: Iterable[str], count: int = 3) -> list[str]:

@@ -7,11 +7,13 @@ from typing import Any, Literal, NamedTuple
 from .conditions import Condition
 from .errors import InvalidArgument
 from .events import check_index, check_text
-from .patterns import PatternIndex, check_pattern
+from .patterns import PatternIndex, check_pattern, selects_request
 from .refs import Keyed
+from .request_ids import request_pattern
 from .stats import Stats
 
 Mode = Literal["stats", "values", "break"]
+GetStats = Callable[[], Stats | None]
 
 # Modes by strength. The last two are tfdbg's READ_ONLY and READ_WRITE.
 CLOSED, STATS, VALUES, BREAK = range(4)
@@ -30,9 +32,11 @@ class Rule:
     op: str | None = None
     run: str | None = None
     rank: int | None = None
+    request: str | None = None
 
     def __post_init__(self) -> None:
         check_pattern(self.pattern)
+        object.__setattr__(self, "request", request_pattern(self.request))
         if self.mode not in ("stats", "values", "break"):
             raise InvalidArgument(f"unknown mode {self.mode!r}: use stats, values or break")
         if self.when is not None:
@@ -76,14 +80,27 @@ class Trigger(NamedTuple):
     every: int = 1
     condition: Condition | None = None
     rule_id: int = 0
+    request: str | None = None
+    # Whether `request` is an id and no pattern, with None for all that is outside requests.
+    is_exact: bool = False
 
     @classmethod
     def of(cls, rule: Rule, rule_id: int = 0) -> "Trigger":
         condition = Condition.parse(rule.when) if rule.when else None
-        return cls(STRENGTH[rule.mode], rule.every or 1, condition, rule_id)
+        return cls(STRENGTH[rule.mode], rule.every or 1, condition, rule_id, rule.request)
 
-    def fires(self, step: int, stats: Callable[[], Stats | None]) -> bool:
+    @property
+    def is_selective(self) -> bool:
+        """Whether it applies to some steps or requests and not to others."""
+        return self.every > 1 or self.request is not None or self.is_exact
+
+    def applies(self, step: int, request: str | None) -> bool:
         if step % self.every:
+            return False
+        return request == self.request if self.is_exact else selects_request(self.request, request)
+
+    def fires(self, step: int, stats: GetStats, request: str | None = None) -> bool:
+        if not self.applies(step, request):
             return False
         return self.condition is None or self.condition.holds(stats())
 
@@ -94,25 +111,31 @@ class Gate:
     __slots__ = ("fixed", "triggers")
 
     def __init__(self, triggers: Iterable[Trigger] = ()) -> None:
-        self.triggers = sorted(triggers, key=lambda t: (-t.strength, t.every, bool(t.condition)))
-        # The answer of `decide`, where it depends on neither step nor value.
+        self.triggers = sorted(
+            triggers, key=lambda t: (-t.strength, t.is_selective, bool(t.condition))
+        )
+        # The answer of `decide`, where it depends on no step, request or value.
         self.fixed: int | None = CLOSED
         if self.triggers:
             first = self.triggers[0]
-            self.fixed = first.strength if first.every == 1 and not first.condition else None
+            self.fixed = None if first.is_selective or first.condition else first.strength
 
-    def may_fire(self, step: int) -> bool:
-        return any(step % trigger.every == 0 for trigger in self.triggers)
+    def may_fire(self, step: int, request: str | None = None) -> bool:
+        return any(trigger.applies(step, request) for trigger in self.triggers)
 
-    def may_break(self, step: int) -> bool:
-        return any(t.strength == BREAK and step % t.every == 0 for t in self.triggers)
+    def may_break(self, step: int, request: str | None = None) -> bool:
+        return any(t.strength == BREAK and t.applies(step, request) for t in self.triggers)
 
-    def decide(self, step: int, stats: Callable[[], Stats | None]) -> int:
+    def decide(self, step: int, stats: GetStats, request: str | None = None) -> int:
         """The strongest mode that fires. Calls `stats` only if a condition needs it."""
-        return next((t.strength for t in self.triggers if t.fires(step, stats)), CLOSED)
+        return next((t.strength for t in self.triggers if t.fires(step, stats, request)), CLOSED)
 
-    def breaking_rules(self, step: int, stats: Callable[[], Stats | None]) -> list[int]:
-        return [t.rule_id for t in self.triggers if t.strength == BREAK and t.fires(step, stats)]
+    def breaking_rules(self, step: int, stats: GetStats, request: str | None = None) -> list[int]:
+        return [
+            t.rule_id
+            for t in self.triggers
+            if t.strength == BREAK and t.fires(step, stats, request)
+        ]
 
 
 SHUT = Gate()
@@ -124,6 +147,9 @@ class RuleSet:
     def __init__(self, rules: Iterable[ActiveRule] = ()) -> None:
         self.rules = tuple(rules)
         self.periodic = any((rule.every or 1) > 1 for rule in self.rules)
+        triggers = (Trigger(VALUES, rule.every or 1, request=rule.request) for rule in self.rules)
+        # One trigger for each way in which the rules tell steps and requests apart.
+        self.selective = tuple(dict.fromkeys(t for t in triggers if t.is_selective))
         self._index = PatternIndex(
             (rule.pattern, (rule, Trigger.of(rule, rule.id))) for rule in self.rules
         )

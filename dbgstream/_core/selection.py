@@ -7,6 +7,7 @@ from .errors import InvalidArgument
 from .events import check_index, check_text
 from .patterns import check_pattern
 from .refs import Keyed
+from .request_ids import request_pattern
 
 _LOWEST, _HIGHEST = -(1 << 63), (1 << 63) - 1
 ALL_STEPS = range(_LOWEST, _HIGHEST + 1)
@@ -41,9 +42,11 @@ class Selection:
     nonfinite: bool = False
     reverse: bool = False
     limit: int | None = None
+    request: str | None = None
 
     def __post_init__(self) -> None:
         check_pattern(self.pattern)
+        object.__setattr__(self, "request", request_pattern(self.request))
         for field in ("name", "run", "op"):
             if getattr(self, field) is not None:
                 check_text(field, getattr(self, field))

@@ -34,6 +34,7 @@ class Source(Protocol):
         run: str | None = None,
         rank: int | None = None,
         step: int | range | None = None,
+        request: str | None = None,
         slot: int | None = None,
         op: str | None = None,
         values: bool = True,
@@ -43,14 +44,13 @@ class Source(Protocol):
     ) -> Iterator[TensorEvent]:
         """The matching events in order of arrival, in constant memory.
 
-        `name` is exact, even if it holds a `*`. `values=False` reads statistics only.
+        `name` is exact, even if it holds a `*`. `request` is an id or a pattern.
+        `values=False` reads statistics only.
         `nonfinite` keeps events with a NaN or an infinity. `reverse` starts with the newest.
         Several directories are interleaved by `wall_time`, each keeping its own order.
         """
-        steps = step_range(step)
-        return self.select(
-            Selection(pattern, name, run, rank, steps, slot, op, values, nonfinite, reverse, limit)
-        )
+        where = pattern, name, run, rank, step_range(step), slot, op
+        return self.select(Selection(*where, values, nonfinite, reverse, limit, request))
 
     def notes(
         self,
@@ -59,6 +59,7 @@ class Source(Protocol):
         run: str | None = None,
         rank: int | None = None,
         step: int | range | None = None,
+        request: str | None = None,
     ) -> list[Note]: ...
 
     def select_vitals(self, selection: Selection) -> list[Vitals]:

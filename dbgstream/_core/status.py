@@ -47,6 +47,7 @@ class PauseStatus:
     slot: int
     op: str
     since: float
+    request: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """Questions to and from their message, and answers to and from the items of a stream."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any, cast
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from .._core import arrays
 from .._core.dtypes import Array
 from .._core.errors import ProtocolError
-from .._core.events import Note, TensorEvent
+from .._core.events import Note, RequestInfo, TensorEvent
 from .._core.vitals import Vitals
 from .._query.health import HealthMap
 from .._query.history import History
@@ -20,14 +20,16 @@ from .._query.questions import (
     AskHistory,
     AskNeighbours,
     AskProblems,
+    AskRequests,
     AskVitals,
     Question,
 )
+from .._query.requests import RequestPage
 from .._wire.messages import v1
 from .._wire.native.calls import convert
 from .control_messages import query_message, read_query
 
-Answer = Found | History | HealthMap | Neighbourhood | list[Vitals] | list[str]
+Answer = Found | History | HealthMap | Neighbourhood | RequestPage | list[Vitals] | list[str]
 
 METHODS: dict[type[Question[Any]], str] = {
     AskEvent: "Find",
@@ -36,6 +38,7 @@ METHODS: dict[type[Question[Any]], str] = {
     AskNeighbours: "Neighbours",
     AskVitals: "Vitals",
     AskProblems: "Problems",
+    AskRequests: "Requests",
 }
 _VITALS_COLUMNS = ("steps", "values", "wall_times", "skipped")
 
@@ -68,6 +71,8 @@ def answer_items(answer: Answer) -> list[Note | TensorEvent]:
             nodes = [vars(node) | {"event": node.event is not None} for node in answer.nodes]
             data = vars(answer) | {"nodes": nodes}
             events = [node.event for node in answer.nodes if node.event]
+        case RequestPage():
+            data, events = asdict(answer), []
         case [Vitals(), *_]:
             data, events = {}, _tensors(_vitals_fields(cast(list[Vitals], answer)))
         case _:
@@ -114,6 +119,9 @@ def read_answer(question: Question[Any], items: list[Any]) -> Answer:
                 return HealthMap(names, **note.data, **fields)
             case AskVitals():
                 return _read_vitals(fields) if fields else []
+            case AskRequests():
+                requests = [RequestInfo(**info) for info in note.data["requests"]]
+                return RequestPage(requests, note.data["next_before"])
             case AskProblems():
                 return [str(problem) for problem in note.data["items"]]
         nodes = (Neighbour(**node) for node in note.data["nodes"])

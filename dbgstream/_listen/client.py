@@ -217,7 +217,10 @@ class Client(Control):
         if self._directories is None:
             return await self._first._notes(kind, selection)
         run, rank, steps = selection.run, selection.rank, selection.steps
-        return await self._read(lambda r: r.notes(kind, run=run, rank=rank, step=steps))
+        request = selection.request
+        return await self._read(
+            lambda r: r.notes(kind, run=run, rank=rank, step=steps, request=request)
+        )
 
     async def _ask(self, question: Question[T]) -> T:
         if self._directories is None:

@@ -26,9 +26,11 @@ from .._query.questions import (
     AskHealthMap,
     AskHistory,
     AskNeighbours,
+    AskRequests,
     AskVitals,
     Question,
 )
+from .._query.requests import RequestPage
 from .faults import POLL_SECONDS, Fault, TrapService
 from .pauses import Breakpoints
 from .subscriptions import OnFull, Subscription
@@ -70,12 +72,13 @@ class Control(ABC):
         op: str | None = None,
         run: str | None = None,
         rank: int | None = None,
+        request: str | None = None,
     ) -> ActiveRule:
         """Opens gates until `unwatch`. Returns once connected jobs have confirmed, or after 2 s.
 
         Cancelling it before the listener has answered removes the rule again.
         """
-        return await self._watch(Rule(pattern, mode, when, every, slot, op, run, rank))
+        return await self._watch(Rule(pattern, mode, when, every, slot, op, run, rank, request))
 
     async def unwatch(self, rule: ActiveRule | int) -> None:
         """Removes a rule, and ends the pauses that only it holds."""
@@ -97,11 +100,14 @@ class Control(ABC):
         op: str | None = None,
         run: str | None = None,
         rank: int | None = None,
+        request: str | None = None,
         max_bytes: int = 256 * limits.MIB,
         on_full: OnFull = "raise",
     ) -> AbstractAsyncContextManager[Subscription]:
         """The events that arrive from now on. With `mode`, also opens gates while it lasts."""
-        wanted = Rule(pattern, "stats" if mode is None else mode, when, every, slot, op, run, rank)
+        wanted = Rule(
+            pattern, "stats" if mode is None else mode, when, every, slot, op, run, rank, request
+        )
         check_choice("on_full", on_full, ("raise", "drop", "wait"))
         size = check_index("max_bytes", max_bytes, 1, 63)
         return _Block("subscribe", self._subscribe(wanted, mode is not None, size, on_full))
@@ -116,9 +122,10 @@ class Control(ABC):
         op: str | None = None,
         run: str | None = None,
         rank: int | None = None,
+        request: str | None = None,
     ) -> AbstractAsyncContextManager[Breakpoints]:
         """Pauses jobs at matching tensors while it lasts. Leaving it releases them."""
-        rule = Rule(pattern, "break", when, every, slot, op, run, rank)
+        rule = Rule(pattern, "break", when, every, slot, op, run, rank, request)
         return _Block("breakpoints", self._breakpoints(rule))
 
     async def set_trap(
@@ -197,6 +204,7 @@ class Control(ABC):
         run: str | None = None,
         rank: int | None = None,
         step: int | range | None = None,
+        request: str | None = None,
         slot: int | None = None,
         op: str | None = None,
         values: bool = True,
@@ -205,10 +213,8 @@ class Control(ABC):
         limit: int | None = None,
     ) -> AsyncIterator[TensorEvent]:
         """As `Recording.events`, on the listener's recording or history."""
-        steps = step_range(step)
-        return self._select(
-            Selection(pattern, name, run, rank, steps, slot, op, values, nonfinite, reverse, limit)
-        )
+        where = pattern, name, run, rank, step_range(step), slot, op
+        return self._select(Selection(*where, values, nonfinite, reverse, limit, request))
 
     async def notes(
         self,
@@ -217,11 +223,12 @@ class Control(ABC):
         run: str | None = None,
         rank: int | None = None,
         step: int | range | None = None,
+        request: str | None = None,
     ) -> list[Note]:
         """As `Recording.notes`."""
         if kind is not None:
             check_text("kind", kind)
-        return await self._notes(kind, Selection(run=run, rank=rank, steps=step_range(step)))
+        return await self._notes(kind, Selection(run=run, rank=rank, request=request).at(step))
 
     async def vital_names(
         self, pattern: str = "*", *, run: str | None = None, rank: int | None = None
@@ -256,10 +263,13 @@ class Control(ABC):
         run: str | None = None,
         rank: int | None = None,
         step: int | range | None = None,
+        request: str | None = None,
         iteration: int | None = None,
     ) -> Found:
         """The event that `dbgstream show` prints for `name[:slot[:op]]`, with its value."""
-        return await self._ask(AskEvent(await self._meant(name, run, rank, step), iteration))
+        return await self._ask(
+            AskEvent(await self._meant(name, run, rank, step, request), iteration)
+        )
 
     async def history(
         self,
@@ -268,11 +278,12 @@ class Control(ABC):
         run: str | None = None,
         rank: int | None = None,
         step: int | range | None = None,
+        request: str | None = None,
         iteration: int | None = None,
         buckets: int = 1000,
     ) -> History:
         """That tensor's statistics, pooled over at most `buckets` stretches of steps."""
-        selection = await self._meant(name, run, rank, step)
+        selection = await self._meant(name, run, rank, step, request)
         return await self._ask(AskHistory(selection, iteration, buckets=buckets))
 
     async def neighbours(
@@ -282,10 +293,11 @@ class Control(ABC):
         run: str | None = None,
         rank: int | None = None,
         step: int | range | None = None,
+        request: str | None = None,
         occurrence: int | None = None,
     ) -> Neighbourhood:
         """That tensor, its inputs and theirs, and its consumers, in one step."""
-        selection = await self._meant(name, run, rank, step)
+        selection = await self._meant(name, run, rank, step, request)
         return await self._ask(AskNeighbours(selection, occurrence=occurrence))
 
     async def health_map(
@@ -295,20 +307,40 @@ class Control(ABC):
         run: str | None = None,
         rank: int | None = None,
         step: int | range | None = None,
+        request: str | None = None,
         buckets: int = 200,
     ) -> HealthMap:
         """NaNs, infinities and magnitudes, by name and by stretch of steps."""
-        selection = Selection(pattern, run=run, rank=rank, steps=step_range(step))
+        selection = Selection(pattern, run=run, rank=rank, request=request).at(step)
         return await self._ask(AskHealthMap(selection, buckets=buckets))
 
+    async def requests(
+        self,
+        pattern: str = "*",
+        *,
+        run: str | None = None,
+        rank: int | None = None,
+        before: int | None = None,
+        limit: int = 100,
+    ) -> RequestPage:
+        """The newest `requests` that have events. The next page is `before` its `next_before`."""
+        steps = None if before is None else range(check_index("before", before, 0, 63))
+        selection = Selection(run=run, rank=rank, limit=limit, request=pattern).at(steps)
+        return await self._ask(AskRequests(selection))
+
     async def _meant(
-        self, text: str, run: str | None, rank: int | None, step: int | range | None
+        self,
+        text: str,
+        run: str | None,
+        rank: int | None,
+        step: int | range | None,
+        request: str | None,
     ) -> Selection:
         check_text("name", text)
         tensor = tensor_meant(text, await self.names(pattern_for(text), run=run, rank=rank))
         if tensor is None:
             raise NotFound(f"no job has offered the name {text!r}")
-        return Selection(run=run, rank=rank).only(tensor).at(step)
+        return Selection(run=run, rank=rank, request=request).only(tensor).at(step)
 
     @abstractmethod
     async def _ask(self, question: Question[T]) -> T: ...

@@ -286,7 +286,9 @@ class Listener(Control):
     async def _notes(self, kind: str | None, selection: Selection) -> list[Note]:
         run, rank, steps = selection.run, selection.rank, selection.steps
         return await self._readers.run(
-            partial(self._past().notes, kind, run=run, rank=rank, step=steps)
+            partial(
+                self._past().notes, kind, run=run, rank=rank, step=steps, request=selection.request
+            )
         )
 
     async def _ask(self, question: Question[T]) -> T:

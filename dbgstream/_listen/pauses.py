@@ -170,7 +170,9 @@ class Hold:
     def status(self) -> PauseStatus:
         job, event = self.job, self.event
         where = event.step, event.name, event.slot, event.op
-        return PauseStatus(self.id, job.publisher, job.run, job.rank, *where, self.since)
+        return PauseStatus(
+            self.id, job.publisher, job.run, job.rank, *where, self.since, event.request
+        )
 
 
 class Holds:

@@ -18,7 +18,7 @@ class Rulebook:
         self.changed, self.confirmed = Signal(), Signal()
         self._jobs = jobs
         self._ids = itertools.count(1)
-        self._sets: dict[tuple[str, int], RuleSet] = {}
+        self._sets: dict[tuple[str, int, str], RuleSet] = {}
 
     def add(self, rule: Rule, attached: bool = False) -> ActiveRule:
         if len(self.rules) >= limits.RULES:
@@ -41,11 +41,17 @@ class Rulebook:
         self.changed.notify()
 
     def for_job(self, job: Job) -> list[ActiveRule]:
-        return [rule for rule in self.rules.values() if selects_job(rule, job.run, job.rank)]
+        # A job that knows of no requests would apply such a rule to all its work.
+        has_requests = job.protocol == "native" and job.version > 1
+        return [
+            rule
+            for rule in self.rules.values()
+            if selects_job(rule, job.run, job.rank) and (has_requests or rule.request is None)
+        ]
 
     def set_for_job(self, job: Job) -> RuleSet:
         """The same object for as long as the rules are the same."""
-        key = job.run, job.rank
+        key = job.run, job.rank, job.protocol
         if key not in self._sets:
             if len(self._sets) > limits.STREAMS:
                 self._sets.clear()

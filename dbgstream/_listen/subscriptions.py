@@ -44,7 +44,7 @@ def selector(rule: Rule) -> Callable[[TensorEvent], bool]:
         matches(event.name)
         and selects_output(rule, event)
         and selects_job(rule, event.run, event.rank)
-        and trigger.fires(event.step, lambda: event.stats)
+        and trigger.fires(event.step, lambda: event.stats, event.request)
     )
 
 

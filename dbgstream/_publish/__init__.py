@@ -5,5 +5,6 @@ from .blocking import SyncPublisher, connect_sync
 from .hold import Hold as Hold
 from .outbox import Counters
 from .publisher import Publisher
+from .requests import Request
 
-__all__ = ["Counters", "Publisher", "SyncPublisher", "connect_sync"]
+__all__ = ["Counters", "Publisher", "Request", "SyncPublisher", "connect_sync"]

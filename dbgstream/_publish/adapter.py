@@ -50,6 +50,21 @@ class Adapter:
         """Has `function` called once, in the thread that closes the publisher, while it is open."""
         self._links.before_close.append(function)
 
+    @property
+    def epoch(self) -> int:
+        """Changes whenever an answer of `is_wanted` may have. The same in every request."""
+        return self._links.gates.epoch
+
+    def is_wanted(self, name: str, slot: int = 0) -> bool:
+        """`is_open`, in the job or in any request: for answers that all threads share."""
+        gates = self._links.gates
+        try:
+            key = gates.key(name, slot, IDENTITY)
+        except Error as error:
+            self._links.warn(f"{name!r:.200} cannot be tapped: {error}")
+            return False
+        return not key.shut and any(map(gates.may_fire_somewhere, key.gates))
+
     def triggers(self, name: str, slot: int) -> list[tuple[int, Trigger]]:
         """What each URL's rules ask of a name, with the URL's position. Declares no name."""
         return [

@@ -8,6 +8,7 @@ from .._core import limits
 from .._core.errors import Closed, Error, LimitExceeded
 from .._core.events import IDENTITY, Name, check_index, check_text
 from .._core.notes import NoteKind
+from .._core.request_ids import request_id
 from .._launch import identity
 from .._wire.addresses import check_token
 from .._wire.native.entries import NOTE, Header, pack_note
@@ -18,12 +19,15 @@ from .link import Link
 from .links import LinkSet, State
 from .options import OnFull, Options, Protocol, Urls, parse_urls
 from .outbox import Counters
+from .requests import Request
 
 T = TypeVar("T")
 _RUN = Header(NoteKind.RUN, form=NOTE)
 
 
 class BasePublisher:
+    _MAX_PAUSED_REQUESTS = 16
+
     def __init__(
         self,
         urls: Urls = None,
@@ -40,7 +44,10 @@ class BasePublisher:
         ssl: SSLContext | None = None,
         shared_memory: bool = True,
         max_file_bytes: int = 10 * limits.GIB,
+        max_paused_requests: int | None = None,
     ) -> None:
+        if max_paused_requests is None:
+            max_paused_requests = self._MAX_PAUSED_REQUESTS
         self._options = Options(
             run=identity.default_run(rank) if run is None else run,
             rank=identity.default_rank() if rank is None else rank,
@@ -55,6 +62,7 @@ class BasePublisher:
             ssl=ssl,
             shared_memory=shared_memory,
             max_file_bytes=max_file_bytes,
+            max_paused_requests=max_paused_requests,
         )
         self._links = LinkSet(parse_urls(urls), self._options)
         self._gates = self._links.gates
@@ -78,7 +86,13 @@ class BasePublisher:
 
     @property
     def current_step(self) -> int:
-        return self._gates.step
+        """Inside a request, that request's."""
+        return self._gates.now()[0]
+
+    @property
+    def current_request(self) -> str | None:
+        """The id of the request that the calling task or thread is in."""
+        return self._gates.now()[1]
 
     @property
     def connected(self) -> bool:
@@ -87,11 +101,15 @@ class BasePublisher:
 
     @property
     def gate_epoch(self) -> int:
-        """Changes whenever an answer of `is_open` may have, so answers can be cached by it."""
-        return self._gates.epoch
+        """Answers of `is_open` can be cached by it: it differs whenever, and wherever, they may.
+
+        Requests that the rules treat alike have the same.
+        """
+        request = self._gates.request()
+        return self._gates.epoch_of(request) if request else self._gates.epoch
 
     def is_open(self, name: str, slot: int = 0, op: str = IDENTITY, url: str | None = None) -> bool:
-        """Whether a tap could send something at this step. Lets a caller skip a costly copy."""
+        """Whether a tap could send something here and now. Lets a caller skip a costly copy."""
         try:
             key = self._gates.key(name, slot, op)
         except Error as error:
@@ -99,12 +117,19 @@ class BasePublisher:
             return False
         if key.shut:
             return False
-        step = self._gates.step
-        return any(key.gates[link.position].may_fire(step) for link in self._links.select(url))
+        now = self._gates.now()
+        return any(key.gates[link.position].may_fire(*now) for link in self._links.select(url))
 
     def step(self, n: int | None = None) -> None:
-        """Goes to the next step, or to step `n`."""
+        """Goes to the next step, or to step `n`. Inside a request it does nothing."""
         self._gates.set_step(n)
+
+    def request(self, id: object = None) -> Request:
+        """For `with`: gives this task, and the tasks and threads it starts, a step and a label.
+
+        Any `id` is taken as text, and shortened past 256 bytes. Without one, a new one is made.
+        """
+        return self._gates.new_request(request_id(id))
 
     def counters(self, url: str | None = None) -> Counters:
         """Summed over all URLs, or for one."""
@@ -140,7 +165,7 @@ class BasePublisher:
         It does not wait for a listener, but it does for the device of a tensor, as `item()` would.
         """
         if self._links.state is State.OPEN:
-            self._links.vitals.add_scalar(name, value, self._gates.step if step is None else step)
+            self._links.vitals.add_scalar(name, value, self.current_step if step is None else step)
 
     def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Blocks until the senders' loop has run `coroutine`, where that is another thread's."""
@@ -158,8 +183,8 @@ class BasePublisher:
         told = [link for link in self._links.connected() if is_new or link.session.wants_every_run]
         if not (is_new or told):
             return {}
-        step = self._gates.step
+        step, request = self._gates.now()
         data = pack_note(core_metadata(step, {"session_run_index": self._runs_begun - 1, **run}))
         self._links.retain_note(_RUN, "", data)
-        seqs = {link: link.outbox.put_note(_RUN, step, data) for link in told}
+        seqs = {link: link.outbox.put_note(_RUN, step, data, request) for link in told}
         return {link: seq for link, seq in seqs.items() if link.session.wants_every_run}

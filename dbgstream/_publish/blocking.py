@@ -32,12 +32,15 @@ class SyncPublisher(BasePublisher):
     It is closed at exit if it is still open. In a forked child its taps do nothing.
     """
 
+    # Each holds a thread, and asyncio's own pool may have only five.
+    _MAX_PAUSED_REQUESTS = 4
+
     def _start(self) -> None:
         self._barriers: dict[Callable[[], object], None] = {}
         self._loop = asyncio.new_event_loop()
         self._stopping = False
         self._submitting = threading.RLock()
-        self._emitter.on_loop = self._block
+        self._emitter.on_loop, self._emitter.blocks = self._block, True
         self._thread = threading.Thread(target=self._serve, name="dbgstream", daemon=True)
         self._thread.start()
         try:
@@ -147,8 +150,9 @@ class SyncPublisher(BasePublisher):
                 self._links.warn(f"waiting for delayed taps failed: {error}")
 
     def step(self, n: int | None = None) -> None:
-        """Goes to the next step, or to step `n`."""
-        self._pass_barriers()
+        """Goes to the next step, or to step `n`. Inside a request it does nothing."""
+        if not self._gates.request():
+            self._pass_barriers()
         self._gates.set_step(n)
 
     def ready(self) -> None:

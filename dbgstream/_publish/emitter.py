@@ -32,6 +32,8 @@ from .link import Link
 from .links import LinkSet, State
 from .nan_rush import NanRush
 from .outbox import STRICT, UNGATED
+from .paused import PausedRequests, while_awaited
+from .requests import CURRENT
 from .sample import Sample
 from .session import Breakpoint
 
@@ -64,9 +66,10 @@ class _Stamp(NamedTuple):
     wall_time: float
     flags: int
     waits: bool
+    request: str | None
 
     def entry(self, header: Header, seq: int, data: Bytes | RingSpan) -> Entry:
-        return Entry(header, seq, self.step, self.iteration, self.wall_time, data)
+        return Entry(header, seq, self.step, self.iteration, self.wall_time, data, self.request)
 
 
 class Emitter:
@@ -74,7 +77,9 @@ class Emitter:
         self._links, self._gates = links, links.gates
         self._waits = links.options.on_full == "wait"
         self._rush = NanRush()
+        self._paused = PausedRequests(links.options.max_paused_requests)
         self.on_loop: OnLoop = lambda coroutine, errands=None: coroutine
+        self.blocks = False  # whether `on_loop` does
 
     def try_fast(
         self,
@@ -111,8 +116,9 @@ class Emitter:
             iteration = -1
         elif type(iteration) is not int or not 0 <= iteration < 1 << 62:
             return False
+        request = CURRENT.get().get(gates)
         if step is None:
-            step = gates.step
+            step = request.step if request else gates.step
         elif type(step) is not int or not 0 <= step < 1 << 62:
             return False
         now, rush = time.time(), self._rush
@@ -122,7 +128,8 @@ class Emitter:
         if is_searched and rush.finds_in_small(value) and rush.patience(key, step):
             return False
         outbox = self._links.live[0].outbox
-        return outbox.put(header, step, iteration, now, value.tobytes(), flags) > 0
+        label = request.id if request else None
+        return outbox.put(header, step, iteration, now, value.tobytes(), flags, label) > 0
 
     async def tap(self, call: Call, value: Any) -> Any:
         if self._links.state is not _OPEN:
@@ -142,12 +149,14 @@ class Emitter:
     def _give_up(self, call: Call, error: Exception, links: Sequence[Link]) -> None:
         self._links.warn(f"dropped a tap of {call.name!r:.200}: {error}")
         for link in links:
-            link.outbox.drop(self._gates.step)
+            link.outbox.drop(self._gates.now()[0])
 
     def _stamp(self, call: Call, strict: bool) -> _Stamp:
         if call.device != "":
             check_text("device", call.device)
-        step = self._gates.step if call.step is None else check_index("step", call.step, 0, 62)
+        step, request = self._gates.now()
+        if call.step is not None:
+            step = check_index("step", call.step, 0, 62)
         number = -1 if call.iteration is None else check_index("iteration", call.iteration, 0, 62)
         seconds = time.time() if call.wall_time is None else call.wall_time
         if type(seconds) is not float and isinstance(seconds, Real):
@@ -155,9 +164,8 @@ class Emitter:
         if type(seconds) is not float or not math.isfinite(seconds * 1e6):
             raise InvalidArgument(f"wall_time must be a number of seconds, not {seconds!r}")
         flags = STRICT * strict | UNGATED * (not call.gated)
-        return _Stamp(
-            call.device, step, number, seconds, flags, strict or (self._waits and call.waits)
-        )
+        waits = strict or (self._waits and call.waits)
+        return _Stamp(call.device, step, number, seconds, flags, waits, request)
 
     async def _emit(self, call: Call, value: Any, strict: bool) -> Any:
         key = self._gates.key_for_tap(call.name, call.slot, call.op, call.device, value)
@@ -185,7 +193,7 @@ class Emitter:
                         sample.prepare_to_wait()
                         await self.on_loop(link.ready())
                     gate = self._gates.key(call.name, call.slot, call.op).gates[link.position]
-                    if may_be_edited and not may_wait and gate.may_break(stamp.step):
+                    if may_be_edited and not may_wait and gate.may_break(stamp.step, stamp.request):
                         later.append(link)  # its condition is about the edited value
                         continue
                     result = await self._deliver(link, gate, key, sample, stamp, may_wait, rushed)
@@ -197,7 +205,7 @@ class Emitter:
                 else:
                     if result is None:
                         later.append(link)
-                        may_be_edited |= gate.may_break(stamp.step)
+                        may_be_edited |= gate.may_break(stamp.step, stamp.request)
                     else:
                         sample = result
             links = sorted(later, key=lambda link: not link.connected)
@@ -229,13 +237,15 @@ class Emitter:
 
         Adds the link to `rushed` if it has queued a NaN that could be delivered now.
         """
-        strength = gate.decide(stamp.step, sample.stats) if gate.fixed is None else gate.fixed
+        strength = gate.fixed
+        if strength is None:
+            strength = gate.decide(stamp.step, sample.stats, stamp.request)
         if stamp.flags & UNGATED:
             strength = max(strength, VALUES)
         if strength == BREAK and key.name.op == EVIDENCE:  # a copy: the job is not at this tensor
             strength = VALUES
         if strength == CLOSED:
-            if sample.problem and gate.may_fire(stamp.step):
+            if sample.problem and gate.may_fire(stamp.step, stamp.request):
                 self._notify_untestable(link, key, sample.problem)
             return sample
         if strength == BREAK and not may_wait:
@@ -282,11 +292,11 @@ class Emitter:
                 return refusal
             where = {"name": header.name, "slot": header.slot, "op": header.op}
             where["nonfinite"] = bool(summarize(edit).nonfinite)
-            link.outbox.put_note(_EDIT, stamp.step, pack_note(where))
+            link.outbox.put_note(_EDIT, stamp.step, pack_note(where), stamp.request)
             return None
 
         entry = stamp.entry(header, seq, sample.snapshot(header))
-        rules = gate.breaking_rules(stamp.step, sample.stats)
+        rules = gate.breaking_rules(stamp.step, sample.stats, stamp.request)
         skip = self._links.trap.on_skip_request
         at = Breakpoint(
             entry,
@@ -295,9 +305,14 @@ class Emitter:
             apply_edit=lambda edit: errands.run(partial(apply_edit, edit)),
             skip_update=partial(errands.run, partial(refusal_of, skip)) if skip else None,
         )
-        sample.prepare_to_wait()
-        with suppress(Closed):
-            await self.on_loop(link.session.pause(at), errands)
+        request = self._gates.request()
+        with self._paused.admitted(request, self.blocks) as refusal, suppress(Closed):
+            if refusal:
+                self._notify(link, refusal)
+            else:
+                sample.prepare_to_wait()
+                pause = partial(link.session.pause, at)
+                await self.on_loop(while_awaited(request, pause), errands)
         return result
 
     def _notify_untestable(self, link: Link, key: Key, problem: str) -> None:
@@ -323,9 +338,8 @@ class Emitter:
                 data = sample.snapshot(header, session.ring)
                 if not session.accepts_any_entry:
                     session.check(stamp.entry(header, 0, data))
-                seq = outbox.put(
-                    header, stamp.step, stamp.iteration, stamp.wall_time, data, stamp.flags, sample
-                )
+                when = stamp.step, stamp.iteration, stamp.wall_time
+                seq = outbox.put(header, *when, data, stamp.flags, stamp.request, sample)
         finally:
             if not seq:
                 outbox.unreserve(sample)

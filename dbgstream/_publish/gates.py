@@ -3,6 +3,7 @@
 - Any thread may call anything. `lock` is reentrant, for signal handlers that tap.
 - A key's gates are a cache. Whoever changes what a `GateSource` answers calls `invalidate`.
 - A name is in `quiet` only while all its gates are shut. A closed tap looks at nothing else.
+- `step` is that of all work outside requests. No request shares it, unless the job names a step.
 """
 
 import math
@@ -16,8 +17,9 @@ import numpy as np
 from .._core import frameworks, limits
 from .._core.errors import InvalidArgument, LimitExceeded
 from .._core.events import IDENTITY, Name, check_index, check_text
-from .._core.rules import SHUT, Gate
+from .._core.rules import SHUT, Gate, Trigger
 from .._wire.native.entries import Header
+from .requests import CURRENT, Request, follow_into_threads
 
 
 class Key:
@@ -50,6 +52,8 @@ class GateSource:
 
     # Whether a gate's answer depends on the step.
     periodic = False
+    # One trigger for each way in which its gates tell steps and requests apart.
+    selective: tuple[Trigger, ...] = ()
     # Whether entries may be queued for it unchecked.
     accepts_any_entry = False
 
@@ -60,7 +64,7 @@ class GateSource:
         """A name is new or has changed. Called from any thread, with the table's lock."""
 
     def on_step(self) -> None:
-        """Called from any thread, with the table's lock."""
+        """A step or a request begins. Called from any thread, with the table's lock."""
 
 
 class GateTable:
@@ -70,6 +74,8 @@ class GateTable:
         self.graphs: dict[str, bytes] = {}  # by device; replaced, never changed
         self.sources = [GateSource()] * url_count
         self.step = 0
+        self.newest_step = 0  # the one that began last, in a request or not
+        self.last_request_step = 0
         self.version = 0  # changes with the gates
         self.epoch = 0  # changes with the gates, and with the step where that matters to one
         self.lock = threading.RLock()
@@ -93,11 +99,54 @@ class GateTable:
         self.invalidate()
 
     def set_step(self, step: int | None) -> None:
+        """Does nothing inside a request, which has one step for life."""
+        if step is not None:
+            step = check_index("step", step, 0, 62)
+        if self.request():
+            return
         with self.lock:
-            self.step = self.step + 1 if step is None else check_index("step", step, 0, 62)
+            self.step = self.newest_step = self._unused_step() if step is None else step
             for source in self.sources:
                 self.epoch += source.periodic
                 source.on_step()
+
+    def _unused_step(self) -> int:
+        return (self.step if self.step > self.last_request_step else self.last_request_step) + 1
+
+    def new_request(self, request_id: str) -> Request:
+        with self.lock:
+            if not self.last_request_step:
+                follow_into_threads()
+                self.epoch += 1  # `may_fire_somewhere` has other answers now
+            step = self.newest_step = self.last_request_step = self._unused_step()
+            for source in self.sources:
+                source.on_step()
+        return Request(self, request_id, step)
+
+    def request(self) -> Request | None:
+        """That of the calling task or thread."""
+        return CURRENT.get().get(self)
+
+    def now(self) -> tuple[int, str | None]:
+        """The step and the request id of the calling task or thread."""
+        request = CURRENT.get().get(self)
+        return (request.step, request.id) if request else (self.step, None)
+
+    def epoch_of(self, request: Request) -> int:
+        """`epoch`, with a bit for each selective trigger: equal where the gates' answers are."""
+        epoch, version = self.epoch, self.version
+        seen, bits = request._view
+        if seen != version:
+            triggers = [trigger for source in self.sources for trigger in source.selective]
+            bits = int(bool(triggers))
+            for trigger in triggers:
+                bits = bits << 1 | trigger.applies(request.step, request.id)
+            request._view = version, bits
+        return epoch + (bits << 64)
+
+    def may_fire_somewhere(self, gate: Gate) -> bool:
+        """At the job's step, or in any request."""
+        return bool(gate.triggers) if self.last_request_step else gate.may_fire(self.step)
 
     def key(self, name: str, slot: int, op: str) -> Key:
         """The key, with its gates up to date. Asking about a name declares it."""

@@ -94,16 +94,19 @@ class LinkSet:
     ) -> None:
         """A note `about` something describes the job: it waits for connections, not in queues."""
         header = Header(kind, form=NOTE)
-        step = self.gates.step if step is None else step
+        now, request = self.gates.now()
+        step = now if step is None else step
         with self.gates.lock:
             if about is None:
-                self._queue_note(self.live, header, step, data)
+                self._queue_note(self.live, header, step, data, request)
             elif self.retain_note(header, about, data):
-                self._queue_note(self.connected(), header, step, data)
+                self._queue_note(self.connected(), header, step, data, None)
 
-    def _queue_note(self, links: list[Link], header: Header, step: int, data: bytes) -> None:
+    def _queue_note(
+        self, links: list[Link], header: Header, step: int, data: bytes, request: str | None
+    ) -> None:
         for link in links:
-            if self.state is State.OPEN and not link.outbox.put_note(header, step, data):
+            if self.state is State.OPEN and not link.outbox.put_note(header, step, data, request):
                 self.warn(f"dropped a note of kind {header.name!r}: {link.address.url} is behind")
 
     def retain_note(self, header: Header, about: str, data: bytes) -> bool:

@@ -31,6 +31,7 @@ class Options:
     ssl: SSLContext | None
     shared_memory: bool
     max_file_bytes: int
+    max_paused_requests: int
     publisher: str = field(default_factory=lambda: uuid.uuid4().hex)
     pid: int = field(default_factory=os.getpid)
 
@@ -42,6 +43,7 @@ class Options:
             check_seconds(name, getattr(self, name))
         for name in ("max_bytes", "max_file_bytes"):
             check_index(name, getattr(self, name), 1, 63)
+        check_index("max_paused_requests", self.max_paused_requests)
         check_choice("on_full", self.on_full, ("drop", "wait"))
         check_choice("protocol", self.protocol, ("auto", "native", "tfdbg"))
 

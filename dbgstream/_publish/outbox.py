@@ -23,6 +23,7 @@ STRICT, UNGATED = 1, 2
 OVERHEAD = 240
 # An entry that claims its room has a header of its own too.
 _CLAIM_OVERHEAD = OVERHEAD + 300
+_TEXT_OVERHEAD = 56
 # Notes have room of their own: a report must not be lost behind the tensors it is about.
 _NOTE_ROOM = 8 * limits.MIB
 _GAP = Header(NoteKind.GAP, form=NOTE)
@@ -99,12 +100,15 @@ class Outbox:
         wall_time: float,
         data: Bytes | RingSpan,
         flags: int,
+        request: str | None = None,
         claim: object = None,
     ) -> int:
         """The entry's seq, or 0 if there is no room."""
         weight = size = len(data)
         reserved, is_note = claim is not None, header.form == NOTE
         cost = size + (_CLAIM_OVERHEAD if reserved else OVERHEAD)
+        if request:
+            cost += len(request) + _TEXT_OVERHEAD
         if reserved and type(data) is RingSpan:
             weight = size // 4  # it stays out of the message, but the listener copies it
         with self.lock:
@@ -125,6 +129,7 @@ class Outbox:
             parcel.cost += cost
             parcel.weight += weight
             if reserved:
+                self.queued_bytes += cost - self._claims[claim]
                 del self._claims[claim]
             else:
                 self.queued_bytes += cost
@@ -137,7 +142,7 @@ class Outbox:
                 self._notes_put += 1
                 parcel.note_cost += cost
                 self._note_bytes += cost
-            parcel.entries.append((header, seq, step, iteration, wall_time, data))
+            parcel.entries.append((header, seq, step, iteration, wall_time, data, request))
             if parcel.cost < self._wake_at and not (self._sealed and self._wake_at < math.inf):
                 return seq
             self._wake_at = math.inf
@@ -150,11 +155,11 @@ class Outbox:
             self._open = fresh
             self._sealed.append(parcel)
 
-    def put_note(self, header: Header, step: int, data: bytes) -> int:
+    def put_note(self, header: Header, step: int, data: bytes, request: str | None = None) -> int:
         with self.lock:
             if self._abandoned or (self._note_bytes >= _NOTE_ROOM and header is not _GAP):
                 return 0
-            return self.put(header, step, -1, time.time(), data, 0)
+            return self.put(header, step, -1, time.time(), data, 0, request)
 
     def drop(self, step: int) -> None:
         with self.lock:

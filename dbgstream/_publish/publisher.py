@@ -45,6 +45,9 @@ class Publisher(BasePublisher):
         await let_others_settle()
         self._next_turn = perf_counter() + _SLICE_SECONDS
 
+    def _is_quiet(self, name: object) -> bool:
+        return type(name) is str and name in self._quiet
+
     async def tap(
         self,
         name: str,
@@ -63,8 +66,11 @@ class Publisher(BasePublisher):
         Cancelling it at a breakpoint ends the pause.
         """
         if perf_counter() > self._next_turn:
-            step = self._gates.step if step is None else step
-            await self._give_turn()
+            request = self._gates.request()
+            # A server's loop turns anyway, and a turn would put this request behind the others.
+            if not (request and request._caller and gated and self._is_quiet(name)):
+                step = self.current_step if step is None else step
+                await self._give_turn()
         if type(name) is str and name in self._quiet and gated and op is IDENTITY and slot == 0:
             return value
         plain = wall_time is None and urls is None
@@ -94,7 +100,7 @@ class Publisher(BasePublisher):
         Once it is queued, cancelling does not take it back.
         """
         if perf_counter() > self._next_turn:
-            step = self._gates.step if step is None else step
+            step = self.current_step if step is None else step
             await self._give_turn()
         plain = wall_time is None and urls is None
         flags = STRICT if gated else STRICT | UNGATED

@@ -14,6 +14,7 @@ from .history import History, history
 from .naming import one_job
 from .neighbours import Neighbourhood, neighbourhood
 from .occurrences import Found, load, locate
+from .requests import RequestPage, list_requests
 
 T = TypeVar("T")
 
@@ -63,6 +64,14 @@ class AskNeighbours(Question[Neighbourhood]):
 class AskVitals(Question[list[Vitals]]):
     def answer(self, recording: Recording) -> list[Vitals]:
         return recording.select_vitals(self.selection)
+
+
+class AskRequests(Question[RequestPage]):
+    """The selection's `limit` is that of the page."""
+
+    def answer(self, recording: Recording) -> RequestPage:
+        limit = self.selection.limit
+        return list_requests(recording, self.selection, 100 if limit is None else limit)
 
 
 class AskProblems(Question[list[str]]):

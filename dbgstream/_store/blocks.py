@@ -34,8 +34,9 @@ _NAME_RUN = np.dtype([("name", "<u4"), ("end", "<u2")])
 # What is evicted last has the highest priority.
 ORDINARY, NONFINITE, EVIDENCE = range(3)
 
-# Device, dtype, shape, and why there is no value.
-Layout = tuple[str, str, Shape, str | None]
+# Device, dtype, shape, why there is no value, and the request. An id is kept nowhere else, so it
+# is evicted with its events.
+Layout = tuple[str, str, Shape, str | None, str | None]
 
 
 class Block(NamedTuple):
@@ -81,13 +82,13 @@ def insert(db: Connection, block: Block, thinned: int = 0) -> None:
     ids, steps = records["id"], records["step"]
     summary = (ids.min(), ids.max(), len(ids), steps.min(), steps.max())
     db.execute(
-        "INSERT INTO blocks VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL)",
+        "INSERT INTO blocks VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
         (
             *map(int, (*summary, is_nonfinite(records).sum(), records["priority"].max(), thinned)),
             np.packbits(varying).tobytes(),
             words[0].tobytes(),
             runs.tobytes(),
-            json.dumps([block.layouts[number] for number in used], separators=(",", ":")),
+            _layouts_text([block.layouts[number] for number in used]),
             words.view(np.uint8).compress(varying, axis=1).tobytes(),
         ),
     )
@@ -184,8 +185,14 @@ def _plan(packed: bytes, fields: tuple[str, ...]) -> _Plan:
     return _Plan(dtype, positions, targets, sources)
 
 
+def _layouts_text(layouts: Sequence[Layout]) -> str:
+    entries = [layout[:4] if layout[4] is None else layout for layout in layouts]
+    return json.dumps(entries, separators=(",", ":"))
+
+
 @lru_cache(8)
 def parse_layouts(text: str) -> tuple[Layout, ...]:
     return tuple(
-        (device, dtype, tuple(shape), why) for device, dtype, shape, why in json.loads(text)
+        (device, dtype, tuple(shape), why, request[0] if request else None)
+        for device, dtype, shape, why, *request in json.loads(text)
     )

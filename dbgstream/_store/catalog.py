@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from .._core import limits
+from .._core.arrays import Shape
 from .._core.dtypes import Array
 from .._core.events import Name, Note, TensorEvent
 from .._core.notes import NoteKind
-from .blocks import EVIDENCE, Layout, groups
+from .blocks import EVIDENCE, groups
 from .index import Connection, scalar
 
 _MOST_CACHED = limits.NAMES // 4
@@ -39,6 +40,7 @@ WHERE id = :run
 """
 
 NameKey = tuple[str, int, int, str]  # name, run id, slot, op
+Description = tuple[str, str, Shape]  # device, dtype, shape
 
 
 class JobIds(NamedTuple):
@@ -63,7 +65,7 @@ class Catalog:
     def __init__(self, db: Connection) -> None:
         self._db = db
         self._jobs: dict[tuple[str, str, int, str], JobIds] = {}
-        self.seen: dict[NameKey, tuple[int, Layout]] = {}
+        self.seen: dict[NameKey, tuple[int, Description]] = {}
         self._evidence_bytes: Counter[int] = Counter()  # by run id
 
     def forget(self) -> None:
@@ -98,7 +100,7 @@ class Catalog:
         self._db.executemany(_ADD_NAME, [key * 2 for key in keys])
         self._db.executemany(_DESCRIBE_NAME, rows)
 
-    def see(self, key: NameKey, layout: Layout, event: TensorEvent) -> int:
+    def see(self, key: NameKey, description: Description, event: TensorEvent) -> int:
         """Gives the name this event's device, dtype and shape, and returns its id."""
         if key in self.seen:
             name_id = self.seen[key][0]
@@ -109,7 +111,7 @@ class Catalog:
         self._db.execute(_DESCRIBE_NAME, (event.device, event.dtype, shape, "", "[]", None, *key))
         if len(self.seen) >= _MOST_CACHED:
             self.seen.clear()
-        self.seen[key] = name_id, layout
+        self.seen[key] = name_id, description
         return name_id
 
     def mark_first_nans(self, records: Array, most_bytes: int) -> None:

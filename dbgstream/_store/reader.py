@@ -11,6 +11,7 @@ import numpy as np
 from .._core.arrays import from_bytes
 from .._core.dtypes import Array
 from .._core.events import EVICTED, NOT_LOADED, Name, Note, TensorEvent
+from .._core.patterns import selects_request
 from .._core.selection import Selection
 from .._core.stats import Stats
 from . import blocks, index, schema
@@ -64,23 +65,26 @@ def notes(part: Part, selection: Selection, kind: str | None) -> Generator[Note,
     if not steps:
         return
     where, arguments = equalities(kind=kind)
-    query = f"""
-        SELECT kind, data, notes.run, publishers.publisher, step, seq, wall_time,
-            segment, offset, size, crc
-        FROM notes CROSS JOIN publishers ON publishers.id = notes.publisher
-        WHERE {where} AND notes.run IN ({part.ids}) AND step BETWEEN ? AND ?
-        ORDER BY notes.id {"DESC" if selection.reverse else ""}"""
-    rows = part.folder.read(
-        lambda db: db.execute(query, (*arguments, steps[0], steps[-1])).fetchall()
-    )
+
+    def fetch(db: Connection) -> list[tuple[Any, ...]]:
+        query = f"""
+            SELECT kind, data, notes.run, publishers.publisher, step, seq, wall_time,
+                {"request" if schema.version_of(db) > 1 else "NULL"}, segment, offset, size, crc
+            FROM notes CROSS JOIN publishers ON publishers.id = notes.publisher
+            WHERE {where} AND notes.run IN ({part.ids}) AND step BETWEEN ? AND ?
+            ORDER BY notes.id {"DESC" if selection.reverse else ""}"""
+        return db.execute(query, (*arguments, steps[0], steps[-1])).fetchall()
+
+    rows = part.folder.read(fetch)
     with index.reading(part.folder.path), closing(SegmentReader()) as payloads:
-        for found, text, run_id, publisher, step, seq, wall_time, *place in rows:
-            if step in steps:
+        for found, text, run_id, publisher, step, seq, wall_time, request, *place in rows:
+            if step in steps and selects_request(selection.request, request):
                 data, blob = json.loads(text), payloads.read(part.folder, *place)
                 if isinstance(blob, str):
                     data["missing"], blob = blob, b""
                 run, rank = part.ranks[run_id].run, part.ranks[run_id].rank
-                yield Note(found, data, blob, run, rank, publisher, step, seq, wall_time or 0.0)
+                when = step, seq, wall_time or 0.0
+                yield Note(found, data, blob, run, rank, publisher, *when, request)
 
 
 def records(
@@ -154,7 +158,7 @@ class _Decoder:
         for row in rows:
             _, run_id, publisher, name_id, layout, step, iteration, seq, wall_time = row[:9]
             _, segment, offset, size, crc, has_stats = row[9:15]
-            device, dtype, shape, missing = layouts[layout]
+            device, dtype, shape, missing, request = layouts[layout]
             value = None
             if missing is not None:
                 pass
@@ -187,4 +191,5 @@ class _Decoder:
                 wall_time,
                 value,
                 Stats(*row[15:]) if has_stats else None,
+                request,
             )

@@ -258,9 +258,11 @@ class Recorder:
                     to_bytes(value) if value.nbytes <= SMALL_BYTES else byte_view(value)
                 )
             key = (entry.name, run, entry.slot, entry.op)
-            layout = (entry.device, entry.dtype, entry.shape, missing)
-            known = seen.get(key)
-            name = known[0] if known and known[1] == layout else catalog.see(key, layout, entry)
+            layout = (entry.device, entry.dtype, entry.shape, missing, entry.request)
+            known, described = seen.get(key), layout[:3]
+            name = (
+                known[0] if known and known[1] == described else catalog.see(key, described, entry)
+            )
             numbers += (
                 *(run, publisher, name, layouts.setdefault(layout, len(layouts)), entry.step),
                 -1 if entry.iteration is None else entry.iteration,
@@ -287,10 +289,11 @@ class Recorder:
             earlier = f"DELETE FROM notes WHERE kind = '{NoteKind(note.kind)}' AND publisher = ?"
             self._db.execute(earlier, (job.publisher,))
         fields = ("id", "run", "publisher", "step", "seq", "wall_time", *blocks.PAYLOAD_FIELDS)
+        texts = note.kind, json.dumps(dict(note.data)), note.request
         self._db.execute(
-            f"INSERT INTO notes (kind, data, {', '.join(fields)})"
-            f" VALUES (?, ?{', ?' * len(fields)})",
-            (note.kind, json.dumps(dict(note.data)), *[record[field].item() for field in fields]),
+            f"INSERT INTO notes (kind, data, request, {', '.join(fields)})"
+            f" VALUES (?, ?, ?{', ?' * len(fields)})",
+            (*texts, *[record[field].item() for field in fields]),
         )
         if note.kind == NoteKind.GAP:
             self._catalog.count_gap(job, note)

@@ -115,6 +115,7 @@ class Recording(Source):
         run: str | None = None,
         rank: int | None = None,
         step: int | range | None = None,
+        request: str | None = None,
     ) -> list[Note]:
         """Gaps, graphs, run metadata and trap reports, in order of arrival.
 
@@ -122,7 +123,7 @@ class Recording(Source):
         """
         if kind is not None:
             check_text("kind", kind)
-        selection = Selection(run=run, rank=rank, steps=step_range(step))
+        selection = Selection(run=run, rank=rank, steps=step_range(step), request=request)
         query = partial(reader.notes, kind=kind)
         lists = [list(read_part(self, p, query, selection)) for p in parts_of(self, selection)]
         return list(heapq.merge(*lists, key=attrgetter("wall_time")))

@@ -5,6 +5,7 @@ Between pages blocks may be merged or evicted, so the position is an event's id,
 Reading a page changes nothing here, so that it can be repeated.
 """
 
+import json
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from .._core.dtypes import Array
+from .._core.patterns import selects_request
 from .._core.selection import Selection
 from . import blocks
 from .blocks import Row
@@ -81,9 +83,12 @@ class Scan:
         query = f"""{blocks.SELECT}
             WHERE id BETWEEN coalesce((SELECT max(id) FROM blocks WHERE id <= ?), 0) AND ?
             AND last_id >= ? AND last_step >= ? AND first_step <= ? AND nonfinite >= ?
+            AND (? = '' OR instr(layouts, ?))
             ORDER BY id {"DESC" if self.selection.reverse else "ASC"}"""
         arguments = (self.low, self.high, self.low, steps[0], steps[-1], self.selection.nonfinite)
-        with closing(db.execute(query, arguments)) as cursor:
+        # Spares the parsing of blocks that cannot hold the request. Layouts are JSON.
+        literal = json.dumps(max((self.selection.request or "").split("*"), key=len))[1:-1]
+        with closing(db.execute(query, (*arguments, literal, literal))) as cursor:
             yield from map(Row._make, cursor)
 
     def _chosen(self, db: Connection, row: Row) -> Array:
@@ -95,6 +100,10 @@ class Scan:
 
         if not has_all_steps(self.selection, row.first_step, row.last_step):
             stored = stored[has_step(self.selection, field("step"))]
+        if self.selection.request is not None and len(stored):
+            layouts = blocks.parse_layouts(row.layouts)
+            fits = [selects_request(self.selection.request, request) for *_, request in layouts]
+            stored = stored[np.array(fits)[field("layout")]]
         if self.runs is not None:
             stored = stored[np.isin(field("run"), self.runs)]
         if self.selection.nonfinite:

@@ -80,13 +80,7 @@ ALTER TABLE segments ADD COLUMN run INTEGER;
 ALTER TABLE segments ADD COLUMN step INTEGER;
 CREATE INDEX coverage_by_publisher ON notes (publisher) WHERE kind = 'coverage';
 
-CREATE TABLE requests (
-    id INTEGER PRIMARY KEY AUTOINCREMENT, request TEXT NOT NULL, run INTEGER NOT NULL,
-    step INTEGER NOT NULL, first_id INTEGER NOT NULL, last_id INTEGER NOT NULL,
-    UNIQUE (request, run, step)
-);
-ALTER TABLE blocks ADD COLUMN requests BLOB;
-ALTER TABLE notes ADD COLUMN request INTEGER;
+ALTER TABLE notes ADD COLUMN request TEXT;
 
 CREATE TABLE series (
     id INTEGER PRIMARY KEY, run INTEGER NOT NULL, publisher TEXT NOT NULL, metric TEXT NOT NULL,

@@ -33,7 +33,9 @@ VERDICT_KINDS = (
 )
 
 _ROW_BYTES = 48  # roughly what SQLite adds to a row and its index entry
-_BLOCK_BYTES = f"length(records) + length(names) + length(template) + {_ROW_BYTES}"
+_BLOCK_BYTES = (
+    f"length(records) + length(names) + length(template) + length(layouts) + {_ROW_BYTES}"
+)
 _NOTE_BYTES = f"length(data) + 2 * length(kind) + {_ROW_BYTES}"
 _ENTRY_BYTES = {
     "name": f"2 * (length(name) + length(op)) + length(device) + length(inputs) + {_ROW_BYTES}",

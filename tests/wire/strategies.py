@@ -48,6 +48,7 @@ _stamp = {
     "step": counters,
     "seq": counters,
     "wall_time": times,
+    "request": st.none() | words.filter(bool),
 }
 _where = {"name": words, "slot": indexes, "op": words, "device": words}
 events = st.builds(

@@ -48,9 +48,9 @@ def test_items_come_back_bit_for_bit_however_they_are_cut(sent, payload_bytes):
 def test_entries_in_the_ring_come_back_whether_or_not_the_peer_maps_it(sent, is_mapped):
     ring, entries = Ring(1 << 16), []
     for event, is_stored in sent:
-        *stamp, data = to_entry(event)
+        *stamp, data, request = to_entry(event)
         fits = event.value is not None and event.value.size and event.dtype != "string"
-        entries.append((*stamp, ring.store(event.value) if is_stored and fits else data))
+        entries.append((*stamp, ring.store(event.value) if is_stored and fits else data, request))
     with map_ring(os.getpid(), ring.descriptor, ring.secret) as memory:
         decoder = Decoder(ring=memory if is_mapped else None)
         received = decode_all(Encoder(ring=is_mapped).encode(entries), decoder)
@@ -83,6 +83,9 @@ def generated(sent):
         message.wall_time.append(item.wall_time)
         message.size.append(len(data))
         message.payload += data
+    message.requests = list(dict.fromkeys(item.request for item in sent if item.request))
+    if message.requests:
+        message.request = [[None, *message.requests].index(item.request) for item in sent]
     return message
 
 

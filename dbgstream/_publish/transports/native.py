@@ -36,7 +36,8 @@ _LINGER_SECONDS = 0.02
 _LINGER_BYTES = 256 * limits.KIB
 # A listener that is slower than this finds the goodbye in its socket later.
 _GOODBYE_SECONDS = 0.25
-_STEP = Trigger(BREAK)
+# A request may end before its next tensor, and nothing tells of that.
+_MOST_STEPPING = 64
 
 
 class NativeSession(Session):
@@ -51,7 +52,7 @@ class NativeSession(Session):
         self._by_id: dict[int, ActiveRule] = {}
         self._rules = RuleSet()
         self._rules_version = self._silent_ticks = 0
-        self._stepping = False
+        self._stepping: tuple[Trigger, ...] = ()  # one for each request that is being stepped
         self._new_keys: dict[Key, None] = {}
         # Numbers of batches on the data stream; and, for those that end a parcel, its last seq.
         self._written = self._acknowledged = self._last_with_names = 0
@@ -60,7 +61,7 @@ class NativeSession(Session):
 
     def gate(self, name: str, slot: int, op: str) -> Gate:
         gate = self._rules.gate(name, slot, op)
-        return Gate([_STEP, *gate.triggers]) if self._stepping else gate
+        return Gate([*self._stepping, *gate.triggers]) if self._stepping else gate
 
     def on_declare(self, key: Key) -> None:
         is_first = not self._new_keys
@@ -97,7 +98,7 @@ class NativeSession(Session):
         hello = v1.Hello(calls.VERSION, *who, launch=options.launch)
         if self.ring:
             hello.ring_descriptor, hello.ring_secret = self.ring.descriptor, self.ring.secret
-        await attach.send(bytes(v1.FromJob(hello, step=self._link.gates.step)))
+        await attach.send(bytes(v1.FromJob(hello, step=self._link.gates.newest_step)))
         update = await calls.receive(attach, v1.ToJob)
         if update.welcome is None:
             raise ProtocolError("the listener did not begin with a welcome")
@@ -118,7 +119,8 @@ class NativeSession(Session):
             return False
         self._rules, self._rules_version = RuleSet(self._by_id.values()), update.rules_version
         self.periodic = self._rules.periodic
-        self._link.gates.invalidate()
+        may_step = any(rule.mode == "break" for rule in self._rules.rules)
+        self._set_stepping(self._stepping if may_step else ())
         self._link.hurry()
         return True
 
@@ -126,7 +128,7 @@ class NativeSession(Session):
         link = self._link
         progress = v1.FromJob(
             rules_version=self._rules_version,
-            step=link.gates.step,
+            step=link.gates.newest_step,
             dropped=link.outbox.dropped,
             queued=link.outbox.queued_tensors,
             goodbye=link.closing,
@@ -276,8 +278,9 @@ class NativeSession(Session):
         raise Unavailable("the listener has closed")
 
     async def pause(self, at: Breakpoint) -> None:
-        if self._stepping:
-            self._set_stepping(False)
+        step = Trigger(BREAK, request=at.entry.request, is_exact=True)
+        if step in self._stepping:
+            self._set_stepping(tuple(other for other in self._stepping if other != step))
         self._link.hurry()
         where = f"a pause at {at.entry.header.name!r}"
         try:
@@ -288,7 +291,7 @@ class NativeSession(Session):
                     self._link.warn(f"{where} ran into break_timeout")
                     return
                 if steps:
-                    self._set_stepping(True)
+                    self._set_stepping((step, *self._stepping)[:_MOST_STEPPING])
                 self._link.hurry()
                 refusal = None if edit is None else await at.apply_edit(edit)
                 if refusal:
@@ -322,6 +325,6 @@ class NativeSession(Session):
             raise ProtocolError("the listener sent an edit of another dtype or shape")
         return edit.value, release.step
 
-    def _set_stepping(self, stepping: bool) -> None:
-        self._stepping = stepping
+    def _set_stepping(self, stepping: tuple[Trigger, ...]) -> None:
+        self._stepping, self.selective = stepping, (*stepping, *self._rules.selective)
         self._link.gates.invalidate()

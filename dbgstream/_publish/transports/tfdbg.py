@@ -112,7 +112,7 @@ class TfdbgSession(Session):
         return self._flushes_asked > self._flushes_done and self._written >= self._flush_seq
 
     def _has_stepped(self) -> bool:
-        return self._follows_steps and self._step != self._link.gates.step
+        return self._follows_steps and self._step != self._link.gates.newest_step
 
     def _has_work(self) -> bool:
         self._refill()
@@ -190,7 +190,7 @@ class TfdbgSession(Session):
         link, options = self._link, self._link.options
         given: Mapping[str, Any] = {}
         written = self._written
-        self._step = self._backlog[0].step if self._backlog else link.gates.step
+        self._step = self._backlog[0].step if self._backlog else link.gates.newest_step
         if self._backlog and self._backlog[0].header.form == NOTE:
             note = from_entry(self._backlog.popleft())
             assert isinstance(note, Note)

@@ -26,6 +26,7 @@ Origin = tuple[str, int, str]  # run, rank, publisher
 
 _COLUMNS = {4: "I", 5: "q", 6: "q", 7: "q", 8: "d", 9: "Q", 10: "q"}
 _BATCH = {1: VARINT, 2: MANY, 3: MANY, **dict.fromkeys(_COLUMNS, MANY), 11: BYTES, 12: VARINT}
+_BATCH |= {14: MANY, 15: MANY}
 _COMMON = {1: BYTES, 2: VARINT, 3: BYTES, 4: BYTES, 5: BYTES, 6: MANY, 7: VARINT, 8: BYTES}
 _HEADER = {**_COMMON, 9: BYTES, 10: VARINT, 11: BYTES}
 _NAME = {**_HEADER, 11: MANY, 12: BYTES}
@@ -33,6 +34,28 @@ _NAME = {**_HEADER, 11: MANY, 12: BYTES}
 
 def _column(field: int, values: Sequence[Any]) -> bytes:
     return proto.blob(field, struct.pack(f"<{len(values)}{_COLUMNS[field]}", *values))
+
+
+def _encode_requests(requests: Sequence[str | None]) -> Message:
+    ids = [request for request in dict.fromkeys(requests) if request]
+    places = {request: place for place, request in enumerate([None, *ids])}
+    column = struct.pack(f"<{len(requests)}I", *map(places.__getitem__, requests))
+    return [*(proto.string(14, request) for request in ids), proto.blob(15, column)]
+
+
+def _read_requests(found: dict[int, Any], count: int) -> Sequence[str | None]:
+    data = b"".join(found.get(15, ()))
+    if not data:
+        return (None,) * count
+    if len(data) != 4 * count:
+        raise ProtocolError("malformed batch: its columns differ in length")
+    if any(len(request) > limits.REQUEST_BYTES for request in found.get(14, ())):
+        raise LimitExceeded(f"an id is past the request id limit {limits.REQUEST_BYTES}")
+    ids = [None, *(proto.text(request, "a request id") or None for request in found.get(14, ()))]
+    places = struct.unpack(f"<{count}I", data)
+    if max(places) >= len(ids):
+        raise ProtocolError(f"malformed batch: request {max(places)} was never sent")
+    return [ids[place] for place in places]
 
 
 def _describe(item: Header | Name, kind: int, detail: str) -> bytes:
@@ -82,7 +105,7 @@ class Encoder:
         entries: list[RawEntry] = []
         size = 0
         for entry in map(to_entry, items):
-            header, *_, data = entry
+            header, *_, data, _ = entry
             cost = len(data) + len(header.name)
             if entries and (size + cost > PAYLOAD_BYTES or len(entries) == ENTRIES):
                 yield from self.encode(entries)
@@ -94,7 +117,7 @@ class Encoder:
 
     def encode(self, entries: Sequence[RawEntry]) -> Iterator[Message]:
         """One message, or several for a lone entry that is past `PAYLOAD_BYTES`."""
-        headers, seqs, steps, iterations, times, contents = zip(*entries, strict=True)
+        headers, seqs, steps, iterations, times, contents, requests = zip(*entries, strict=True)
         message: Message = []
         if len(self._table) + len(headers) > limits.HEADERS:
             self._table.clear()
@@ -110,6 +133,8 @@ class Encoder:
             indexes = list(map(table.get, headers))
         columns = indexes, seqs, steps, iterations, times, list(map(len, contents))
         message += map(_column, _COLUMNS, columns)
+        if any(requests):
+            message += _encode_requests(requests)
         parts: Sequence[Any] = contents
         if RingSpan in map(type, contents):
             if self._ring:
@@ -222,6 +247,7 @@ class Decoder:
     def _read_entries(self, found: dict[int, Any], payload: Bytes) -> list[TensorEvent | Note]:
         columns = self._read_columns(found)
         sizes, offsets = columns[5:]
+        requests = _read_requests(found, len(sizes))
         total = sum(sizes)
         arrays.check_size(total)
         if 10 in found:
@@ -231,7 +257,7 @@ class Decoder:
             _check_length(header, needs, total)
             seq, step, iteration, wall_time = (column[0] for column in columns[1:5])
             self._unfinished, self._lacking = (
-                Entry(header, seq, step, iteration, wall_time, b""),
+                Entry(header, seq, step, iteration, wall_time, b"", requests[0]),
                 total,
             )
             return self._continue(self._unfinished, payload)
@@ -241,7 +267,8 @@ class Decoder:
         source = bytes(payload)
         items: list[TensorEvent | Note] = []
         table, ndarray, start = self._table, np.ndarray, 0
-        for index, seq, step, iteration, wall_time, size, offset in zip(*columns, strict=True):
+        rows = zip(*columns, requests, strict=True)
+        for index, seq, step, iteration, wall_time, size, offset, request in rows:
             header, needs, storage, first = table[index]
             if offset < 0:
                 data: Bytes = source[start : start + size]
@@ -251,9 +278,10 @@ class Decoder:
             if size == needs:
                 number = None if iteration < 0 else iteration
                 value = ndarray(header.shape, storage, data)
-                items.append(TensorEvent(*first, step, number, seq, wall_time, value))  # type: ignore[call-arg]
+                rest = step, number, seq, wall_time, value, None, request
+                items.append(TensorEvent(*first + rest))
             else:
-                items.append(from_entry((header, seq, step, iteration, wall_time, data)))
+                items.append(from_entry((header, seq, step, iteration, wall_time, data, request)))
         return items
 
     def _copy_from_ring(self, offset: int, size: int) -> Bytes:

@@ -41,10 +41,11 @@ class Entry(NamedTuple):
     iteration: int  # -1 for none
     wall_time: float
     data: Bytes | RingSpan
+    request: str | None = None
 
 
 # An `Entry` as a plain tuple, for queues and batches: the class costs 0.4 us more for each.
-RawEntry = tuple[Header, int, int, int, float, Bytes | RingSpan]
+RawEntry = tuple[Header, int, int, int, float, Bytes | RingSpan, str | None]
 
 
 def pack_stats(s: Stats) -> bytes:
@@ -102,7 +103,8 @@ def to_entry(item: TensorEvent | Note) -> RawEntry:
     origin = item.run, item.rank, item.publisher
     if isinstance(item, Note):
         header = Header(item.kind, 0, "", "", "", (), NOTE, "", *origin)
-        return header, item.seq, item.step, -1, item.wall_time, pack_note(item.data, item.blob)
+        packed = pack_note(item.data, item.blob)
+        return header, item.seq, item.step, -1, item.wall_time, packed, item.request
     data: Bytes
     if item.value is not None:
         form, data = VALUE, arrays.byte_view(item.value)
@@ -113,12 +115,12 @@ def to_entry(item: TensorEvent | Note) -> RawEntry:
     tensor = item.name, item.slot, item.op, item.device, item.dtype, item.shape
     header = Header(*tensor, form, item.missing or "", *origin)
     iteration = -1 if item.iteration is None else item.iteration
-    return header, item.seq, item.step, iteration, item.wall_time, data
+    return header, item.seq, item.step, iteration, item.wall_time, data, item.request
 
 
 def from_entry(entry: RawEntry) -> TensorEvent | Note:
     """A view of the entry's bytes."""
-    header, seq, step, iteration, wall_time, data = entry
+    header, seq, step, iteration, wall_time, data, request = entry
     if isinstance(data, RingSpan):
         data = data.view()
     if not math.isfinite(wall_time):
@@ -129,7 +131,7 @@ def from_entry(entry: RawEntry) -> TensorEvent | Note:
         if end > len(data):
             raise ProtocolError(f"truncated note {header.name!r}")
         fields = json_object(data[_LENGTH.size : end], f"the note {header.name!r}")
-        return Note(header.name, fields, bytes(data[end:]), *origin, step, seq, wall_time)
+        return Note(header.name, fields, bytes(data[end:]), *origin, step, seq, wall_time, request)
     value = stats = None
     if header.form == VALUE:
         value = arrays.from_bytes(header.dtype, header.shape, data)
@@ -149,4 +151,5 @@ def from_entry(entry: RawEntry) -> TensorEvent | Note:
         wall_time=wall_time,
         value=value,
         stats=stats,
+        request=request,
     )

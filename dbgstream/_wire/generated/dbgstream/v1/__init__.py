@@ -146,6 +146,16 @@ class Batch(betterproto2.Message):
     To a subscriber, in the first batch: the rule that it opened.
     """
 
+    requests: "list[str]" = betterproto2.field(14, betterproto2.TYPE_STRING, repeated=True)
+    """
+    The ids of this batch's requests. They are not in the headers, which outlast a batch.
+    """
+
+    request: "list[int]" = betterproto2.field(15, betterproto2.TYPE_FIXED32, repeated=True)
+    """
+    A column: the place in `requests`, from 1; 0, or no column, outside requests.
+    """
+
 
 default_message_pool.register_message("dbgstream.v1", "Batch", Batch)
 
@@ -517,6 +527,8 @@ class PauseStatus(betterproto2.Message):
 
     since: "float" = betterproto2.field(9, betterproto2.TYPE_DOUBLE)
 
+    request: "str | None" = betterproto2.field(10, betterproto2.TYPE_STRING, optional=True)
+
 
 default_message_pool.register_message("dbgstream.v1", "PauseStatus", PauseStatus)
 
@@ -577,6 +589,8 @@ class Query(betterproto2.Message):
     reverse: "bool" = betterproto2.field(13, betterproto2.TYPE_BOOL)
 
     limit: "int | None" = betterproto2.field(14, betterproto2.TYPE_UINT64, optional=True)
+
+    request: "str | None" = betterproto2.field(15, betterproto2.TYPE_STRING, optional=True)
 
 
 default_message_pool.register_message("dbgstream.v1", "Query", Query)
@@ -664,6 +678,8 @@ class Rule(betterproto2.Message):
     attached: "bool" = betterproto2.field(10, betterproto2.TYPE_BOOL)
 
     unconfirmed: "list[str]" = betterproto2.field(11, betterproto2.TYPE_STRING, repeated=True)
+
+    request: "str | None" = betterproto2.field(12, betterproto2.TYPE_STRING, optional=True)
 
 
 default_message_pool.register_message("dbgstream.v1", "Rule", Rule)
