@@ -28,7 +28,7 @@ from .describe import NAME, tensor_type
 from .exits import Code, complain
 from .fault_prompt import FaultPrompt
 from .matching import caution, check_matches, relay_notices, tell_notices
-from .options import Every, Op, Rank, Run, Slot, Token, Url, When, whole
+from .options import Every, Op, Rank, Request, Run, Slot, Token, Url, When, whole
 from .sources import connect, entered
 from .terminal import print_table, say
 
@@ -54,6 +54,7 @@ def break_(
     op: Op = None,
     run: Run = None,
     rank: Rank = None,
+    request: Request = None,
     count: Annotated[
         int | None, whole("--count", "Leave after N pauses or faults.", lowest=1, short="-n")
     ] = None,
@@ -61,6 +62,8 @@ def break_(
     token: Token = None,
 ) -> None:
     """Pause jobs at a tensor, to inspect and edit it; or decide at a fault."""
+    if pattern is None and request is not None:
+        pattern = "*"
     if pattern is None and (when, every, slot, op, rank) != (None,) * 5:
         raise InvalidArgument(
             "--when, --every, --slot, --op and --rank need a pattern, such as '*'. "
@@ -68,7 +71,7 @@ def break_(
         )
     rule = None
     if pattern is not None:
-        rule = Rule(pattern.strip(), "break", when, every, slot, op, run, rank)
+        rule = Rule(pattern.strip(), "break", when, every, slot, op, run, rank, request)
     code = Code.OK
     with ExitStack() as stack:
         stack.enter_context(_keyboard() if sys.stdin.isatty() else _piped())
@@ -238,13 +241,14 @@ class _Session:
         say()
         say(
             ("Paused", "bold yellow"),
-            f" {describe.job(event)}, step {event.step}{loop}, at ",
+            f" {describe.job(event)}, {describe.moment(event)}{loop}, at ",
             (label(event), f"bold {NAME}"),
             f"  {tensor_type(event.dtype, event.shape)}",
         )
         for other in self._portal.call(self._client.status).pauses:
             if other.id != pause.id:
-                say((f"Also held: {describe.job(other)}, at {other.name}", "yellow"))
+                request = f", request {other.request!r}" if other.request else ""
+                say((f"Also held: {describe.job(other)}{request}, at {other.name}", "yellow"))
         self._draft.stats()
         if is_first:
             edits = "fix, set, " if pause.editable else ""

@@ -11,7 +11,7 @@ from .._core.events import STATS_ONLY, TensorEvent
 from .._core.refs import label
 from .._core.rules import Rule
 from .._core.stats import Stats
-from .._core.status import FaultStatus
+from .._core.status import FaultStatus, PauseStatus
 from .._core.wording import counted
 from .terminal import Line, Part
 
@@ -39,6 +39,10 @@ def tensor_type(dtype: str, shape: Shape | None) -> str:
 
 def job(item: Job) -> str:
     return f"run {item.run}, rank {item.rank}"
+
+
+def moment(item: TensorEvent | PauseStatus) -> str:
+    return f"step {item.step}" + (f", request {item.request!r}" if item.request else "")
 
 
 def held_ranks(fault: FaultStatus) -> str:
@@ -80,7 +84,7 @@ def moments(stats: Stats) -> str:
 
 def limits_of(rule: Rule) -> str:
     """What narrows a rule beside its pattern, such as `when nan, rank 0`."""
-    fields = ("when", "every", "slot", "op", "run", "rank")
+    fields = ("when", "every", "slot", "op", "run", "rank", "request")
     return ", ".join(f"{f} {getattr(rule, f)}" for f in fields if getattr(rule, f) is not None)
 
 
@@ -142,8 +146,9 @@ class EventLines:
         self._type_width = max(self._type_width, min(len(kind), self._WIDEST))
         step = str(event.step) + (f".{event.iteration}" if event.iteration is not None else "")
         rank = f"rank {event.rank} " if event.rank else ""
+        request = f"request {event.request!r} " if event.request else ""
         line: list[Part] = [
-            (f"step {step:<5} {rank}", "dim"),
+            (f"step {step:<5} {rank}{request}", "dim"),
             (name, NAME),
             " " * (self._name_width - len(name)) + f"  {kind:<{self._type_width}}  ",
         ]

@@ -89,6 +89,10 @@ def diff(
         str | None,
         Option("--run", metavar="RUN", help="The run of a directory or rank. Default: the last."),
     ] = None,
+    request: Annotated[
+        list[str] | None,
+        Option("--request", metavar="ID", help="Compare requests: give it for A, then for B."),
+    ] = None,
     step: Steps = None,
     step_offset: Annotated[
         int, Option("--step-offset", metavar="N", help="Compare step S of A with S + N of B.")
@@ -111,7 +115,7 @@ def diff(
     token: Token = None,
     json: Json = False,
 ) -> None:
-    """Find the first tensor where two runs or two ranks part.
+    """Find the first tensor where two runs, ranks or requests part.
 
     Without A and B, compares the last two runs. Exits with 0 if they agree up to rounding,
     with 1 if they part, and with 2 if their agreement cannot be verified.
@@ -119,12 +123,17 @@ def diff(
     from .._diagnose.diff import diff as compare
 
     pairs = dict(map(_parse_pair, pair or ()))
+    requests = [text.strip() for text in request or ()]
+    if len(requests) > 2:
+        raise InvalidArgument("diff has two sides: give --request once or twice")
     with ExitStack() as stack:
         names_a_run = any(text and not text.strip().isdecimal() for text in (a, b, run))
         sides = _Sides(stack, record, url, token, everywhere=names_a_run)
         left = sides.find(a, run) if a is not None else _Side(sides.shared, run, None)
         right = sides.find(b, run) if b is not None else _Side(left.source, None, None)
-        if b is not None and left == right:
+        if requests and b is None:
+            right = left
+        if b is not None and left == right and not requests:
             raise InvalidArgument(f"{a!r} and {b!r} are the same side: name another run or rank")
         try:
             result = compare(
@@ -134,6 +143,8 @@ def diff(
                 run_b=right.run,
                 rank_a=left.rank,
                 rank_b=right.rank,
+                request_a=requests[0] if requests else None,
+                request_b=requests[-1] if requests else None,
                 pattern=pattern,
                 step=step,
                 step_offset=step_offset,

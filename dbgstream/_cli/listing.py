@@ -13,6 +13,7 @@ from .._core.events import Name
 from .._core.patterns import PatternIndex
 from .._core.refs import label
 from .._core.rules import STRENGTH, ActiveRule, selects_job, selects_output
+from .._core.selection import Selection
 from .._core.source import Source
 from .._core.status import Status
 from .._core.vitals import VitalName, split_series
@@ -21,6 +22,7 @@ from .._store import Recording
 from .describe import NAME, spans, tensor_type
 from .matching import no_match
 from .options import Json, Pattern, Rank, Records, Run, Token, Url
+from .requests import print_requests
 from .sources import open_source
 from .terminal import print_json, print_table, say, warn
 
@@ -48,6 +50,9 @@ def ls(
     only_vitals: Annotated[
         bool, Option("--vitals", help="List the series of vitals, not the tensors.")
     ] = False,
+    only_requests: Annotated[
+        bool, Option("--requests", help="List the requests whose ids match, not the tensors.")
+    ] = False,
     run: Run = None,
     rank: Rank = None,
     record: Records = None,
@@ -57,6 +62,10 @@ def ls(
 ) -> None:
     """List the tensors that jobs offer, opened or not."""
     with open_source(record, url, token, everywhere=True) as source:
+        if only_requests:
+            wanted = Selection(run=run, rank=rank, request=pattern)
+            print_requests(source, wanted, everything, as_json)
+            return
         vitals = source.vital_names(pattern, run=run, rank=rank)
         if only_vitals:
             _list_vitals(vitals, pattern, everything, as_json)

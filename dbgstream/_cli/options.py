@@ -102,6 +102,15 @@ MaxSize = Annotated[
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Run = Annotated[str | None, Option("--run", metavar="RUN", help="Only this run.")]
 Rank = Annotated[int | None, whole("--rank", "Only this rank.")]
+Request = Annotated[
+    str | None,
+    Option(
+        "--request",
+        metavar="ID",
+        parser=lambda text: text.strip(),
+        help="Only this request of a server, or those that match a pattern such as 'cart-*'.",
+    ),
+]
 Slot = Annotated[int | None, whole("--slot", "Only this output slot.")]
 Op = Annotated[str | None, Option("--op", metavar="OP", help="Only this debug op.")]
 When = Annotated[

@@ -63,7 +63,7 @@ def _print_live(live: Status) -> None:
     say()
     if live.jobs:
         jobs = sorted(live.jobs, key=lambda job: not job.connected)
-        held = {pause.publisher: "paused" for pause in live.pauses}
+        held = {pause.publisher: "paused" for pause in live.pauses if not pause.request}
         held |= {publisher: "held" for fault in live.faults for publisher in fault.publishers}
         print_table(
             [
@@ -97,7 +97,7 @@ def _print_live(live: Status) -> None:
         say(
             ("Paused", "bold yellow"),
             f" for {max(time.time() - pause.since, 0):.0f} s: {describe.job(pause)}, ",
-            f"step {pause.step}, at ",
+            f"{describe.moment(pause)}, at ",
             (label(pause), NAME),
         )
     for fault in live.faults:

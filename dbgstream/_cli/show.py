@@ -23,7 +23,8 @@ from . import describe, detail
 from .describe import NAME, tensor_type
 from .history import print_history
 from .matching import cannot_fire, no_match
-from .options import Json, Rank, Records, Run, Steps, Token, Url, whole
+from .options import Json, Rank, Records, Request, Run, Steps, Token, Url, whole
+from .requests import no_such_request
 from .sources import open_source
 from .terminal import print_json, say
 from .vitals import print_vitals, vitals_of
@@ -41,6 +42,7 @@ def show(
     rows: Annotated[int, whole("--rows", "Fold the steps into at most N rows.", lowest=2)] = 16,
     run: Run = None,
     rank: Rank = None,
+    request: Request = None,
     record: Records = None,
     url: Url = None,
     token: Token = None,
@@ -49,9 +51,9 @@ def show(
     """Show a tensor's vitals and statistics over steps, then its last value."""
     where = None if index is None else values.parse_index(index)
     with open_source(record, url, token, everywhere=run is not None) as source:
-        scope = Selection(run=run, rank=rank).at(step)
+        scope = Selection(run=run, rank=rank, request=request).at(step)
         listed_vitals = []
-        if where is None and iteration is None:
+        if where is None and iteration is None and request is None:
             listed_vitals = vitals_of(source, name.strip(), scope)
         vitals = [series for series in listed_vitals if len(series)]
         try:
@@ -137,6 +139,10 @@ def _nothing_to_show(source: Source, wanted: Selection, name: str) -> NotFound:
     selection = one_job(source, wanted.at(None))
     first = first_of(source, selection)
     last = first_of(source, replace(selection, reverse=True))
+    if (first is None or last is None) and wanted.request:
+        if first_of(source, Selection(run=wanted.run, rank=wanted.rank, request=wanted.request)):
+            return NotFound(f"the request {wanted.request!r} has no {name!r}")
+        return no_such_request(wanted.request)
     if first is None or last is None:
         job = next(iter(jobs_offering(source, wanted)), wanted)
         offered = source.names(name, run=job.run, rank=job.rank)
@@ -184,7 +190,11 @@ def _elsewhere(source: Source, wanted: Selection, event: TensorEvent) -> str:
 def _print_event(event: TensorEvent, where: values.Index | None) -> None:
     loop = f", iteration {event.iteration}" if event.iteration else ""
     device = f" on {event.device}" if event.device else ""
-    say((f"Step {event.step}{loop}", "bold"), f": {tensor_type(event.dtype, event.shape)}{device}")
+    request = f", request {event.request!r}" if event.request else ""
+    say(
+        (f"Step {event.step}{request}{loop}", "bold"),
+        f": {tensor_type(event.dtype, event.shape)}{device}",
+    )
     if event.value is not None and (where is not None or not event.shape):
         detail.print_slice(event.value, where or ())
         return

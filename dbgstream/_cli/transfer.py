@@ -20,6 +20,7 @@ from .options import (
     Pattern,
     Rank,
     Records,
+    Request,
     Run,
     Slot,
     Steps,
@@ -64,6 +65,7 @@ def export(
     op: Op = None,
     run: Run = None,
     rank: Rank = None,
+    request: Request = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace OUTPUT if it exists.")] = False,
     record: Records = None,
     url: Url = None,
@@ -81,10 +83,14 @@ def export(
     if os.path.lexists(output) and not overwrite:
         raise InvalidArgument(f"{output} exists: choose another path, or pass --overwrite")
     file_format = file_format and file_format.strip().lower().removeprefix(".")
-    wanted = Selection(pattern, run=run, rank=rank, slot=slot, op=op, nonfinite=nonfinite).at(step)
+    wanted = Selection(
+        pattern, run=run, rank=rank, slot=slot, op=op, nonfinite=nonfinite, request=request
+    ).at(step)
     if vitals or file_format == "tensorboard":
-        if nonfinite or slot is not None or op is not None:
-            raise InvalidArgument("--nonfinite, --slot and --op choose among tensors, not vitals")
+        if nonfinite or slot is not None or op is not None or request is not None:
+            raise InvalidArgument(
+                "--nonfinite, --slot, --op and --request choose among tensors, not vitals"
+            )
         with open_source(record, url, token, everywhere=run is not None) as source:
             done = export_series(source, output, file_format, wanted, overwrite)
         _tell_exported(done, "value", as_json)

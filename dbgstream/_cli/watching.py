@@ -12,7 +12,7 @@ from .._core.rules import ActiveRule, Mode, Rule, rule_fields
 from .._core.wording import counted
 from .describe import EventLines, rule_line
 from .matching import caution, check_matches, relay_notices
-from .options import Every, Json, Op, Pattern, Rank, Run, Slot, Token, Url, When, whole
+from .options import Every, Json, Op, Pattern, Rank, Request, Run, Slot, Token, Url, When, whole
 from .sources import connect
 from .terminal import Line, print_json, say
 
@@ -44,12 +44,13 @@ async def watch(
     op: Op = None,
     run: Run = None,
     rank: Rank = None,
+    request: Request = None,
     url: Url = None,
     token: Token = None,
     as_json: Json = False,
 ) -> None:
     """Open gates until `unwatch`. The listener keeps what arrives."""
-    wish = Rule(pattern, _mode(mode), when, every, slot, op, run, rank)
+    wish = Rule(pattern, _mode(mode), when, every, slot, op, run, rank, request)
     async with connect(url, token) as client:
         rule = await client.watch(**rule_fields(wish))
         matches = await check_matches(client, rule)
@@ -125,6 +126,7 @@ async def tail(
     op: Op = None,
     run: Run = None,
     rank: Rank = None,
+    request: Request = None,
     count: Annotated[
         int | None, whole("--count", "Stop after N tensors.", lowest=1, short="-n")
     ] = None,
@@ -133,7 +135,7 @@ async def tail(
     as_json: Json = False,
 ) -> None:
     """Print tensors as they arrive. Their gates are open while this runs."""
-    rule = Rule(pattern, _mode(mode), when, every, slot, op, run, rank)
+    rule = Rule(pattern, _mode(mode), when, every, slot, op, run, rank, request)
     lines = EventLines()
     shown = skipped = 0
     async with (

@@ -7,7 +7,7 @@ import typer
 
 from .describe import BAD
 from .exits import Code
-from .options import Json, Records, Run, Token, Url
+from .options import Json, Records, Request, Run, Token, Url
 from .sources import open_source
 from .terminal import print_json, say, warn
 
@@ -22,6 +22,7 @@ def why(
     url: Url = None,
     token: Token = None,
     run: Run = None,
+    request: Request = None,
     as_json: Json = False,
 ) -> None:
     """Say where a NaN came from. If none was seen, say what was checked, and exit with 1.
@@ -31,9 +32,10 @@ def why(
     from .._diagnose.symptoms.check import check
     from .._diagnose.why import verdict as judge
 
-    with open_source(record, url, token, everywhere=run is not None) as source:
-        verdict = judge(source, run=run)
-        symptoms = check(source, run) if verdict.run and verdict.finding is None else []
+    with open_source(record, url, token, everywhere=(run or request) is not None) as source:
+        verdict = judge(source, run=run, request=request)
+        is_about_run = verdict.run and request is None
+        symptoms = check(source, run) if is_about_run and verdict.finding is None else []
     finding = verdict.finding
     if run is None and verdict.run is not None and not verdict.other_faults:
         # The launch that the user has in mind may have recorded elsewhere.
@@ -59,7 +61,7 @@ def why(
             f"It has symptoms that make no NaN: {kinds}. See `dbgstream check`."
         )
     if finding is None:
-        if not verdict.trapped:
+        if not verdict.trapped and request is None:
             warn(
                 "`dbgstream run` checks each step of a PyTorch model; `watch` records more tensors."
             )

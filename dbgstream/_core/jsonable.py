@@ -13,7 +13,7 @@ from .events import TensorEvent
 
 _EVENT_FIELDS = (
     *("name", "slot", "op", "device", "run", "rank", "step", "iteration", "seq", "wall_time"),
-    *("dtype", "shape", "missing", "stats"),
+    *("dtype", "shape", "missing", "stats", "request"),
 )
 
 

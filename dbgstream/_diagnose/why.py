@@ -7,12 +7,15 @@ from .._core.errors import InvalidArgument, NotFound
 from .._core.events import RunInfo, check_text
 from .._core.finding import Finding
 from .._core.notes import NoteKind
+from .._core.request_ids import request_pattern
+from .._core.request_source import RequestSource
 from .._core.runs import find_run
 from .._core.source import Source
 from .._core.wording import counted
 from .why_coverage import Checked, RunCoverage
 from .why_events import EventReader
 from .why_reports import Fault, faults_of, report
+from .why_request import doubts, runs_with_request
 from .wording import listed
 
 __all__ = ["Finding", "Verdict", "verdict", "why"]
@@ -36,6 +39,8 @@ class Verdict:
     remarks: tuple[str, ...] = ()
     # Other runs that had a fault, newest first. Only looked for when no run was named.
     other_faults: tuple[str, ...] = ()
+    # The id or pattern that was asked about. Such a verdict is never `clear`.
+    request: str | None = None
 
     @property
     def clear(self) -> bool:
@@ -57,6 +62,8 @@ class Verdict:
         return lines
 
     def _headline(self) -> str:
+        if self.request:
+            return f"No fault was seen in the request {self.request!r}. This is no all-clear:"
         steps = "; ".join(map(str, self.checked[:4]))
         if len(self.checked) > 4:
             steps += f"; and {len(self.checked) - 4} more"
@@ -67,20 +74,39 @@ class Verdict:
         return "No fault was seen, but no step is known to have been checked:"
 
 
-def why(source: Source, *, run: str | None = None) -> Finding | None:
+def why(source: Source, *, run: str | None = None, request: str | None = None) -> Finding | None:
     """The first fault of `run`, or of the newest launch. None if none was seen.
 
-    None is no all-clear: `verdict` says what was checked.
+    None is no all-clear: `verdict` says what was checked. With `request`, the first fault of a
+    matching request, in the newest run that has one.
     """
+    if request is not None:
+        return verdict(source, run=run, request=request).finding
     info, faults = _choose(source, _runs(source, "why"), run)
     if info is None or not faults:
         return None
     return report(source, info, faults, RunCoverage(source, info))
 
 
-def verdict(source: Source, *, run: str | None = None) -> Verdict:
+def verdict(source: Source, *, run: str | None = None, request: str | None = None) -> Verdict:
     """The finding of `why`, with what was checked and what was not."""
-    return judge(source, run, job_ended=False)
+    pattern = request_pattern(request)
+    return _judge_request(source, run, pattern) if pattern else judge(source, run, job_ended=False)
+
+
+def _judge_request(whole: Source, run: str | None, request: str) -> Verdict:
+    runs, source = _runs(whole, "verdict"), RequestSource(whole, request)
+    if not runs and run is None:
+        return Verdict(None, unseen=("Nothing has been recorded.",), request=request)
+    chosen = [run] if run is not None else [info.run for info in runs_with_request(source, runs)]
+    found = [_choose(source, runs, name) for name in chosen or [runs[-1].run]]
+    info, faults = next((each for each in found if each[1]), found[0])
+    assert info
+    coverage = RunCoverage(source, info)
+    result = Verdict(info.run, trapped=coverage.has_trap, request=request)
+    if faults:
+        return replace(result, finding=report(source, info, faults, coverage))
+    return replace(result, unseen=tuple(doubts(whole, info, request)))
 
 
 def judge(source: Source, run: str | None, *, job_ended: bool) -> Verdict:

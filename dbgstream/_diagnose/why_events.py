@@ -102,7 +102,7 @@ class EventReader:
         step = fault.event.step
         fault = self._load_step(fault)
         watched_before = None
-        if step > 0:
+        if step > 0 and not fault.event.request:
             watched_before = {seen.key for stream in self._streams(step - 1) for seen in stream}
         # Without a graph a trail ends at any healthy event, but a bad gradient spreads past them.
         gradients = (seen for seen in self.at_step if is_gradient(seen.event.name))

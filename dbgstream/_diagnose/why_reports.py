@@ -42,6 +42,7 @@ def faults_of(source: Source, run: RunInfo) -> list[Fault]:
     latest: dict[tuple[str, int, int, int], Fault] = {}
     for note in source.notes(NoteKind.TRAP, run=run.run):
         finding = replace(Finding.from_json(note.data), run=note.run, rank=note.rank)
+        finding = replace(finding, request=finding.request or note.request)
         moment = (finding.rank, finding.step, finding.position)
         latest[note.publisher, *moment] = Fault(finding, note.publisher, True, moment in harmless)
     faults = list(latest.values())
@@ -180,7 +181,8 @@ def _with_others(first: Finding, others: list[Finding]) -> Finding:
 
 
 def _brief(finding: Finding) -> str:
-    return f"{finding.module} at step {finding.step}"
+    request = f" (request {finding.request!r})" if finding.request else ""
+    return f"{finding.module} at step {finding.step}{request}"
 
 
 def _harmless(faults: list[Fault]) -> list[str]:

@@ -26,7 +26,9 @@ def trace_events(source: Source, run: RunInfo, rank: int) -> tuple[Finding, str]
     finding = describe(replace(record, pass_=pass_of(event.name)), cause)
 
     inputs, unwatched = reader.inputs_of(origin)
-    details = [unseen_steps_text(cause.value, event.step, *reader.steps_seen(event))]
+    details = []
+    if not event.request:  # the steps before a request are not its past
+        details.append(unseen_steps_text(cause.value, event.step, *reader.steps_seen(event)))
     if record.guessed_inputs:
         details += [f"Just before it came {seen.exhibit()}." for seen in inputs]
         details.append("This is the first of the watched tensors; one before it may be to blame.")
@@ -34,13 +36,14 @@ def trace_events(source: Source, run: RunInfo, rank: int) -> tuple[Finding, str]
         details.append(f"Not watched, so perhaps to blame: {listed(unwatched, 5)}.")
     if run.dropped or run.evicted_events:
         details.append("Some events of this run were lost, and an earlier fault may be in them.")
-    earlier = range(max(event.step - _RUN_UP_STEPS, 0), event.step)
+    earlier = range(0 if event.request else event.step)[-_RUN_UP_STEPS:]
     run_up = {seen.event.name: reader.sizes(seen, earlier) for seen in (origin, *inputs[:2])}
     finding = replace(
         finding,
         run=event.run,
         rank=rank,
         op=event.op,
+        request=event.request,
         position=origin.index,
         details=(*finding.details, *filter(None, details)),
         inputs=() if record.guessed_inputs else tuple(seen.exhibit() for seen in inputs),

@@ -29,7 +29,7 @@ _LABELS = {
     "shape": "shape",
 }
 _STATS = dict.fromkeys(COUNT_FIELDS, "int64") | dict.fromkeys(MOMENT_FIELDS, "float64")
-_COLUMNS = _LABELS | _STATS | {"missing": "string"}
+_COLUMNS = _LABELS | _STATS | {"missing": "string", "request": "string"}
 _ROW_GROUP = 1 << 15
 
 # What a spreadsheet would run as a formula, or turn into a number, a date or a truth value.
@@ -45,7 +45,8 @@ def _rows(job: ExportJob) -> Iterator[tuple[Any, ...]]:
     labels, numbers = attrgetter(*_LABELS), attrgetter(*_STATS)
     for event in job.events(values=False):
         stats = numbers(event.stats) if event.stats else (None,) * len(_STATS)
-        yield (*labels(event), *stats, None if event.missing == NOT_LOADED else event.missing)
+        missing = None if event.missing == NOT_LOADED else event.missing
+        yield (*labels(event), *stats, missing, event.request)
 
 
 def write_csv(job: ExportJob, path: Path) -> None:

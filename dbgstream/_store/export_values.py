@@ -74,7 +74,8 @@ def _keyed_values(job: ExportJob) -> Iterator[tuple[str, TensorEvent, Array]]:
 
 
 def _labels(event: TensorEvent) -> str:
-    return json.dumps({key: getattr(event, key) for key in LABELS}, ensure_ascii=False)
+    keys = (*LABELS, "request") if event.request else LABELS
+    return json.dumps({key: getattr(event, key) for key in keys}, ensure_ascii=False)
 
 
 def write_npz(job: ExportJob, path: Path) -> None:

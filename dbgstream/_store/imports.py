@@ -21,6 +21,7 @@ from .._core.errors import Error, InvalidArgument, NotFound, Unsupported
 from .._core.events import IDENTITY, Item, Name, Note, TensorEvent, check_index, check_text
 from .._core.limits import MIB
 from .._core.paths import StrPath
+from .._core.request_ids import request_id
 from .._wire.tfdbg.dump import read_dump
 from .._wire.tfdbg.metadata import text_field, whole_number
 from .export import listed
@@ -271,6 +272,7 @@ def _labels(comment: bytes) -> dict[str, Any]:
 def _event(name: str, array: Array, labels: dict[str, Any], modified: float) -> TensorEvent:
     dtype, array = _narrowed(array, text_field(labels, "dtype"))
     iteration, wall_time = whole_number(labels, "iteration", -1), labels.get("wall_time")
+    request = text_field(labels, "request")
     event = TensorEvent(
         name=text_field(labels, "name") if "name" in labels else name,
         slot=whole_number(labels, "slot", 0, 31),
@@ -284,6 +286,7 @@ def _event(name: str, array: Array, labels: dict[str, Any], modified: float) -> 
         iteration=None if iteration < 0 else iteration,
         wall_time=wall_time if type(wall_time) is float and math.isfinite(wall_time) else modified,
         value=array,
+        request=request_id(request) if request else None,
     )
     check_text("a name", event.name)
     return event

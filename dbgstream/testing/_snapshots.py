@@ -38,17 +38,22 @@ _UNREADABLE = (Error, LookupError, TypeError, ValueError, EOFError, zipfile.BadZ
 
 
 class _Identity(NamedTuple):
-    """Not the run, whose name changes from one day to the next."""
+    """Not the run, whose name changes from one day to the next.
+
+    A request counts by its id and not its step, which depends on the order of arrival.
+    """
 
     name: str
     rank: int
     step: int
     call: int
+    request: str | None = None
 
     def __str__(self) -> str:
         rank = f", rank {self.rank}" if self.rank else ""
         call = f", call {self.call}" if self.call else ""
-        return f"{self.name!r} at step {self.step}{rank}{call}"
+        when = f"in the request {self.request!r}" if self.request else f"at step {self.step}"
+        return f"{self.name!r} {when}{rank}{call}"
 
 
 class Snapshots:
@@ -87,10 +92,11 @@ def _file_stem(test: str) -> str:
 
 
 def _identified(events: Iterable[TensorEvent]) -> Iterator[tuple[_Identity, str, Array]]:
-    calls: Counter[tuple[str, int, int]] = Counter()
+    calls: Counter[_Identity] = Counter()
     for event in events:
-        place = label(event), event.rank, event.step
-        identity = _Identity(*place, calls[place])
+        step = 0 if event.request else event.step
+        place = _Identity(label(event), event.rank, step, 0, event.request)
+        identity = place._replace(call=calls[place])
         calls[place] += 1
         if event.value is None:
             raise AssertionError(
@@ -116,7 +122,8 @@ def _write(path: Path, events: Iterable[TensorEvent]) -> None:
             for number, (identity, dtype, value) in enumerate(_identified(events)):
                 plain = value.dtype.isbuiltin == 1 and dtype != "string"
                 store(str(number), value if plain else np.frombuffer(arrays.to_bytes(value), "u1"))
-                index.append(identity._asdict() | {"dtype": dtype, "shape": value.shape})
+                fields = {k: v for k, v in identity._asdict().items() if v is not None}
+                index.append(fields | {"dtype": dtype, "shape": value.shape})
             store("index", np.array(json.dumps({"format": _FORMAT, "tensors": index}).encode()))
         os.replace(draft, path)
 
@@ -151,7 +158,7 @@ def _differences(
     atol: float | None,
 ) -> Iterator[str]:
     waiting = {
-        _Identity(*(entry[field] for field in _Identity._fields)): number
+        _Identity(**{field: entry[field] for field in _Identity._fields if field in entry}): number
         for number, entry in enumerate(index)
     }
     for identity, dtype, value in _identified(events):

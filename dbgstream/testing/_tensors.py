@@ -11,11 +11,13 @@ from typing import Any
 
 from .._core.contents import COUNTING_OPS, NAN_COUNT, holds_no_numbers, reported_stats
 from .._core.dtypes import Array
-from .._core.errors import Closed
+from .._core.errors import Closed, InvalidArgument
 from .._core.events import NOT_DENSE, TensorEvent, check_seconds
 from .._core.notes import NoteKind
 from .._core.patterns import check_pattern, close_names, matcher
 from .._core.refs import TensorRef, label, readings
+from .._core.request_ids import request_pattern
+from .._core.request_source import RequestSource
 from .._core.selection import Selection, step_range
 from .._core.source import Source
 from .._core.stats import Stats
@@ -36,7 +38,7 @@ _LISTED = 20
 class Tensors:
     """The `dbg_tensors` fixture. Every failure is an AssertionError that lists what did arrive.
 
-    `filters` are those of `Recording.events`: run, rank, step, slot and op.
+    `filters` are those of `Recording.events`: run, rank, step, request, slot and op.
     """
 
     def __init__(
@@ -45,8 +47,10 @@ class Tensors:
         publishers: Sequence[SyncPublisher],
         snapshots: Snapshots,
         timeout: float,
+        request: str | None = None,
     ) -> None:
-        self._source, self._publishers = source, publishers
+        self._whole, self._request, self._publishers = source, request, publishers
+        self._source = source if request is None else RequestSource(source, request)
         self._snapshots, self._timeout = snapshots, timeout
 
     def __getitem__(self, name: str) -> Array:
@@ -68,6 +72,20 @@ class Tensors:
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
+
+    def request(self, id: object) -> "Tensors":
+        """The same, narrowed to one request, or to those that match a pattern."""
+        if id is None:
+            raise InvalidArgument("the request is None: give an id or a pattern")
+        pattern = request_pattern(id)
+        return Tensors(self._whole, self._publishers, self._snapshots, self._timeout, pattern)
+
+    @property
+    def requests(self) -> list[str]:
+        """The ids of the requests that tensors have arrived from, in order."""
+        self._flush()
+        events = self._source.events(values=False)
+        return list({event.request: None for event in events if event.request})
 
     def events(self, pattern: str = "*", **filters: Any) -> list[TensorEvent]:
         """What has arrived so far, in order."""
@@ -192,7 +210,7 @@ class Tensors:
                 found += 1
                 if found <= _LISTED:
                     lines.append(
-                        f"  {label(event)!r} at step {event.step}: {stats.nan} NaN, {stats.pos_inf}"
+                        f"  {label(event)!r} at {_moment(event)}: {stats.nan} NaN, {stats.pos_inf}"
                         f" +inf, {stats.neg_inf} -inf in {event.dtype}{list(event.shape)}"
                     )
         if found > _LISTED:
@@ -248,6 +266,12 @@ class Tensors:
         names = {event.name for event in arrived.values()}
         offered = [name.name for name in self._source.names()]
         lines = [problem]
+        if self._request:
+            lines[0] += f" from the request {self._request!r}"
+        if self._request and not arrived:
+            ids = dict.fromkeys(e.request for e in self._whole.events(request="*", values=False))
+            known = ", ".join(map(repr, list(ids)[:_LISTED])) or "none"
+            return AssertionError(f"{lines[0]}\nthe requests that tensors came from: {known}")
         matches = matcher(pattern)
         silent = [name for name in offered if matches(name) and name not in names]
         similar = close_names(pattern, offered)
@@ -262,10 +286,14 @@ class Tensors:
         for name in sorted(arrived, key=lambda name: not matches(arrived[name].name))[:_LISTED]:
             last, number = arrived[name], counts[name]
             what = f"{last.dtype}{list(last.shape)}" if last.stats else last.missing
-            lines.append(f"  {name!r}: {what}, {number} in all, the last at step {last.step}")
+            lines.append(f"  {name!r}: {what}, {number} in all, the last at {_moment(last)}")
         if len(arrived) > _LISTED:
             lines.append(f"  and {len(arrived) - _LISTED} more names")
         return AssertionError("\n".join(lines))
+
+
+def _moment(event: TensorEvent) -> str:
+    return f"step {event.step}" + (f" of the request {event.request!r}" if event.request else "")
 
 
 def _selection(pattern: str, filters: dict[str, Any]) -> str:

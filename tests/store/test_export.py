@@ -178,7 +178,7 @@ def test_tables_hold_every_event(tmp_path):
     labels |= {"slot": 0, "op": "DebugIdentity", "device": "/cpu:0", "dtype": "float64"}
     counts = {"shape": [1, 3], "count": 3, "nan": 1, "neg_inf": 0, "pos_inf": 0, "zeros": 0}
     moments = {"min": -1, "max": 3, "mean": 1, "std": 2, "absmax": 3, "missing": None}
-    assert rows[0] == labels | counts | moments
+    assert rows[0] == labels | counts | moments | {"request": None}
     others = [(row["missing"], row["iteration"], row["pos_inf"]) for row in rows[1:]]
     assert others == [("stats only", None, 1), ("opaque", None, None)]
     lines = read_csv(export(recording, tmp_path / "t.csv").path)

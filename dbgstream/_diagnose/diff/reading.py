@@ -24,17 +24,23 @@ LOOKAHEAD_BYTES = 128 * MIB
 
 
 class Reader:
-    """The selected events of one run and rank."""
+    """The selected events of one run and rank. With a `request`, `step` is that request's."""
 
     def __init__(
-        self, source: Source, run: RunInfo, rank: int, pattern: str, step: int | range | None
+        self,
+        source: Source,
+        run: RunInfo,
+        rank: int,
+        pattern: str,
+        step: int | range | None,
+        request: str | None = None,
     ) -> None:
         self._source, self._run, self.pattern = source, run, pattern
-        self.side = Side(run.run, rank)
+        self.side = Side(run.run, rank, request)
         # By its full name, which a new launch of the run does not take over.
-        self._job = Selection(run=run.full_name, rank=rank)
+        self._job = Selection(run=run.full_name, rank=rank, request=request)
         self.chosen_steps = step
-        self.is_whole = pattern == "*" and step is None
+        self.is_whole = pattern == "*" and (step is None or request is not None)
         seen: dict[TensorRef, TensorEvent] = {}
         calls: Counter[TensorRef] = Counter()
         self.steps: set[int] = set()
@@ -48,7 +54,9 @@ class Reader:
 
     def whole(self) -> "Reader":
         """Of every name, and of the earlier steps too."""
-        return Reader(self._source, self._run, self.side.rank, "*", range(max(self.steps) + 1))
+        side = self.side
+        steps = self.chosen_steps if side.request else range(max(self.steps) + 1)
+        return Reader(self._source, self._run, side.rank, "*", steps, side.request)
 
     def events(self, step: int | range | None, values: bool) -> Iterator[TensorEvent]:
         events = self._source.select(

@@ -28,9 +28,14 @@ _LISTED = 5
 class Side:
     run: str
     rank: int
+    request: str | None = None
 
     def __str__(self) -> str:
-        return f"run {self.run!r}, rank {self.rank}"
+        request = f", request {self.request!r}" if self.request else ""
+        return f"run {self.run!r}, rank {self.rank}{request}"
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value is not None}
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,8 +142,8 @@ class Diff:
         return {
             "verdict": self.verdict,
             "summary": self.summary,
-            "a": asdict(self.a),
-            "b": asdict(self.b),
+            "a": self.a.to_json(),
+            "b": self.b.to_json(),
             "first": self.first and self.first.to_json(),
             "first_difference": self.first_difference and self.first_difference.to_json(),
             "layers": [layer.to_json() for layer in self.layers],

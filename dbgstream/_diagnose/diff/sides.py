@@ -3,15 +3,18 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
 from ..._core.errors import InvalidArgument, NotFound
 from ..._core.events import RunInfo, check_index
 from ..._core.notes import NoteKind
 from ..._core.patterns import check_pattern, close_names
 from ..._core.runs import find_run
+from ..._core.selection import Selection
 from ..._core.source import Source
 from .pairing import check_renames
 from .reading import Reader
+from .requests import two_requests
 from .result import Diff, Side
 from .walk import compare
 
@@ -26,6 +29,8 @@ def diff(
     run_b: str | None = None,
     rank_a: int | None = None,
     rank_b: int | None = None,
+    request_a: str | None = None,
+    request_b: str | None = None,
     pattern: str = "*",
     step: int | range | None = None,
     step_offset: int = 0,
@@ -37,7 +42,8 @@ def diff(
     By default the sides are the last run of each source, or the last two runs of one, rank
     against rank. `pattern` and `step` select among A's tensors; B's step is A's plus
     `step_offset`. `tolerance` is a fixed limit on the relative error, in place of what rounding
-    explains. `pairs` maps A's names to B's, with at most one `*` in each.
+    explains. `pairs` maps A's names to B's, with at most one `*` in each. With `request_a` or
+    `request_b`, the sides are two requests; one that is left out has the other's id.
     """
     check_pattern(pattern)
     check_renames(pairs or {})
@@ -48,6 +54,13 @@ def diff(
     for source in (a, a if b is None else b):
         if not isinstance(source, Source):
             raise InvalidArgument(f"diff compares Recordings, not a {type(source).__name__}")
+    if request_a is not None or request_b is not None:
+        if step is not None or step_offset:
+            raise InvalidArgument("a request has one step: leave out the step and its offset")
+        latest = partial(Selection, values=False, reverse=True)
+        in_a = latest(run=run_a, rank=rank_a, request=request_b if request_a is None else request_a)
+        in_b = latest(run=run_b, rank=rank_b, request=request_a if request_b is None else request_b)
+        return _diff_requests(a, in_a, a if b is None else b, in_b, pattern, tolerance, pairs or {})
     if b is None:
         b = a
         left, right = _runs_of_one(a.runs(), run_a, run_b, rank_a != rank_b)
@@ -82,6 +95,30 @@ def diff(
         caveats.append(f"Left out, with nothing to compare: {', '.join(map(str, left_out))}.")
         result = result.omitting("ranks")
     return replace(result, caveats=tuple(caveats))
+
+
+def _diff_requests(
+    a: Source,
+    in_a: Selection,
+    b: Source,
+    in_b: Selection,
+    pattern: str,
+    tolerance: float | None,
+    pairs: Mapping[str, str],
+) -> Diff:
+    ours, theirs = two_requests(a, in_a, b, in_b)
+    left, right = _run(a.runs(), ours.run), _run(b.runs(), theirs.run)
+    result = compare(
+        Reader(a, left, ours.rank, pattern, ours.step, ours.request),
+        Reader(b, right, theirs.rank, "*", theirs.step, theirs.request),
+        theirs.step - ours.step,
+        tolerance,
+        pairs,
+    )
+    losses = [f"A {loss}." for loss in _losses(a, left, {ours.rank})]
+    losses += [f"B {loss}." for loss in _losses(b, right, {theirs.rank})]
+    result = replace(result, caveats=(*result.caveats, *losses))
+    return result.omitting("lost") if losses else result
 
 
 def _urgency(result: Diff) -> tuple[float, ...]:
