@@ -4,18 +4,23 @@ Each is looked up when it is used, so that this module loads under any version.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
+from types import CodeType
 from typing import Any
 
 import jax
+import numpy as np
 
 OLDEST, NEWEST = (0, 6), (0, 10)
 VERSION: tuple[int, ...] = jax.__version_info__[:2]
 
 Function = Callable[..., Any]
+
+_BODIES = dict.fromkeys(("jit", "pjit", "checkpoint", "remat2"), "jaxpr")
+_BODIES |= dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr")
 
 
 @dataclass(frozen=True)
@@ -99,6 +104,68 @@ def define_direct_callback(name: str) -> Function:
     primitive.def_effectful_abstract_eval(lambda *_, function, aval: (aval, effects))
     _register_uncached(primitive, lower)
     return call
+
+
+def opened(jaxpr: Any) -> tuple[Any, list[Any]]:
+    """A jaxpr, closed or not, as an open one and its constants."""
+    return (jaxpr.jaxpr, list(jaxpr.consts)) if hasattr(jaxpr, "consts") else (jaxpr, [])
+
+
+def is_literal(atom: Any) -> bool:
+    return hasattr(atom, "val")
+
+
+def called_jaxpr(eqn: Any) -> Any | None:
+    """The body of an equation that only calls it, with the same operands and results."""
+    key = _BODIES.get(eqn.primitive.name)
+    return None if key is None else eqn.params[key]
+
+
+def function_name(jaxpr: Any) -> str:
+    name: str = opened(jaxpr)[0].debug_info.func_name
+    return name
+
+
+def has_effects(eqn: Any) -> bool:
+    """JAX counts the use of a mesh's axis as one, and that does not count here."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
+
+
+def bind(eqn: Any, operands: Sequence[Any]) -> list[Any]:
+    """Applies an equation. If that is being traced, the new equation keeps its source."""
+    from jax.extend import source_info_util as sources
+
+    functions, parameters = (), eqn.primitive.get_bind_params(eqn.params)
+    if isinstance(parameters, tuple):  # before 0.10
+        functions, parameters = parameters
+    stack = sources.current_name_stack() + eqn.source_info.name_stack
+    with sources.user_context(eqn.source_info.traceback, name_stack=stack), eqn.ctx.manager:
+        results = eqn.primitive.bind(*functions, *operands, **parameters)
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def as_operand(value: Any, aval: Any) -> Any:
+    """An argument as `jit` hands it to its jaxpr: a Python number or float64 is converted."""
+    return (
+        value if isinstance(value, jax.Array) else np.asarray(value).astype(aval.dtype, copy=False)
+    )
+
+
+def name_stack(eqn: Any) -> list[tuple[str, bool]]:
+    """The names around an equation, outermost first, and whether each is a transformation's."""
+    stack = eqn.source_info.name_stack.stack
+    return [(each.name, type(each).__name__ == "Transform") for each in stack]
+
+
+def frames(eqn: Any) -> Iterable[tuple[CodeType, int]]:
+    """The code and instruction of each frame that traced an equation, innermost first."""
+    traceback = eqn.source_info.traceback
+    return zip(*traceback.raw_frames(), strict=True) if traceback else ()
+
+
+def line_number(code: CodeType, offset: int) -> int:
+    lines = (line for start, end, line in code.co_lines() if start <= offset < end and line)
+    return next(lines, code.co_firstlineno)
 
 
 def _placement(axis_context: Any) -> Placement:
