@@ -155,15 +155,20 @@ async def _in_the_browser(socket: str, http_port: int) -> None:
 async def _keep_training(training: "Training") -> None:
     from .demo_model import BAD_EVERY, FIRST_BAD_STEP
 
-    reported = False
+    reported = ""
     while True:
         await anyio.sleep(_STEP_SECONDS)
         step = len(training.losses)
-        await training.step()
-        if math.isfinite(training.losses[-1]):
+        is_updated = await training.step()
+        if is_updated:
             if step % BAD_EVERY == FIRST_BAD_STEP:
                 say(_progress(training), (": your edit saved this step.", "bold green"))
-                reported = False
-        elif not reported:  # once, so that the link stays on the screen
-            say((f"step {step}: the loss is NaN, so the update is skipped.", BAD))
-            reported = True
+                reported = ""
+            continue
+        loss = training.losses[-1]
+        fault = f"the loss is {'NaN' if math.isnan(loss) else 'infinite'}"
+        if math.isfinite(loss):
+            fault = "the loss is finite but a gradient is not"
+        if fault != reported:  # once, so that the link stays on the screen
+            say((f"step {step}: {fault}, so the update is skipped.", BAD))
+            reported = fault

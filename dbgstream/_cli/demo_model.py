@@ -87,7 +87,8 @@ class Training:
         while len(self.losses) < stop:
             await self.step()
 
-    async def step(self) -> None:
+    async def step(self) -> bool:
+        """Returns whether it has updated the weights."""
         step = len(self.losses)
         points = self._random.uniform(-2, 2, (_BATCH, 2)).astype("f4")
         labels = (np.hypot(*points.T) < 1.6).astype("f4")[:, None]
@@ -98,8 +99,10 @@ class Training:
         logits, loss, *gradients = await self._executor.run(self._fetches, feeds)
         self.losses.append(float(loss))
         self.accuracies.append(float(np.mean((logits > 0) == labels)))
-        if all(np.isfinite(array).all() for array in (loss, *gradients)):
+        is_sound = all(np.isfinite(array).all() for array in (loss, *gradients))
+        if is_sound:
             self._update(gradients)
+        return is_sound
 
     def _update(self, gradients: list[Array]) -> None:
         self._updates += 1

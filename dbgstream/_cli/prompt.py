@@ -158,6 +158,11 @@ class Draft:
         self._keep(values.replace_nonfinite(self._value, constant), done)
 
     def _keep(self, edited: Array, done: str) -> None:
+        assert self._event.value is not None
+        if edits.is_same(edited, self._event.value):
+            self.edited = None
+            say("That is the job's own value: there is no edit to send.")
+            return
         self.edited = edited
         say(f"{done}. The job gets this when you continue or step.")
 

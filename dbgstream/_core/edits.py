@@ -27,6 +27,18 @@ def replacement(value: Any, dtype: str, shape: Shape) -> Array:
         raise InvalidArgument(f"{mismatch}, and {error}") from None
 
 
+def is_same(one: Array, other: Array) -> bool:
+    """For arrays of one dtype and shape. All NaNs are alike, and -0 differs from 0."""
+    if one.dtype == object:
+        return np.array_equal(one, other)
+    for (_, ours), (_, theirs) in zip(arrays.pieces(one), arrays.pieces(other), strict=True):
+        with np.errstate(invalid="ignore"):
+            compared = ~(np.isnan(ours) & np.isnan(theirs))
+        if ours[compared].tobytes() != theirs[compared].tobytes():
+            return False
+    return True
+
+
 def from_python(numbers: Any, dtype: str) -> Array:
     """A number or nested lists of them, as `dtype`."""
     array, storage = np.asarray(numbers), dtypes.named(dtype).numpy

@@ -303,7 +303,9 @@ def jobs_of(listener: Listener) -> list[Job]:
     return list(listener._live().jobs)
 
 
-def borrow_pause(listener: Listener, number: int, on_end: Callable[[], object]) -> Pause:
+def borrow_pause(
+    listener: Listener, number: int, on_end: Callable[[], object]
+) -> tuple[Pause, float]:
     """For the page, which may act on every pause."""
     return listener._hub.holds.borrow(number, on_end)
 

@@ -3,6 +3,7 @@
 import logging
 import mmap
 import secrets
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -233,7 +234,7 @@ class NativeService:
     async def _pause(self, stream: Stream) -> None:
         stream.limit = limits.CONTROL_MESSAGE_BYTES
         job = self._admit(stream).job
-        reader, event = calls.TensorReader(job.origin), None
+        reader, event, began = calls.TensorReader(job.origin), None, time.monotonic()
         while event is None:
             part = await calls.receive(stream, v1.Hold)
             event = reader.add(part.batch)
@@ -243,6 +244,9 @@ class NativeService:
         with self._hub.holds.hold(
             job, event, part.rules, stream.changed, read_only, part.can_skip
         ) as hold:
+            hold.deadline = time.monotonic() + self._hub.break_timeout
+            if part.timeout is not None:
+                hold.deadline = min(hold.deadline, began + part.timeout)
             with anyio.move_on_after(self._hub.break_timeout):
                 await self._await_release(stream, hold)
         is_sent = False

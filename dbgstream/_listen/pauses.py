@@ -10,6 +10,7 @@ A `Hold` is the listener's side of one waiting job, and each client sees it as i
 import asyncio
 import itertools
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -156,6 +157,7 @@ class Hold:
     rules: set[int]
     changed: Signal
     since: float = field(default_factory=time.time)
+    deadline: float = math.inf  # by the monotonic clock, the earlier side's `break_timeout`
     ended: bool = False
     edit: Entry | None = None
     step: bool = False
@@ -234,14 +236,14 @@ class Holds:
         if not answer.done():
             raise Unavailable("the job has not confirmed the skip; it may yet take it")
 
-    def borrow(self, number: int, on_end: Callable[[], object]) -> Pause:
-        """Any pause, whoever's rule made it. After a step, the next is the newest such rule's."""
+    def borrow(self, number: int, on_end: Callable[[], object]) -> tuple[Pause, float]:
+        """Any pause and its deadline. After a step, the next is of the newest rule that made it."""
         hold = self.active.get(number)
         if hold is None:
             raise PauseEnded(f"pause {number} has ended")
         pause = self._pause(hold, 0)
         hold.on_end += [pause._ending.set, on_end]
-        return pause
+        return pause, hold.deadline
 
     async def _release(self, hold: Hold, rule: int, edit: Entry | None, step: bool) -> bool:
         if step:

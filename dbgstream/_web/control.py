@@ -1,6 +1,7 @@
 """Routes about the live listener: its status, its rules and its pauses."""
 
 import time
+from collections.abc import Callable
 from dataclasses import fields
 
 from starlette.requests import Request
@@ -15,8 +16,9 @@ from .._core.rules import Rule
 from .._listen import Listener
 from .._query import values
 from .._store.npy import read_npy_bytes
-from .exchange import BODY_BYTES, Workers, answer, read_body, read_object
-from .sessions import Held, Session, Sessions
+from .exchange import BODY_BYTES, Parameters, Workers, answer, read_body, read_object
+from .held import Held
+from .sessions import Session, Sessions
 
 _RULE_FIELDS = [field.name for field in fields(Rule)]
 
@@ -34,8 +36,8 @@ class ControlRoutes:
             pause |= {"editable": held.pause.editable, "edits": held.edits}
             pause |= {"read_only": held.pause.read_only, "can_skip": held.pause.can_skip}
             pause |= {"launch": launches[pause["publisher"]], "seq": held.original.seq}
-            pause |= {"revision": held.revision}
-        return answer({**data, "time": time.time()})
+            pause |= {"key": held.key, "revision": held.revision, "seconds_left": held.seconds_left}
+        return answer({**data, "time": time.time(), "endings": dict(self._sessions.endings)})
 
     async def session(self, request: Request) -> Session:
         return Session(self._sessions)
@@ -54,9 +56,9 @@ class ControlRoutes:
 
     async def resume(self, request: Request, steps: bool = False) -> Response:
         held = self._held(request)
-        go_on = held.pause.step if steps else held.pause.resume
         async with held.editing:
-            is_confirmed = await go_on(held.draft)
+            held.check(Parameters(request).text("revision"))
+            is_confirmed = await held.release(steps)
         return answer({} if is_confirmed else {"unconfirmed": True})
 
     async def skip(self, request: Request) -> Response:
@@ -69,11 +71,7 @@ class ControlRoutes:
         where, value = arguments.get("where"), arguments.get("value")
         if not isinstance(where, str) or not isinstance(value, str | int | float):
             raise InvalidArgument('an edit is like {"where": "nonfinite", "value": "0"}')
-        async with held.editing:
-            held.keep(
-                await self._workers.run(request, lambda: _edit(held.event, where, str(value)))
-            )
-        return answer({})
+        return await self._change(request, held, lambda: _edit(held.event, where, str(value)))
 
     async def replace(self, request: Request) -> Response:
         held = self._editable(request)
@@ -81,15 +79,29 @@ class ControlRoutes:
         assert event.value is not None
         # The file may hold a wider type than the tensor: bfloat16 is saved as float32.
         body = await read_body(request, 8 * arrays.stored_size(event.value) + BODY_BYTES)
-        async with held.editing:
-            held.keep(await self._workers.run(request, lambda: _read(body, event)))
-        return answer({})
+        return await self._change(request, held, lambda: _read(body, event))
 
     async def revert(self, request: Request) -> Response:
         held = self._held(request)
         async with held.editing:
+            held.check(Parameters(request).text("revision"))
             held.keep(None)
-        return answer({})
+        return answer({"revision": held.revision, "edits": held.edits})
+
+    async def _change(self, request: Request, held: Held, make: Callable[[], Array]) -> Response:
+        def draft() -> Array | None:
+            value, original = make(), held.original.value
+            assert original is not None
+            if held.draft is not None and edits.is_same(value, held.draft):
+                return held.draft
+            return None if edits.is_same(value, original) else value
+
+        async with held.editing:
+            held.check(Parameters(request).text("revision"))
+            value = await self._workers.run(request, draft)
+            if value is not held.draft:
+                held.keep(value)
+        return answer({"revision": held.revision, "edits": held.edits})
 
     def _held(self, request: Request) -> Held:
         return self._sessions.pause(request.path_params["id"])

@@ -43,8 +43,9 @@ def exact(element: Any) -> str:
     if isinstance(element, bytes):
         more = "\N{HORIZONTAL ELLIPSIS}" if len(element) > _STRING_BYTES else ""
         return element[:_STRING_BYTES].decode(errors="backslashreplace") + more
-    # ml_dtypes prints six digits, which is not the value held.
-    return str(element if isinstance(element, np.number | np.bool_) else element.item())
+    # ml_dtypes prints six digits, and NumPy rounds a float16's 65504 to 6.55e+04.
+    is_narrow = isinstance(element, np.float16) or not isinstance(element, np.number | np.bool_)
+    return str(element.item() if is_narrow else element)
 
 
 def _spans(box: str, shape: tuple[int, ...]) -> list[tuple[int, int]]:

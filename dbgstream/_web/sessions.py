@@ -5,51 +5,28 @@ connections in all. When the connection ends, so do its rules, and the jobs go o
 """
 
 import secrets
+from collections import deque
 from functools import partial
 
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 from starlette.types import Receive, Scope, Send
 
-from .._core.dtypes import Array
 from .._core.errors import NotFound
-from .._core.events import TensorEvent
 from .._core.rules import ActiveRule, Rule, rule_fields
 from .._listen import Listener, Pause
 from .._listen.listener import borrow_pause
 from .exchange import encode
+from .held import Held
 
-_DESCRIPTION = set(TensorEvent.__slots__) - {"value", "_stats"}
-
-
-class Held:
-    """A pause, and the edited value that resuming will send. `event` shows that value.
-
-    `revision` names that value. It is random, because a restarted listener reuses pause ids.
-    """
-
-    def __init__(self, pause: Pause) -> None:
-        self.pause = pause
-        self.original = pause.event
-        self.event = pause.event
-        self.draft: Array | None = None
-        self.edits = 0
-        self.revision = secrets.token_hex(8)
-        self.editing = anyio.Lock()
-
-    def keep(self, draft: Array | None) -> None:
-        self.draft, self.event = draft, self.original
-        self.revision = secrets.token_hex(8)
-        self.edits = 0 if draft is None else self.edits + 1
-        if draft is not None:
-            same = {field: getattr(self.event, field) for field in _DESCRIPTION}
-            self.event = TensorEvent(**same, value=draft)
+_ENDINGS = 32
 
 
 class Sessions:
     def __init__(self, listener: Listener) -> None:
         self.listener = listener
         self.open: dict[str, Session] = {}
+        self.endings: deque[tuple[str, str]] = deque(maxlen=_ENDINGS)  # a pause's key, and how
         self._held: dict[int, Held] = {}
 
     def session(self, identifier: str) -> "Session":
@@ -60,9 +37,13 @@ class Sessions:
     def pause(self, identifier: int) -> Held:
         """Any of the listener's pauses, whoever's rule made it."""
         if identifier not in self._held:
-            forget = partial(self._held.pop, identifier)
-            self._held[identifier] = Held(borrow_pause(self.listener, identifier, forget))
+            forget = partial(self._forget, identifier)
+            self._held[identifier] = Held(*borrow_pause(self.listener, identifier, forget))
         return self._held[identifier]
+
+    def _forget(self, identifier: int) -> None:
+        held = self._held.pop(identifier)
+        self.endings.append((held.key, held.ending()))
 
 
 class Session:

@@ -203,7 +203,7 @@ async def test_a_switch_leaves_the_rules_of_other_runs_and_those_under_a_break(b
             await expect(page.locator(".toast")).to_contain_text(
                 "for every run, keeps this at stats"
             )
-            await rules_become(s, lasting[0])
+            await rules_become(s, *lasting)
             await page.get_by_label("Search tensors").fill("dense")
             await expect(page.get_by_role("treeitem").first).to_contain_text("2 of 3")
 

@@ -296,6 +296,7 @@ class EventStream:
         job = self._join({})
         event.run, event.rank, event.publisher = job.run, job.rank, job.publisher
         with self._hub.holds.hold(job, event, rules, self._changed) as hold:
+            hold.deadline = time.monotonic() + self._hub.break_timeout
             await self._changed.until(lambda: hold.ended, self._hub.break_timeout)
         key = event.name, event.slot, event.op
         return self._gates.leave_breakpoint(key, self._rules(), self._gate_step, bool(rules))

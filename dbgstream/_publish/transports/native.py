@@ -306,9 +306,9 @@ class NativeSession(Session):
     async def _hold(self, stream: Stream, at: Breakpoint) -> tuple[Array | None, bool]:
         """Waits for the release. Returns the edit, and whether to pause at the next tensor."""
         stream.limit = limits.CONTROL_MESSAGE_BYTES
-        fired = bytes(
-            v1.Hold(rules=at.rules, read_only=at.read_only, can_skip=bool(at.skip_update))
-        )
+        terms = v1.Hold(rules=at.rules, read_only=at.read_only, can_skip=bool(at.skip_update))
+        terms.timeout = self._link.options.break_timeout
+        fired = bytes(terms)
         for message in calls.wrap_tensor(at.entry, 1):
             await stream.send(*message, fired)
         reader, edit = calls.TensorReader(), None

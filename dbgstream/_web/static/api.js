@@ -59,8 +59,8 @@ export async function get(path, params, signal) {
   return (await request("GET", path, params, { signal })).json();
 }
 
-export async function post(path, body = {}) {
-  return (await request("POST", path, {}, { body: JSON.stringify(body) })).json();
+export async function post(path, body = {}, params = {}) {
+  return (await request("POST", path, params, { body: JSON.stringify(body) })).json();
 }
 
 /** For `.catch`: the thing asked for is not there. */

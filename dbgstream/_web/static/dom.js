@@ -101,6 +101,9 @@ export const attempt =
     }
   };
 
+/** A click handler that ignores the rest of a double click, which may land on what the first revealed. */
+export const single = (action) => (event) => event.detail > 1 || action(event);
+
 export function tip(x, y, ...lines) {
   const box = byId("tip");
   box.replaceChildren(...present(lines).map((line) => h("div", {}, line)));

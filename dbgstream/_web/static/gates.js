@@ -1,14 +1,15 @@
 // Changes to rules, and what the rules come to for one name.
 
-import { post, request } from "./api.js";
+import { nullIfMissing, post, request } from "./api.js";
 import { attempt, h, toast } from "./dom.js";
 import { health } from "./format.js";
 import { addBreak, forget, isOwn } from "./session.js";
 import { currentRun, job, live, refreshStatus } from "./state.js";
 
 export const MODES = ["off", "stats", "values", "break"];
+const MOST_NAMED = 3;
 const strength = (rule) => (rule ? MODES.indexOf(rule.mode) : 0);
-export const isConditional = (rule) => Boolean(rule.when) || rule.every > 1;
+export const isConditional = (rule) => Boolean(rule.when || rule.request) || rule.every > 1;
 export const isRemovable = (rule) => !rule.attached || isOwn(rule);
 
 /** `*` matches any text, and everything else is itself. */
@@ -36,8 +37,8 @@ export function searchPattern(text = "") {
 const allows = (wanted, actual) => wanted === null || wanted === actual;
 
 export function rulesOfJob() {
-  const { run, name } = currentRun() ?? {};
-  return live.status.rules.filter((rule) => [null, run, name].includes(rule.run) && allows(rule.rank, job().rank));
+  const [run, rank] = [currentRun()?.name, job().rank];
+  return live.status.rules.filter((rule) => allows(rule.run, run) && allows(rule.rank, rank));
 }
 
 /** A function from a tensor to the strongest of `rules` that matches it. */
@@ -49,47 +50,96 @@ export function strongestOf(rules) {
     tests.find(([rule, matches]) => matches(name) && allows(rule.slot, slot) && allows(rule.op, op))?.[0];
 }
 
-export async function addRule(rule) {
-  const active = await (rule.mode === "break" ? addBreak(rule) : post("rules", rule));
-  if (active.unconfirmed.length) toast(`Not yet confirmed by ${active.unconfirmed.join(", ")}.`);
+const FIELDS = ["pattern", "mode", "when", "every", "slot", "op", "run", "rank", "request"];
+const isAlike = (one, other) => FIELDS.every((field) => (one[field] ?? null) === (other[field] ?? null));
+
+let changing = Promise.resolve();
+
+/** Each change is planned from what the one before it has left, however fast the user clicks. */
+const inTurn =
+  (change) =>
+  (...args) => {
+    const done = changing.then(() => change(...args));
+    changing = done.catch(() => {});
+    return done;
+  };
+
+/** The status is brought up to date at once, because the next change may not wait for it. */
+function amend(gone, ...added) {
+  live.status.rules = [...live.status.rules.filter(({ id }) => id !== gone.id), ...added];
   refreshStatus();
 }
 
-export async function removeRule(rule) {
-  await request("DELETE", `rules/${rule.id}`);
+async function remove(rule) {
+  await request("DELETE", `rules/${rule.id}`).catch(nullIfMissing);
   forget(rule);
-  refreshStatus();
+  amend(rule);
+}
+
+async function add(rule) {
+  const twinOf = (wanted) =>
+    live.status.rules.find((other) => other.id !== wanted.id && isRemovable(other) && isAlike(other, wanted));
+  if (twinOf(rule)) return;
+  const active = await (rule.mode === "break" ? addBreak(rule) : post("rules", rule));
+  if (twinOf(active)) return remove(active); // the same, but spelled in another way
+  if (active.unconfirmed.length) toast(`Not yet confirmed by ${active.unconfirmed.join(", ")}.`);
+  amend(active, active);
+}
+
+export const [addRule, removeRule] = [add, remove].map(inTurn);
+
+/** Names the rules that keep a gate more open than its switch was set, and offers to remove them. */
+function tellObstacles(rules) {
+  const sentences = rules.slice(0, MOST_NAMED).map((rule) => {
+    const scope = [rule.run === null && "every run", rule.rank !== null && `rank ${rule.rank}`].filter(Boolean);
+    const terms = [
+      rule.when && ` when ${rule.when}`,
+      rule.every > 1 && ` every ${rule.every} steps`,
+      rule.request && ` in requests ${rule.request}`,
+    ].filter(Boolean);
+    const whose = scope.length ? `, for ${scope.join(" and ")},` : "";
+    return `The rule “${rule.pattern}”${whose} keeps this at ${rule.mode}${terms.join("")}.`;
+  });
+  if (rules.length > MOST_NAMED) sentences.push(`So do ${rules.length - MOST_NAMED} more.`);
+  const removable = rules.filter(isRemovable);
+  const label = removable.length > 1 ? `Remove those ${removable.length} rules` : "Remove that rule";
+  const onclick = attempt(() => Promise.all(removable.map((rule) => removeRule(rule))));
+  toast(sentences.join(" "), removable.length > 0 && h("button", { onclick }, label));
 }
 
 /**
- * Moves the switch of `pattern`, a name or a prefix and `*`, which stands for `tensors`.
- * Rules only ever open gates, so a wider rule can keep one open: the user is told which.
+ * Moves the switch of `pattern`, a name or a prefix and `*`, which stands for `tensors`, on all
+ * ranks. Rules only ever open gates, so another rule can keep one open: the user is told which.
  */
-export async function setGate(pattern, mode, tensors, slot) {
+export function setGate(pattern, mode, tensors, slot) {
+  return moveSwitch(currentRun().name, job().rank, pattern, mode, tensors, slot);
+}
+
+const moveSwitch = inTurn(async (run, rank, pattern, mode, tensors, slot) => {
   const inside = matcher(pattern);
-  const rules = rulesOfJob();
+  const rules = live.status.rules.filter((rule) => allows(rule.run, run));
   const wanted = MODES.indexOf(mode);
+  const shown = strongestOf(rules.filter((rule) => allows(rule.rank, rank)));
   // Other runs may depend on a rule for all of them.
   const isInside = (rule) =>
     rule.run !== null && inside(rule.pattern) && (slot === undefined || rule.slot === slot);
-  // A break rule ends with its tab, so the rules under it have to stay.
-  const isOutdone = (rule) => mode !== "break" && !isConditional(rule);
+  // A condition goes only if it is what the switch showed. A break rule ends with its tab, so
+  // the rules under it have to stay.
+  const isOutdone = (rule) =>
+    isConditional(rule)
+      ? strength(rule) > wanted && rule.pattern === pattern && tensors.every((tensor) => shown(tensor) === rule)
+      : mode !== "break";
+  const fresh = { pattern, mode, slot, run };
   const replaced = rules.filter(
-    (rule) => isRemovable(rule) && isInside(rule) && (strength(rule) > wanted || isOutdone(rule)),
+    (rule) => isRemovable(rule) && isInside(rule) && isOutdone(rule) && !isAlike(rule, fresh),
   );
   const kept = rules.filter((rule) => !replaced.includes(rule));
-  const always = strongestOf(kept.filter((rule) => !isConditional(rule)));
-  if (tensors.some((tensor) => strength(always(tensor)) < wanted)) {
-    await addRule({ pattern, mode, slot, run: currentRun().name });
-  }
-  await Promise.all(replaced.map(removeRule));
-  const wider = tensors.map(strongestOf(kept)).find((rule) => strength(rule) > wanted);
-  if (!wider) return;
-  toast(
-    `The rule “${wider.pattern}”${wider.run === null ? ", for every run," : ""} keeps this at ${wider.mode}.`,
-    isRemovable(wider) && h("button", { onclick: attempt(() => removeRule(wider)) }, "Remove that rule"),
-  );
-}
+  const always = strongestOf(kept.filter((rule) => !isConditional(rule) && rule.rank === null));
+  if (tensors.some((tensor) => strength(always(tensor)) < wanted)) await add(fresh);
+  await Promise.all(replaced.map(remove));
+  const obstacles = kept.filter((rule) => strength(rule) > wanted && tensors.some(strongestOf([rule])));
+  if (obstacles.length) tellObstacles(obstacles);
+});
 
 /** A button that adds `rule` for the current run; nothing if no job could act on it. */
 export function ruleButton(label, rule, style = "") {

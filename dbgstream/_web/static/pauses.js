@@ -1,15 +1,18 @@
 // A banner for each paused job: its tensor, an editor, and the ways to go on.
 
-import { get, nullIfMissing, post, request } from "./api.js";
-import { attempt, byId, h, select, show, toast } from "./dom.js";
+import { get, post, request } from "./api.js";
+import { byId, h, show, single, toast } from "./dom.js";
+import { editor } from "./editor.js";
 import { badges, count, health, signature, spread, title } from "./format.js";
 import { removeRule } from "./gates.js";
 import { isOwn, ownPauses } from "./session.js";
 import { adjust, announce, go, live, on, place, refreshStatus, runId, tensorLink } from "./state.js";
 
 const SHOWN = 3;
-const banners = new Map(); // pause id -> banner
-const others = h("div");
+const HURRY_SECONDS = 30;
+const banners = new Map(); // a pause's key -> its banner
+const [losses, others] = [h("div"), h("div")];
+const list = h("div", {}, others);
 
 const heldPause = (id) => live.status.pauses.find((pause) => pause.id === Number(id));
 const isOwnPause = ({ id }) => ownPauses.includes(id);
@@ -24,137 +27,132 @@ export function pauseAt(where) {
 
 const whereabouts = (pause) => `${pause.run}, rank ${pause.rank}, step ${count(pause.step)}`;
 
-function editor(pause, change) {
-  const index = h("input.mono", { "aria-label": "Index", placeholder: "0, 2:5", size: 10, hidden: true });
-  const value = h("input.mono", { "aria-label": "New value", value: "0", size: 8 });
-  const choices = [
-    ["nonfinite", "NaN and infinite values"],
-    ["...", "every value"],
-    ["index", "the values at"],
-  ];
-  const where = select("What to replace", choices, "nonfinite", choose);
-  const file = h("input", {
-    type: "file",
-    accept: ".npy",
-    hidden: true,
-    onchange: () =>
-      change(async () => {
-        await request("POST", `pauses/${pause.id}/replace`, {}, { body: file.files[0] }).finally(
-          () => (file.value = ""),
-        );
-      }),
-  });
-
-  function choose(choice) {
-    where.value = choice;
-    index.hidden = choice !== "index";
-    index.required = !index.hidden;
-  }
-
-  function onsubmit(event) {
-    event.preventDefault();
-    change(() =>
-      post(`pauses/${pause.id}/edit`, {
-        where: index.hidden ? where.value : index.value,
-        value: value.value,
-      }),
-    );
-  }
-
-  function aim(position, current) {
-    choose(position.length ? "index" : "...");
-    index.value = position.join(", ");
-    value.value = current;
-    value.select();
-  }
-
-  const element = h(
-    "form.row",
-    { onsubmit },
-    "Replace",
-    where,
-    index,
-    "with",
-    value,
-    h("button", {}, "Apply"),
-    h("button.quiet", { type: "button", onclick: () => file.click() }, "Load .npy"),
-    file,
-  );
-  return { element, choose, aim };
+function timeLeft(seconds) {
+  if (!Number.isFinite(seconds)) return "";
+  const time = seconds < 7200 ? `${count(Math.floor(seconds))} s` : `${count(Math.floor(seconds / 3600))} h`;
+  return `${time} until the job goes on unchanged`;
 }
 
-function makeBanner(pause) {
-  const [summary, actions, problem] = [
-    h("span.row"),
-    h("div.row.actions"),
-    h("span.problem", { role: "alert" }),
-  ];
-  const form = editor(pause, change);
-  let shownEdits = null;
+function makeBanner(first) {
+  const { id, key } = first;
+  const [summary, actions, clock] = [h("span.row"), h("div.row.actions"), h("span", { role: "timer" })];
+  const problem = h("span.problem", { role: "alert" });
+  const form = editor(change, drawActions);
+  let pause = first; // as the status last had it
+  let seen = first; // the value that the user knows of: the listener refuses to act on another
+  let askedRevision = null;
+  let changing = Promise.resolve();
+  let isReleasing = false;
 
-  async function change(send) {
+  async function send(route, body) {
+    const { revision } = seen;
     try {
-      await send();
-      problem.textContent = "";
+      seen = await (await request("POST", `pauses/${id}/${route}`, { revision }, { body })).json();
+      problem.textContent = seen.revision === revision ? "That changes nothing." : "";
+      return true;
     } catch (error) {
       problem.textContent = error.message;
+      return false;
+    } finally {
+      refreshStatus().then(() => announce("stale"));
     }
-    await refreshStatus();
-    announce("stale");
   }
 
-  const release = attempt(async (how, lastTime) => {
-    const edited = heldPause(pause.id)?.edits;
-    const { unconfirmed } = await post(`pauses/${pause.id}/${how}`);
-    if (lastTime) await Promise.all(live.status.rules.filter(isOwn).map(removeRule));
-    if (how === "skip") toast("The job goes on, and drops this step's update.");
-    else if (unconfirmed) toast("Your edit was sent, but the job has not confirmed that it took it.");
-    else if (edited)
-      toast(`The job goes on with your edit of ${title(pause)}. History keeps the value that it sent.`);
-    refreshStatus();
-  });
+  function change(route, body) {
+    return (changing = changing.then(() => send(route, body)));
+  }
 
-  const update = attempt(async ({ edits, editable, read_only, can_skip }) => {
-    form.element.hidden = !editable;
-    const own = isOwnPause(pause);
-    show(actions, [edits, own], () => [
+  async function goOn(how, lastTime) {
+    await changing;
+    if (how !== "skip" && form.isUnapplied() && !(await form.apply())) return;
+    const { edits, revision } = seen;
+    const { unconfirmed } = await post(`pauses/${id}/${how}`, {}, { revision });
+    if (lastTime) await Promise.all(live.status.rules.filter(isOwn).map(removeRule));
+    if (how === "skip") toast(`The job goes on${edits ? " without the edit" : ""}, and drops this step's update.`);
+    else if (unconfirmed) toast("Your edit was sent, but the job has not confirmed that it took it.");
+    else if (edits) toast(`The job goes on with your edit of ${title(pause)}. History keeps the value that it sent.`);
+    return true;
+  }
+
+  async function release(how, lastTime) {
+    if (isReleasing) return;
+    isReleasing = true;
+    try {
+      isReleasing = Boolean(await goOn(how, lastTime));
+    } catch (error) {
+      isReleasing = false;
+      // The banner may be about to go, and take its message along.
+      if (error.kind === "PauseEnded") toast(error.message);
+      else problem.textContent = error.message;
+    }
+    refreshStatus();
+  }
+
+  function drawActions() {
+    const [own, isEdited, isUnapplied] = [isOwnPause(pause), pause.edits > 0, form.isUnapplied()];
+    const button = (style, label, title, action) => h(`button.${style}`, { title, onclick: single(action) }, label);
+    show(actions, [isEdited, own, isUnapplied], () => [
       !own && h("span.muted", {}, "Not this tab's rule"),
-      edits > 0 &&
-        h("button.quiet", { onclick: () => change(() => post(`pauses/${pause.id}/revert`)) }, "Undo edits"),
+      isEdited && button("quiet", "Undo edits", null, () => change("revert")),
+      // Not `single`: stepping is done in quick succession.
       h(
         "button",
         { onclick: () => release("step"), title: "Go on, and pause at the next tensor (n)" },
-        "Step",
+        isUnapplied ? "Apply and step" : "Step",
       ),
-      can_skip &&
-        h("button", { onclick: () => release("skip"), title: "Go on, and drop this step's update" }, "Skip the update"),
+      pause.can_skip && button("", "Skip the update", "Go on, and drop this step's update", () => release("skip")),
       own &&
-        h(
-          "button",
-          { onclick: () => release("resume", true), title: "Go on, and remove this tab's break rules" },
-          "Continue and stop pausing",
+        button("", "Continue and stop pausing", "Go on, and remove this tab's break rules", () =>
+          release("resume", true),
         ),
-      h(
-        "button.primary",
-        { onclick: () => release("resume"), title: "Go on to the next pause (c)" },
-        edits ? "Continue with edit" : "Continue unchanged",
+      button(
+        "primary",
+        isUnapplied ? "Apply and continue" : isEdited ? "Continue with edit" : "Continue unchanged",
+        "Go on to the next pause (c)",
+        () => release("resume"),
       ),
     ]);
-    if (shownEdits === edits) return;
-    const first = shownEdits === null;
-    shownEdits = edits;
-    const found = await get("tensor", { pause: pause.id }).catch(nullIfMissing);
-    if (!found || shownEdits !== edits) return;
-    const { event } = found;
-    if (first && health(event.stats) === "finite") form.choose("...");
-    show(summary, [event, edits], () => [
+  }
+
+  async function drawSummary({ revision, edits, editable, read_only }) {
+    const isFirst = summary.childElementCount === 0;
+    const { event } = await get("tensor", { pause: id, revision });
+    if (askedRevision !== revision) return;
+    seen = { revision, edits };
+    if (isFirst && !form.isUnapplied() && health(event.stats) === "finite") form.choose("...");
+    show(summary, revision, () => [
       h("span.mono.muted", {}, signature(event)),
       badges(event.stats),
       h("span.mono", {}, spread(event.stats, event.dtype)),
       edits > 0 && h("span.badge.edited", {}, "edited"),
       !editable && h("span.muted", {}, `This tensor cannot be edited: ${read_only}.`),
     ]);
-  });
+  }
+
+  function update(newest) {
+    pause = newest;
+    form.element.hidden = !pause.editable;
+    clock.textContent = timeLeft(pause.seconds_left);
+    clock.className = pause.seconds_left < HURRY_SECONDS ? "problem" : "muted";
+    drawActions();
+    if (askedRevision === pause.revision) return;
+    askedRevision = pause.revision;
+    drawSummary(pause).catch(() => (askedRevision = null)); // asked again at the next status
+  }
+
+  /** Says how the pause has ended, where that has cost the user something. */
+  function end() {
+    element.remove();
+    if (isReleasing) return;
+    const ending = live.status.endings[key];
+    const cause = ending === "timeout" ? "ran out of time" : "has ended";
+    const fact = `The pause at ${title(pause)} (${whereabouts(pause)}) ${cause}`;
+    const isEdited = pause.edits > 0 || seen.edits > 0;
+    if (isEdited && !ending) tellLoss(`${fact}, and the listener no longer knows whether the job got the edit.`);
+    else if (isEdited && ending !== "released") tellLoss(`${fact}. The job did not get the edit.`);
+    else if (form.isUnapplied()) tellLoss(`${fact}. The job did not get the value that you had typed.`);
+    else if (ending === "timeout") toast(`${fact}, and the job has gone on.`);
+  }
 
   const element = h(
     "div.banner",
@@ -166,37 +164,54 @@ function makeBanner(pause) {
       h("a.mono", { href: valueLink(pause) }, title(pause)),
       summary,
       h("span.muted.end", {}, whereabouts(pause)),
+      clock,
     ),
     h("div.row", {}, form.element, problem, actions),
   );
-  return { element, update, release, aim: form.aim, visited: false };
+  const hasWork = () => pause.edits > 0 || form.isUnapplied();
+  return { id, element, update, release, end, hasWork, aim: form.aim, visited: false };
+}
+
+/** Stays until it is dismissed: the user may well be away when a pause runs out. */
+function tellLoss(text) {
+  const dismiss = h("button.quiet.end", { onclick: () => notice.remove() }, "Dismiss");
+  const notice = h("div.banner", { role: "alert" }, h("div.row", {}, h("span.problem", {}, text), dismiss));
+  losses.replaceChildren(...[...losses.children].slice(1 - SHOWN), notice);
 }
 
 function draw() {
-  const all = live.problem ? [] : live.status.pauses;
-  const pauses = [...all.filter(isOwnPause), ...all.filter((pause) => !isOwnPause(pause))];
-  const shown = pauses.slice(0, SHOWN);
-  for (const [id, banner] of banners) {
-    if (shown.some((pause) => pause.id === id)) continue;
-    banner.element.remove();
-    banners.delete(id);
+  // Hidden, not ended: the pauses and their edits may outlast a break in the connection.
+  list.hidden = Boolean(live.problem);
+  if (live.problem) return;
+  const all = live.status.pauses;
+  for (const [key, banner] of banners) {
+    if (all.some((pause) => pause.key === key)) continue;
+    banners.delete(key);
+    banner.end();
   }
-  for (const pause of shown) {
-    if (!banners.has(pause.id)) {
-      banners.set(pause.id, makeBanner(pause));
-      others.before(banners.get(pause.id).element);
+  const pauses = [...all.filter(isOwnPause), ...all.filter((pause) => !isOwnPause(pause))];
+  const shown = pauses.filter((pause, i) => i < SHOWN || banners.get(pause.key)?.hasWork());
+  for (const pause of pauses) {
+    if (!shown.includes(pause)) {
+      banners.get(pause.key)?.element.remove();
+      banners.delete(pause.key);
+      continue;
     }
-    const banner = banners.get(pause.id);
+    if (!banners.has(pause.key)) {
+      banners.set(pause.key, makeBanner(pause));
+      others.before(banners.get(pause.key).element);
+    }
+    const banner = banners.get(pause.key);
     banner.update(pause);
     if (pause === shown[0] && isOwnPause(pause) && !banner.visited) {
       banner.visited = true;
       go(valueLink(pause));
     }
   }
-  const rest = pauses.slice(SHOWN);
+  const rest = pauses.filter((pause) => !shown.includes(pause));
   show(
     others,
-    rest,
+    rest.map(({ key }) => key),
     () =>
       rest.length > 0 &&
       h(
@@ -216,17 +231,21 @@ function draw() {
 }
 
 /** Puts an element of a paused tensor into its banner's editor. */
-export const aimEditor = (id, position, current) => banners.get(Number(id))?.aim(position, current);
+export const aimEditor = (id, position, current) => banners.get(heldPause(id)?.key)?.aim(position, current);
 
 export function pauseKey(key) {
   // A stray key must not release a job that someone else is studying.
-  const banner = [...banners].find(([id]) => isOwnPause({ id }))?.[1];
+  const banner = [...banners.values()].find(isOwnPause);
   const how = { c: "resume", n: "step" }[key];
   return Boolean(banner && how && banner.release(how));
 }
 
 export function mountPauses() {
-  byId("pauses").append(others);
+  byId("pauses").append(losses, list);
+  // Leaving the page ends its pauses, and their edits with them.
+  addEventListener("beforeunload", (event) => {
+    if ([...banners.values()].some((banner) => isOwnPause(banner) && banner.hasWork())) event.preventDefault();
+  });
   on("status", draw);
   // From the session, not the status: a hidden tab asks for nothing, but must show its pause.
   on("session", () => (document.title = ownPauses.length ? "Paused · dbgstream" : "dbgstream"));

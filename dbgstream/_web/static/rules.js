@@ -1,6 +1,6 @@
 // The list of rules, and the form for a new one.
 
-import { attempt, byId, h, select, show } from "./dom.js";
+import { attempt, byId, h, select, show, single } from "./dom.js";
 import { MODES, addRule, isRemovable, removeRule } from "./gates.js";
 import { isOwn } from "./session.js";
 import { currentRun, live, on } from "./state.js";
@@ -8,8 +8,8 @@ import { currentRun, live, on } from "./state.js";
 const SHOWN = 200;
 
 function terms(rule) {
-  const parts = ["when", "every", "slot", "op", "run", "rank"]
-    .filter((field) => rule[field] !== null)
+  const parts = ["when", "every", "slot", "op", "run", "rank", "request"]
+    .filter((field) => (rule[field] ?? null) !== null)
     .map((field) => `${field} ${rule[field]}`);
   if (rule.attached) parts.push(isOwn(rule) ? "this tab" : "another client");
   return parts.join(" · ");
@@ -27,7 +27,7 @@ const item = (rule) =>
         "button.quiet",
         {
           "aria-label": `Remove the rule ${rule.pattern}`,
-          onclick: attempt(() => removeRule(rule)),
+          onclick: single(attempt(() => removeRule(rule))),
         },
         "×",
       ),

@@ -418,6 +418,11 @@ class Hold(betterproto2.Message):
 
     can_skip: "bool" = betterproto2.field(5, betterproto2.TYPE_BOOL)
 
+    timeout: "float | None" = betterproto2.field(6, betterproto2.TYPE_DOUBLE, optional=True)
+    """
+    seconds from the start of the call until the job goes on
+    """
+
 
 default_message_pool.register_message("dbgstream.v1", "Hold", Hold)
 
