@@ -9,7 +9,7 @@ from .._core import dtypes, frameworks, limits
 from .._core.dtypes import Array
 from .._core.errors import Unsupported
 from .._diagnose.symptoms.monitor import Batch
-from .._publish import SyncPublisher
+from .._publish.base import BasePublisher
 
 _MOST_BYTES = 256 * limits.MIB
 _MOST_TENSORS = 16
@@ -31,7 +31,7 @@ def on_host(tensor: object) -> Array | None:
         return None
 
 
-def keep_batch(named: Iterable[tuple[str, object]], step: int, publisher: SyncPublisher) -> Batch:
+def keep_batch(named: Iterable[tuple[str, object]], step: int, publisher: BasePublisher) -> Batch:
     """Copies it to the host, where it waits until the leap is known to be a spike."""
     copies: dict[str, Array] = {}
     room, seen = _MOST_BYTES, set()

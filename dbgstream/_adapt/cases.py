@@ -17,7 +17,7 @@ from .._diagnose.blame import Cause, blame
 from .._diagnose.record import Op, Origin, Scope, StepRecord, Value
 from .._diagnose.source_text import with_source
 from .._diagnose.wording import describe, rows_text
-from .._publish import SyncPublisher
+from .._publish.base import BasePublisher
 from .batches import is_float, on_host, outlier_remark, size_of
 
 _EVIDENCE_BYTES = limits.GIB
@@ -135,7 +135,7 @@ def _case_of(record: StepRecord, data: Tensors, weights: Tensors) -> Case:
     return case
 
 
-def send_evidence(case: Case, publisher: SyncPublisher) -> None:
+def send_evidence(case: Case, publisher: BasePublisher) -> None:
     """One tensor at a time, so that none is dropped for want of room."""
     deadline, room, saved = time.monotonic() + _SENDING_SECONDS, _EVIDENCE_BYTES, set()
     for name, tensor in case.tensors.items():

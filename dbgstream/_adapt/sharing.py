@@ -12,6 +12,7 @@ from .._core.policies import Policy
 from .._core.symptom import Checkup
 from .._launch.settings import Settings
 from .._publish import SyncPublisher, connect_sync
+from .._publish.base import BasePublisher
 
 _OWN_LISTENER_SECONDS = 5.0
 
@@ -58,13 +59,13 @@ class _Parts:
         self.skipped: dict[str, int] = {}
 
 
-_parts: weakref.WeakKeyDictionary[SyncPublisher, _Parts] = weakref.WeakKeyDictionary()
+_parts: weakref.WeakKeyDictionary[BasePublisher, _Parts] = weakref.WeakKeyDictionary()
 
 
 class Share:
     """One framework's part in what a publisher says only once: its coverage, checkup and status."""
 
-    def __init__(self, publisher: SyncPublisher, framework: str) -> None:
+    def __init__(self, publisher: BasePublisher, framework: str) -> None:
         self.publisher = publisher
         self.framework = framework
         self._parts = _parts.setdefault(publisher, _Parts())

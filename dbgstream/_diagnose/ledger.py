@@ -26,8 +26,8 @@ class Reported:
     def repeat(self, step: int) -> None:
         if step not in (self.finding.step, *self.steps[-1:]):
             self.count += 1
-            self.steps[LISTED_REPEATS - 1 :] = []
-            self.steps.append(step)
+            self.steps = sorted({*self.steps, step})  # a server's steps come in any order
+            del self.steps[LISTED_REPEATS - 1 : -1]
 
     def spoiled_weights(self, step: int) -> None:
         if step != self.finding.step and self.fatal_step is None:

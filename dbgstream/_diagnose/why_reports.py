@@ -171,7 +171,12 @@ def _with_others(first: Finding, others: list[Finding]) -> Finding:
             "No rank here saw the fault begin: add the recordings of the other ranks, "
             "or look at what changes gradients between the backward pass and the update."
         )
-    if later := [_brief(finding) for finding in others if finding.rank == first.rank]:
+    # A request that repeats a fault has a report of its own, and is counted with the first.
+    distinct = {(first.module, first.cause): first}
+    for finding in others:
+        distinct.setdefault((finding.module, finding.cause), finding)
+    news = [f for f in others if f.request is None or distinct[f.module, f.cause] is f]
+    if later := [_brief(finding) for finding in news if finding.rank == first.rank]:
         details.append(f"Later faults: {listed(later)}.")
     briefs = tuple(
         {"rank": rank, "step": f.step, "module": f.module, "pass": f.pass_, "cause": f.cause}

@@ -69,6 +69,11 @@ def who(scope: Scope) -> str:
     return names.get(scope.module, scope.module)
 
 
+def _op_in(op: Op, scope: Scope) -> str:
+    """A graph's node is an op and its own scope at once."""
+    return who(scope) if op.name in ("", scope.kind) else f"{op.name} in {who(scope)}"
+
+
 def _summary(cause: Cause) -> str:
     op, value = cause.op, cause.value
     name = value.name or "a tensor"
@@ -82,7 +87,7 @@ def _summary(cause: Cause) -> str:
         return f"{who(cause.scope)} already held {value.word}."
     if op is None:
         return f"{name} already held {value.word} when it was first seen."
-    subject = f"{op.name} in {who(cause.scope)}" if op.name else who(cause.scope)
+    subject = _op_in(op, cause.scope)
     if not (op.inputs_seen or op.name or cause.scope.kind or cause.scope.is_after):
         subject = cause.scope.module  # a plain tap, though it be named "loss"
     if value.nan and not op.inputs_seen:
@@ -100,7 +105,7 @@ def _summary(cause: Cause) -> str:
 
 
 def _has_pole(op: Op, name: str) -> bool:
-    is_power_of_zero = name == "pow" and bool(op.operands) and op.operands[0].value == 0
+    is_power_of_zero = name.lower() == "pow" and bool(op.operands) and op.operands[0].value == 0
     return is_power_of_zero or bool(_HAS_POLE.fullmatch(name))
 
 
@@ -129,7 +134,7 @@ def _details(record: StepRecord, cause: Cause) -> list[str]:
 
 
 def _place(op: Op) -> str:
-    text = f"{op.name} in {who(op.scope)}" if op.name else who(op.scope)
+    text = _op_in(op, op.scope)
     text = f"the backward pass of {text}" if op.pass_ == "backward" else text
     return f"{text}, line {op.line.number}" if op.line else text
 

@@ -1,6 +1,6 @@
 """What a framework's adapter may ask of a publisher, beyond the public methods."""
 
-from collections.abc import Callable, Coroutine, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, ParamSpec
@@ -31,7 +31,7 @@ Block = Callable[[Coroutine[Any, Any, Any]], Any]
 class Adapter:
     """`publisher.adapter`, for any thread. Nothing here raises.
 
-    An async publisher cannot wait in `save` and `deliver`, so there they return False.
+    On an event loop, an async publisher cannot wait in `save` and `deliver`, so they return False.
     """
 
     def __init__(self, links: LinkSet, emitter: Emitter, block: Block) -> None:
@@ -49,6 +49,10 @@ class Adapter:
     def on_close(self, function: Callable[[], object]) -> None:
         """Has `function` called once, in the thread that closes the publisher, while it is open."""
         self._links.before_close.append(function)
+
+    def on_closing(self, function: Callable[[float], Awaitable[None]]) -> None:
+        """Has an async publisher await `function` before that, with the seconds it may take."""
+        self._links.closing.append(function)
 
     @property
     def epoch(self) -> int:

@@ -64,6 +64,7 @@ class LinkSet:
         self.urls = tuple(address.url for address in addresses)
         self.live = self._configured
         self.before_close: list[Callable[[], object]] = []
+        self.closing: list[Callable[[float], Awaitable[None]]] = []
         self._senders: asyncio.Task[None] | None = None
 
     def check_open(self) -> None:

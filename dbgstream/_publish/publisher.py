@@ -1,10 +1,13 @@
 """The publisher for async code."""
 
-from collections.abc import Iterable, Sequence
+import asyncio
+from collections.abc import Coroutine, Iterable, Sequence
+from concurrent.futures import CancelledError
 from time import perf_counter
 from types import TracebackType
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
+from .._core.errors import Closed
 from .._core.events import IDENTITY
 from .._wire.tasks import let_others_settle
 from .base import BasePublisher
@@ -13,6 +16,7 @@ from .outbox import STRICT, UNGATED
 
 T = TypeVar("T")
 _SLICE_SECONDS = 0.001
+_CALL_SECONDS = 30.0
 
 
 class Publisher(BasePublisher):
@@ -22,9 +26,11 @@ class Publisher(BasePublisher):
     """
 
     _next_turn = 0.0
+    _loop: asyncio.AbstractEventLoop | None = None
 
     async def __aenter__(self) -> Self:
         await self._links.open(lingers=False)
+        self._loop = asyncio.get_running_loop()
         return self
 
     async def __aexit__(
@@ -33,8 +39,22 @@ class Publisher(BasePublisher):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._links.prepare_to_close()
-        await self._links.close(raises=error is None)
+        try:
+            while self._links.closing:
+                await self._links.closing.pop(0)(self._options.close_timeout)
+        finally:
+            self._loop = None
+            self._links.prepare_to_close()
+            await self._links.close(raises=error is None)
+
+    def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        loop = self._loop
+        if loop is None or loop.is_closed() or asyncio._get_running_loop():
+            return super()._call(coroutine)
+        try:
+            return asyncio.run_coroutine_threadsafe(coroutine, loop).result(_CALL_SECONDS)
+        except (CancelledError, TimeoutError):
+            raise Closed("the publisher's event loop has stopped") from None
 
     async def ready(self) -> None:
         """Waits until every URL is connected and its rules are here, or raises `ConnectTimeout`."""

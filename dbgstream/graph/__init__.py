@@ -7,6 +7,7 @@ from .model._nodes import LoopContext, Node, Output
 from .model._registry import Registry, register_kernel, register_op
 from .model._traversal import depth_first_search, post_order, reverse_post_order
 from .runtime._executor import Executor
+from .runtime._feeds import load_feeds
 from .runtime._watches import Watch
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Registry",
     "Watch",
     "depth_first_search",
+    "load_feeds",
     "ops",
     "post_order",
     "register_kernel",

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
 
@@ -31,7 +31,10 @@ _PLAIN_ATTRIBUTES = [getattr(onnx.AttributeProto, kind) for kind in _KINDS]  # s
 def read_model(graph: BaseGraph, path: Path) -> None:
     model, types = _parse(path)
     _check_ops(model)
-    reader = _Reader(graph, KernelFactory(model), types)
+    parts, kernels = builder_of(graph).onnx, KernelFactory(model)
+    parts.shell, parts.types = kernels.shell, types
+    parts.stated = _types_of([*model.graph.value_info, *model.graph.output])
+    reader = _Reader(graph, kernels, types)
     stored = [*model.graph.initializer, *model.graph.sparse_initializer]
     # An input with an initializer is a constant that a run may feed, as any other may be.
     constants = {getattr(tensor, "values", tensor).name: tensor for tensor in stored}
@@ -49,7 +52,6 @@ def read_model(graph: BaseGraph, path: Path) -> None:
             followers[makers[name]].append(index)
     for index in topological(range(len(nodes)), followers.__getitem__, lambda i: _name(nodes[i])):
         reader.add_node(nodes[index])
-    parts = builder_of(graph).onnx
     parts.outputs = tuple(reader.tensor(x.name, "the model") for x in model.graph.output)
     parts.modules = module_results(nodes, inputs, [x.name for x in model.graph.output])
 
@@ -67,8 +69,12 @@ def _parse(path: Path) -> tuple[ModelProto, dict[str, TypeProto]]:
         typed = onnx.shape_inference.infer_shapes(model)
     values = (*typed.graph.value_info, *typed.graph.output, *typed.graph.input)
     load_external_data(model, path)
-    # Copies, since a part of a message keeps all the weights of the whole alive.
-    return model, {x.name: TypeProto.FromString(x.type.SerializeToString()) for x in values}
+    return model, _types_of(values)
+
+
+def _types_of(values: Iterable[onnx.ValueInfoProto]) -> dict[str, TypeProto]:
+    """Copies, since a part of a message keeps all the weights of the whole alive."""
+    return {x.name: TypeProto.FromString(x.type.SerializeToString()) for x in values}
 
 
 @functools.cache
@@ -125,6 +131,10 @@ def _array(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
         raise ProtocolError(f"the tensor {name!r} is damaged: {error}") from None
     array.flags.writeable = False
     return array
+
+
+def _value_of(output: Output) -> Array | None:
+    return output.node.attrs.get("value") if output.node.op in ("Const", "Constant") else None
 
 
 class _Reader:
@@ -186,3 +196,6 @@ class _Reader:
         node = self.add(name, op, inputs, list(map(self.spec, outputs)), attrs)
         types, constants = list(map(self._types.get, inputs)), list(map(constant, node.inputs))
         self._parts.kernels[node] = self._kernels.kernel(source, inputs, types, constants)
+        self._parts.sources[node] = source.SerializeToString()
+        if self._kernels.is_random(source, list(map(_value_of, node.inputs))):
+            self._parts.random.add(node)

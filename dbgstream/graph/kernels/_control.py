@@ -64,8 +64,10 @@ def no_op() -> None:
     pass
 
 
-BUILT_IN.register_kernel(KernelDefBuilder("Identity").device("GPU"), inline=True)(identity)
-BUILT_IN.register_kernel(KernelDefBuilder("NoOp").device("GPU"), inline=True)(no_op)
+BUILT_IN.register_kernel(KernelDefBuilder("Identity").device("GPU"), inline=True, pure=True)(
+    identity
+)
+BUILT_IN.register_kernel(KernelDefBuilder("NoOp").device("GPU"), inline=True, pure=True)(no_op)
 
 
 @op("EnsureShape", "input: T", f"shape: shape; {ANY}", shapes.declared)

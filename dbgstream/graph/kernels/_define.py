@@ -33,7 +33,7 @@ def op(
     def register(function: Function) -> Function:
         for name in names.split():
             declare(name, inputs, attrs, shape, outputs)
-            BUILT_IN.register_kernel(name, inline=inline)(function)
+            BUILT_IN.register_kernel(name, inline=inline, pure=True)(function)
         return function
 
     return register

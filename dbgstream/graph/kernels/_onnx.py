@@ -8,6 +8,7 @@ replaced whole: at worst, two threads make the same session.
 import contextlib
 import functools
 import os
+import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -17,32 +18,45 @@ from onnx import ModelProto, NodeProto, TypeProto
 from ..._core.dtypes import Array
 from ..._core.errors import InvalidArgument
 from ..model._onnx_bodies import nested_nodes, subgraphs
+from ..model._sharing import ONE_THREAD
 from ..model._values import ARRAYS
 from ._layout import one_or_all
-from ._onnx_session import Session, Value, is_native, to_runtime
+from ._onnx_session import Session, Value, is_native, node_options, to_runtime
 
 _SHAPES_KEPT = 4
 # What a model may spend on packed weights, which save a tenth of a transformer's time.
 _PACKED_THREADS, _PACKED_BYTES = 512, 256 << 20
 _THREADED_ELEMENTS = 1 << 14
+_RANDOM = re.compile("^Random|^(Bernoulli|Multinomial|Sampling)$|.Dropout$")
 
 
-def _is_seeded(node: NodeProto, functions: set[tuple[str, str]]) -> bool:
-    return any(
-        (x.domain, x.op_type) in functions or any(a.name == "seed" for a in x.attribute)
-        for x in (node, *nested_nodes(subgraphs(node)))
-    )
+class _Trait:
+    """Tells whether a node passes a test, or holds or calls one that does."""
+
+    def __init__(self, test: Callable[[NodeProto], bool], model: ModelProto) -> None:
+        self._test = test
+        self._functions: set[tuple[str, str]] = set()
+        while True:
+            found = {(f.domain, f.name) for f in model.functions if any(map(self, f.node))}
+            if found == self._functions:
+                break
+            self._functions = found
+
+    def __call__(self, node: NodeProto) -> bool:
+        return any(
+            (x.domain, x.op_type) in self._functions or self._test(x)
+            for x in (node, *nested_nodes(subgraphs(node)))
+        )
 
 
-def _seeded_functions(functions: Sequence[onnx.FunctionProto]) -> set[tuple[str, str]]:
-    """Those that hold a seeded node, or call one that does."""
-    seeded: set[tuple[str, str]] = set()
-    while True:
-        users = (f for f in functions if any(_is_seeded(node, seeded) for node in f.node))
-        found = {(function.domain, function.name) for function in users}
-        if found == seeded:
-            return seeded
-        seeded = found
+def _has_seed(node: NodeProto) -> bool:
+    return any(attribute.name == "seed" for attribute in node.attribute)
+
+
+def _may_draw(node: NodeProto) -> bool:
+    if node.op_type == "Dropout":  # only in training mode, which is its third input
+        return len(node.input) > 2 and bool(node.input[2])
+    return _RANDOM.search(node.op_type) is not None
 
 
 class KernelFactory:
@@ -51,9 +65,9 @@ class KernelFactory:
     def __init__(self, model: ModelProto) -> None:
         shell = ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
         shell.functions.extend(model.functions)
-        self._shell = shell.SerializeToString()
+        self.shell = shell.SerializeToString()
         self._shared: dict[object, Session] = {}
-        self._seeded = _seeded_functions(model.functions)
+        self._is_seeded, self._may_draw = _Trait(_has_seed, model), _Trait(_may_draw, model)
         self._spare_threads, self._spare_bytes = _PACKED_THREADS, _PACKED_BYTES
 
     def kernel(
@@ -67,14 +81,14 @@ class KernelFactory:
         node = NodeProto.FromString(source.SerializeToString())
         names = list(inputs)
         # Subgraphs refer to tensors by name, and a seeded node has a generator of its own.
-        if not (any(subgraphs(node)) or _is_seeded(node, self._seeded)):
+        if not (any(subgraphs(node)) or self._is_seeded(node)):
             names = [f"in{index}" for index in range(len(inputs))]
             fresh = iter(names)
             node.input[:] = [name and next(fresh) for name in node.input]
             node.output[:] = [name and f"out{index}" for index, name in enumerate(node.output)]
             node.name = node.doc_string = ""
             node.ClearField("metadata_props")
-        kernel = _Kernel(self._shell, node.SerializeToString(), names, types, self._shared)
+        kernel = _Kernel(self.shell, node.SerializeToString(), names, types, self._shared)
         if node.op_type == "Loop":
             carried = node.output[: len(node.input) - 2]  # all inputs but the count and condition
             return functools.partial(kernel.run_loop, sum(map(bool, carried)))
@@ -82,6 +96,12 @@ class KernelFactory:
         if weights is not None and self._affords(weights):
             return kernel.with_packed(weights)
         return kernel
+
+    def is_random(self, node: NodeProto, constants: Sequence[Array | None]) -> bool:
+        """Whether running it again would give other results, and move its generator on."""
+        if node.op_type == "Dropout" and _may_draw(node) and constants[-1] is not None:
+            return bool(constants[-1].any())
+        return self._may_draw(node)
 
     def _affords(self, weights: Array) -> bool:
         if weights.dtype != np.float32 or weights.size < _THREADED_ELEMENTS:
@@ -120,10 +140,10 @@ class _Kernel:
             return one_or_all(direct.run(dict(arguments)))
         if not self._needs_shapes:
             feeds = dict(zip(self._names, map(to_runtime, values), strict=True))
-            key = (self._node, large, *map(_type_key, values, self._types))
+            key = (self._node, large, *map(type_key, values, self._types))
             with contextlib.suppress(Exception):  # a real fault is raised again below
                 if key not in self._shared:
-                    self._shared[key] = Session(self._model(values), large)
+                    self._shared[key] = self._session(self._model(values), large)
                 results = self._shared[key].run(feeds)
                 if all(isinstance(value, ARRAYS) and is_native(value) for value in values):
                     self._direct[kinds] = self._shared[key]
@@ -144,11 +164,11 @@ class _Kernel:
     def _run_shaped(self, values: Sequence[Value]) -> object:
         large = _is_large(values)
         feeds = dict(zip(self._names, map(to_runtime, values), strict=True))
-        key = tuple(map(_type_key, values, self._types))
+        key = (large, *map(type_key, values, self._types))
         key += tuple(getattr(value, "shape", None) for value in values)
         sizes = {name: feeds.pop(name) for name in list(feeds) if _spells_a_shape(feeds[name])}
         key += tuple(value.tobytes() for value in sizes.values())
-        session = self._shaped.get(key) or Session(self._model(values, sizes), large)
+        session = self._shaped.get(key) or self._session(self._model(values, sizes), large)
         results = session.run(feeds)
         self._shaped = dict([*self._shaped.items(), (key, session)][-_SHAPES_KEPT:])
         return one_or_all(results)
@@ -160,17 +180,18 @@ class _Kernel:
         def packed() -> Session:
             model = self._model([weights, weights])
             name = model.graph.input.pop().name
-            stored = model.graph.initializer.add(name=name, dims=weights.shape)
-            stored.data_type, stored.data_location = stored.FLOAT, stored.EXTERNAL
-            stored.external_data.add(key="location", value=name)
-            return Session(model, True, {name: weights})
+            add_external(model, name, weights)
+            return Session(model, node_options("MatMul", True), {name: weights})
 
         def run(x: Array, y: Array) -> object:
-            if y is not weights:  # fed or edited
+            if y is not weights or ONE_THREAD.get():  # fed or edited, or not worth a copy
                 return self(x, y)
             return packed().run({self._names[0]: np.asarray(x)})[0]
 
         return run
+
+    def _session(self, model: ModelProto, large: bool) -> Session:
+        return Session(model, node_options(model.graph.node[0].op_type, large))
 
     def _model(self, values: Sequence[Value], sizes: dict[str, Array] | None = None) -> ModelProto:
         """With `sizes`, which become constants, it is for inputs of just these shapes."""
@@ -183,40 +204,49 @@ class _Kernel:
             if sizes and name in sizes:
                 model.graph.initializer.append(onnx.numpy_helper.from_array(sizes[name], name))
             else:
-                model.graph.input.add(name=name, type=_type_of(value, declared, sizes is not None))
+                model.graph.input.add(name=name, type=type_of(value, declared, sizes is not None))
         for name in filter(None, node.output):
             model.graph.output.add(name=name)
         return model
 
 
+def add_external(model: ModelProto, name: str, value: Array) -> None:
+    """Declares an initializer whose data the session is given apart from the model."""
+    stored = model.graph.initializer.add(name=name, dims=value.shape)
+    stored.data_type = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
+    stored.data_location = stored.EXTERNAL
+    stored.external_data.add(key="location", value="memory")
+
+
 def _is_large(values: Sequence[Value]) -> bool:
-    return bool(sum([getattr(value, "size", 0) for value in values]) > _THREADED_ELEMENTS)
+    size = sum([getattr(value, "size", 0) for value in values])
+    return size > _THREADED_ELEMENTS and not ONE_THREAD.get()
 
 
 def _spells_a_shape(value: Value) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == np.int64 and value.size <= 8
 
 
-def _is_tensor(value: Value, declared: TypeProto | None) -> bool:
+def is_tensor(value: Value, declared: TypeProto | None) -> bool:
     """An optional that holds a tensor looks like one, and only its declaration tells."""
     optional = declared is not None and declared.HasField("optional_type")
     return isinstance(value, ARRAYS) and not optional
 
 
-def _type_key(value: Value, declared: TypeProto | None) -> object:
-    if _is_tensor(value, declared):
+def type_key(value: Value, declared: TypeProto | None) -> object:
+    if is_tensor(value, declared):
         return value.dtype
-    return _type_of(value, declared).SerializeToString()
+    return type_of(value, declared).SerializeToString()
 
 
-def _type_of(value: Value, declared: TypeProto | None, shaped: bool = False) -> TypeProto:
-    if _is_tensor(value, declared):
+def type_of(value: Value, declared: TypeProto | None, shaped: bool = False) -> TypeProto:
+    if is_tensor(value, declared):
         element = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
         return onnx.helper.make_tensor_type_proto(element, value.shape if shaped else None)
     if declared is not None and declared.WhichOneof("value"):
         return _without_shapes(declared)
     if isinstance(value, list) and value:
-        return onnx.helper.make_sequence_type_proto(_type_of(value[0], None))
+        return onnx.helper.make_sequence_type_proto(type_of(value[0], None))
     raise InvalidArgument(f"the model does not say what type the input {value!r:.40} has")
 
 

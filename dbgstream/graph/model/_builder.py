@@ -70,6 +70,13 @@ class OnnxParts:
     kernels: dict[Node, Callable[..., Any]] = field(default_factory=dict)
     outputs: tuple[Output, ...] | None = None
     modules: dict[str, list[list[str]]] = field(default_factory=dict)  # of a PyTorch export
+    # What a part of the model is rebuilt from: a serialized model with no graph, each serialized
+    # node, the `TypeProto`s that are known, and those of them that the file itself states.
+    shell: bytes = b""
+    sources: dict[Node, bytes] = field(default_factory=dict)
+    types: dict[str, Any] = field(default_factory=dict)
+    stated: dict[str, Any] = field(default_factory=dict)
+    random: set[Node] = field(default_factory=set)  # the nodes that draw random numbers
 
 
 class Builder:

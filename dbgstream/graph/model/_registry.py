@@ -28,6 +28,7 @@ class Kernel:
     constraints: Sequence[tuple[str, tuple[str, ...]]] = ()  # type attributes, and what each may be
     attrs: tuple[str, ...] = ()  # those that the function takes
     inline: bool = False
+    pure: bool = False  # whether it may be run again
 
     @property
     def is_async(self) -> bool:
@@ -80,13 +81,18 @@ class Registry:
         self._layers[0].ops[name] = parse_op(name, inputs, outputs, attrs, shape)
 
     def register_kernel(
-        self, definition: KernelDef | KernelDefBuilder | str, *, inline: bool = False
+        self,
+        definition: KernelDef | KernelDefBuilder | str,
+        *,
+        inline: bool = False,
+        pure: bool = False,
     ) -> Callable[[Function], Function]:
         """A decorator. An op's name stands for a CPU kernel with no constraints.
 
         The function gets the inputs, then those attributes that it names as keyword-only
         parameters. Unless it is `async` it runs in a thread, or with `inline` on the event
-        loop while its inputs are small.
+        loop while its inputs are small. A trap runs it again only if it is `pure`: it has no
+        effects, and its results depend on nothing but its arguments.
         """
         if isinstance(definition, str):
             definition = KernelDefBuilder(definition).device("CPU")
@@ -95,7 +101,8 @@ class Registry:
         constraints = _constraints(op, message)
 
         def register(function: Function) -> Function:
-            kernel = Kernel(function, message, constraints, _wanted_attrs(op, function), inline)
+            attrs = _wanted_attrs(op, function)
+            kernel = Kernel(function, message, constraints, attrs, inline, pure)
             self._layers[0].kernels.setdefault(op.name, []).append(kernel)
             return function
 

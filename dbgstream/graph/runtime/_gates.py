@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from ..._core.errors import InvalidArgument, Unsupported
 from ..._core.events import IDENTITY, Name
@@ -13,60 +14,88 @@ from ..formats._graphdef_writer import outlines
 from ..model._errors import not_found
 from ..model._graph import builder_of
 from ..model._nodes import Output, ref_of
+from ..model._sharing import sharing_gil
 from ._debug_ops import is_real, parse_debug_op
-from ._plan import Plan, Step
+from ._plan import Plan
 from ._watches import Probe, Watch
 
-_STEPS_PER_TURN = 512
+_ANSWERS_KEPT = 64
+PROBES_PER_TURN = 256
 _SUMMARY = "it is a summary, and the run goes on with the tensor itself"
 
 
-class Gates:
-    """Keeps each step's `open` equal to its probes that would send, so closed ones cost nothing.
+class OpenGates(NamedTuple):
+    """The probes that would send in one run."""
 
-    Making one takes a while for a large graph, and is safe in a thread.
+    probes: Sequence[Probe] = ()
+    outputs: frozenset[Output] = frozenset()
+    epoch: int = -1  # the publisher's `gate_epoch` that it holds for
+
+
+class Gates:
+    """Finds the open probes of a run, at a cost that does not grow with the closed ones.
+
+    Runs that overlap differ in request, and so in their gates. Each holds an answer of its own.
+
+    Making one declares its names. That takes a while for a large graph, and is safe in a thread.
     """
 
     def __init__(self, publisher: Publisher, plan: Plan, watches: Sequence[Watch]) -> None:
-        self.publisher, self._epoch = publisher, -1
+        self.publisher = publisher
         # Keyed by all that tells probes apart, so that overlapping patterns send a tensor once.
-        self._probes: dict[Step, dict[object, Probe]] = {}
-        for watch in watches:
-            for probe in _probes_of(watch, publisher, plan):
-                key = (probe.ref, *probe.op.attrs.items(), probe.gated, probe.urls)
-                self._probes.setdefault(plan.tensors[probe.output].step, {})[key] = probe
-        probes = [probe for by_key in self._probes.values() for probe in by_key.values()]
-        probes.sort(key=lambda probe: plan.positions[probe.output.node])
-        ungated = [probe for probe in probes if not probe.gated]
+        distinct = {
+            (probe.ref, *probe.op.attrs.items(), probe.gated, probe.urls): probe
+            for watch in watches
+            for probe in sharing_gil(_probes_of(watch, publisher, plan))
+        }
+        self._probes = sorted(distinct.values(), key=lambda x: plan.positions[x.output.node])
+        ungated = [probe for probe in self._probes if not probe.gated]
         needed = {url for x in ungated for url in (publisher.urls if x.urls is None else x.urls)}
         self.needs_every_url = {parse_url(url).url for url in needed} == set(publisher.urls)
-        self._undeclared: dict[str, list[Name]] = {}  # by device
-        for name in map(Probe.declaration, probes):
-            self._undeclared.setdefault(name.device, []).append(name)
-        self._outlines: dict[str, bytes] = {}
+        self._declare(plan)
+        self._answers: dict[int, OpenGates] = {}
+        self._asking = asyncio.Lock()
+
+    def _declare(self, plan: Plan) -> None:
+        """Offers the names, with their GraphDef."""
+        by_device: dict[str, list[Name]] = {}
+        for name in map(Probe.declaration, sharing_gil(self._probes)):
+            by_device.setdefault(name.device, []).append(name)
+        graphs: dict[str, bytes] = {}
         with suppress(Unsupported):  # an ONNX model, or a dtype that TensorFlow lacks
             # Of all nodes and not only the plan's, as a dump directory has one for all its runs.
-            self._outlines = outlines(plan.graph)
-
-    def declare(self) -> None:
-        """Offers the names, with their GraphDef. Only the first call has anything to do."""
-        for device, names in self._undeclared.items():
-            self.publisher.declare(names, graph=self._outlines.get(device))
+            graphs = outlines(plan.graph)
+        for device, names in by_device.items():
+            self.publisher.declare(sharing_gil(names), graph=graphs.get(device))
             for name in names:
                 if name.op != IDENTITY:
                     self.publisher.adapter.forbid_edits(name.name, name.slot, name.op, _SUMMARY)
-        self._undeclared, self._outlines = {}, {}
 
-    def stale(self) -> bool:
-        return self.publisher.gate_epoch != self._epoch
+    def have_changed(self, since: OpenGates) -> bool:
+        return self.publisher.gate_epoch != since.epoch
 
-    async def refresh(self) -> None:
-        epoch = self.publisher.gate_epoch
-        for count, (step, probes) in enumerate(self._probes.items(), 1):
-            step.open = [probe for probe in probes.values() if probe.is_open()]
-            if not count % _STEPS_PER_TURN:
+    async def open(self) -> OpenGates:
+        """For the caller's step and request."""
+        answer = self._answers.get(self.publisher.gate_epoch)
+        if answer is not None:
+            return answer
+        # One at a time, or a new rule would have every request under way ask at once.
+        async with self._asking:
+            return self._answers.get(self.publisher.gate_epoch) or await self._ask()
+
+    async def _ask(self) -> OpenGates:
+        epoch, probes = self.publisher.gate_epoch, []
+        for count, probe in enumerate(self._probes, 1):
+            if probe.is_open():
+                probes.append(probe)
+            if not count % PROBES_PER_TURN:
                 await asyncio.sleep(0)
-        self._epoch = epoch
+        answer = OpenGates(probes, frozenset(probe.output for probe in probes), epoch)
+        if len(self._answers) >= _ANSWERS_KEPT:
+            del self._answers[next(iter(self._answers))]
+        if not self.have_changed(answer):
+            self._answers[epoch] = answer
+        return answer
 
 
 def _probes_of(watch: Watch, publisher: Publisher, plan: Plan) -> Iterator[Probe]:
@@ -80,7 +109,7 @@ def _probes_of(watch: Watch, publisher: Publisher, plan: Plan) -> Iterator[Probe
     for output in _matching(pattern, watch.slot, plan) if pattern else _named(watch, plan):
         for op in ops:
             if not op.compute or not output.dtype or is_real(output.dtype):
-                yield Probe(publisher, output, plan.tensors[output].register, op, watch)
+                yield Probe(publisher, output, op, watch)
             elif not pattern:
                 raise InvalidArgument(
                     f"{op.name} needs real numbers, but {output.name!r} is {output.dtype}"

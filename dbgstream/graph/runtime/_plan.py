@@ -11,9 +11,9 @@ Invariants:
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..._core.errors import InvalidArgument, NotFound
 from ..kernels._control import identity
@@ -21,9 +21,12 @@ from ..model._graph import BaseGraph, builder_of
 from ..model._nodes import LoopContext, Node, Output, frame_after, frame_before
 from ..model._order import topological
 from ..model._registry import Kernel, select_kernel
+from ..model._sharing import sharing_gil
 from ..model._values import parse_device
 from . import _steps as steps
-from ._watches import Probe
+from ._cuts import Piece
+
+PieceRunner = Callable[[Piece, Sequence[Any]], Awaitable[Sequence[Any]]]
 
 _FORWARDING = ("Enter", "NextIteration", "LoopCond")
 _UNWANTED = 0  # the register for tokens that nobody waits for
@@ -49,11 +52,14 @@ class Step:
     frees: Sequence[int] = ()
     followers: "list[Step]" = field(default_factory=list)
     waits: int = 0  # how many steps it follows
-    open: Sequence[Probe] = ()  # as of the gates' last change
+    piece: Piece | None = None  # what `call` runs, if it is no kernel
 
     @property
     def is_async(self) -> bool:
-        return self.call is not None or (self.loop is not None and self.loop.is_async)
+        """Whether it overlaps with other steps."""
+        if self.loop:
+            return self.loop.is_async
+        return self.call is not None and self.piece is None
 
 
 @dataclass(eq=False, slots=True)
@@ -65,23 +71,46 @@ class Frame:
     is_async: bool = False
 
 
+class Task(NamedTuple):
+    """What a run is asked for."""
+
+    fetches: tuple[Output, ...]
+    feeds: frozenset[Output]
+    targets: tuple[Node, ...]
+
+
 class Place(NamedTuple):
     step: Step
     register: int
 
 
+class Effect(NamedTuple):
+    """A kernel that must not run twice, and the registers of its results."""
+
+    step: Step
+    node: Node
+    registers: Sequence[int]
+
+
 class Plan:
-    """`tensors` has the place of each tensor that the run feeds or computes."""
+    """`tensors` has the place of each tensor that the run feeds, or computes outside a piece.
+
+    `pieces` run in place of their nodes. `stand_in` gives what is called in place of a kernel
+    that has effects.
+    """
 
     def __init__(
         self,
         graph: BaseGraph,
-        fetches: Sequence[Output],
-        feeds: Collection[Output],
-        targets: Sequence[Node],
-        soft_placement: bool,
+        task: Task,
+        soft_placement: bool = False,
+        *,
+        pieces: Mapping[Piece, PieceRunner] | None = None,
+        stand_in: Callable[[Node], Callable[..., object]] | None = None,
     ) -> None:
-        self.graph, self._feeds, self._soft_placement = graph, feeds, soft_placement
+        fetches, feeds, targets = self.task = task
+        self.graph, self._feeds, self.soft_placement = graph, feeds, soft_placement
+        self._stand_in = stand_in
         for node in (*(output.node for output in (*fetches, *feeds)), *targets):
             loop = frame_after(node)
             if loop:
@@ -90,45 +119,28 @@ class Plan:
                     "but not fed or fetched"
                 )
         self.size = _UNWANTED + 1
-        self._registers: dict[Output | Node, int] = defaultdict(
-            self._fresh
-        )  # a node's is its token
+        # A node's register is its token.
+        self._registers: dict[Output | Node, int] = defaultdict(self._fresh)
         self._frames: dict[LoopContext | None, Frame] = defaultdict(Frame)
         self._loop_steps: dict[LoopContext, Step] = {}
         self.tensors: dict[Output, Place] = {}
+        self.effects: list[Effect] = []
         self.positions = {node: position for position, node in enumerate(graph.nodes)}
-        nodes = self._needed(fetches, targets)
+        pieces = pieces or {}
+        nodes = needed_nodes(graph, task, pieces)
+        self.hidden = frozenset[Output]().union(*(piece.hidden for piece in pieces))
         self._awaited = {control for node in nodes for control in node.control_inputs}
         self.root = self._frames[None]
         self.fetched = [self._registers[output] for output in fetches]
         self.root.kept.update(self.fetched)
         for output in feeds:
             self._add_feed(output)
-        for node in nodes:
+        for node in sharing_gil(nodes):
             self._add_node(node)
+        for piece, runner in pieces.items():
+            self._add_piece(piece, runner)
         for frame in sorted(self._frames, key=_depth, reverse=True):
             _schedule(self._frames[frame])
-
-    def _needed(self, fetches: Iterable[Output], targets: Iterable[Node]) -> list[Node]:
-        needed: set[Node] = set()
-        stack: list[Output | Node] = [*fetches, *targets]
-        while stack:
-            wanted = stack.pop()
-            node = wanted.node if isinstance(wanted, Output) else wanted
-            if node not in needed and wanted not in self._feeds and not self._replaced(node):
-                needed.add(node)
-                stack += node.inputs
-                stack += node.control_inputs
-        nodes = sorted(needed, key=self.positions.__getitem__)
-        unfed = [Output(node) for node in nodes if node.op == "Placeholder"]
-        if unfed:
-            listed = (f"{x.node.name!r} ({x.dtype}, shape {x.shape})" for x in unfed)
-            raise InvalidArgument(f"a value must be fed for placeholder {', '.join(listed)}")
-        return nodes
-
-    def _replaced(self, node: Node) -> bool:
-        """Whether feeds stand for all its outputs, so that it need not run."""
-        return bool(node.outputs) and all(output in self._feeds for output in node.outputs)
 
     def _fresh(self) -> int:
         self.size += 1
@@ -140,10 +152,27 @@ class Plan:
     def _add_feed(self, output: Output) -> None:
         node, register = output.node, self._registers[output]
         node.assigned_device = parse_device(node.assigned_device or node.device).name
-        token = self._token(node) if not output.slot and self._replaced(node) else _UNWANTED
+        token = (
+            self._token(node) if not output.slot and _is_replaced(node, self._feeds) else _UNWANTED
+        )
         step = Step(self.positions[node], (), (register, token), steps.signal(token), node)
         self.root.steps.append(step)
         self.tensors[output] = Place(step, register)
+
+    def _add_piece(self, piece: Piece, runner: PieceRunner) -> None:
+        reads = tuple(self._registers[output] for output in piece.inputs)
+        writes = tuple(self._registers[output] for output in piece.outputs)
+        step = Step(self.positions[piece.nodes[-1]], reads, writes, piece=piece)
+
+        async def call(regs: steps.Registers) -> None:
+            results = await runner(piece, [steps.unwrapped(regs[register]) for register in reads])
+            for output, register, value in zip(piece.outputs, writes, results, strict=True):
+                regs[register] = steps.conformed(value, output.dtype)
+
+        step.call = call
+        self.root.steps.append(step)
+        for output, register in zip(piece.outputs, writes, strict=True):
+            self.tensors[output] = Place(step, register)
 
     def _add_node(self, node: Node) -> None:
         sources = [self._registers[output] for output in node.inputs]
@@ -180,6 +209,11 @@ class Plan:
             step.run = steps.merge(wires)
         else:
             kernel = self._kernel(node, device_type)
+            # An async kernel needs the event loop, which a replay has not.
+            if kernel.function is not identity and (kernel.is_async or not kernel.pure):
+                if self._stand_in:
+                    kernel = Kernel(self._stand_in(node))
+                self.effects.append(Effect(step, node, targets))
             if kernel.function is identity:
                 step.run = steps.forward(wires)
             elif kernel.is_async:
@@ -191,13 +225,13 @@ class Plan:
             self.tensors.setdefault(output, Place(step, register))
 
     def _kernel(self, node: Node, device_type: str) -> Kernel:
-        onnx_kernels = builder_of(self.graph).onnx.kernels
-        if node in onnx_kernels:
-            return Kernel(onnx_kernels[node])
+        onnx = builder_of(self.graph).onnx
+        if node in onnx.kernels:
+            return Kernel(onnx.kernels[node], pure=node not in onnx.random)
         try:
             return select_kernel(self.graph.registry, node, device_type)
         except NotFound:
-            if not self._soft_placement or device_type == "CPU":
+            if not self.soft_placement or device_type == "CPU":
                 raise
         node.assigned_device = parse_device("CPU").name
         return select_kernel(self.graph.registry, node, "CPU")
@@ -213,6 +247,33 @@ class Plan:
         return self._loop_steps[loop]
 
 
+def needed_nodes(graph: BaseGraph, task: Task, pieces: Collection[Piece] = ()) -> list[Node]:
+    """Those that a run must compute outside its pieces, in the graph's order."""
+    fetches, feeds, targets = task
+    fused = {node for piece in pieces for node in piece.nodes}
+    needed: set[Node] = set()
+    # It grows while it is walked.
+    queue: list[Output | Node] = [*fetches, *targets, *(x for p in pieces for x in p.inputs)]
+    for wanted in sharing_gil(queue):
+        node = wanted.node if isinstance(wanted, Output) else wanted
+        if node in needed or node in fused or wanted in feeds or _is_replaced(node, feeds):
+            continue
+        needed.add(node)
+        queue += node.inputs
+        queue += node.control_inputs
+    nodes = [node for node in graph.nodes if node in needed]
+    unfed = [Output(node) for node in nodes if node.op == "Placeholder"]
+    if unfed:
+        listed = (f"{x.node.name!r} ({x.dtype}, shape {x.shape})" for x in unfed)
+        raise InvalidArgument(f"a value must be fed for placeholder {', '.join(listed)}")
+    return nodes
+
+
+def _is_replaced(node: Node, feeds: Collection[Output]) -> bool:
+    """Whether feeds stand for all its outputs, so that it need not run."""
+    return bool(node.outputs) and all(output in feeds for output in node.outputs)
+
+
 def _depth(loop: LoopContext | None) -> int:
     return 0 if loop is None else 1 + _depth(loop.parent)
 
@@ -221,7 +282,7 @@ def _schedule(frame: Frame) -> None:
     """Orders the steps, as near to the order of building as edges allow, and plans the freeing."""
     carried = set(frame.carried)
     writers = {register: step for step in frame.steps for register in step.writes}
-    for step in frame.steps:
+    for step in sharing_gil(frame.steps):
         for register in step.reads:
             if register != _UNWANTED and register in writers:
                 writer = writers[register]
@@ -239,7 +300,7 @@ def _schedule(frame: Frame) -> None:
     frame.steps, frame.is_async = order, any(step.is_async for step in order)
     kept = {_UNWANTED, *frame.kept}
     freed: set[int] = set()
-    for step in reversed(order):
+    for step in sharing_gil(reversed(order)):
         step.holds = tuple({*step.reads, *({*step.writes} - carried)} - kept)
         step.frees = tuple(register for register in step.holds if register not in freed)
         freed.update(step.frees)

@@ -144,7 +144,7 @@ class KernelCall:
         self._function = function
         count = len(sources)
         if controls or any(_storage(source.dtype) is None for source in node.inputs):
-            self._function = lambda *values: function(*map(_unwrapped, values[:count]))
+            self._function = lambda *values: function(*map(unwrapped, values[:count]))
 
     def blocking(self, inline: bool) -> Work:
         read, function, token = self._read, self._function, self._token
@@ -198,7 +198,7 @@ class KernelCall:
             if not isinstance(results, list | tuple) or len(results) != len(wanted):
                 raise InvalidArgument(f"the kernel must return {len(wanted)} output(s)")
             for target, value, dtype in zip(self._targets, results, wanted, strict=True):
-                regs[target] = _conformed(value, dtype)
+                regs[target] = conformed(value, dtype)
         except Error as error:
             raise self._failure(error) from None
         regs[self._token] = LIVE
@@ -214,11 +214,11 @@ def _storage(dtype: str) -> np.dtype[Any] | None:
     return dtypes.named(dtype).numpy if dtype else None
 
 
-def _unwrapped(value: object) -> object:
+def unwrapped(value: object) -> object:
     return value.value if type(value) is Opaque else value
 
 
-def _conformed(value: object, dtype: str) -> object:
+def conformed(value: object, dtype: str) -> object:
     """A result in its declared dtype. NumPy widens freely, so within a family it is cast."""
     storage = _storage(dtype)
     if storage is None:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from ..._publish import Publisher
 from ..model._nodes import Node, Output, input_names, ref_of
 from ..model._values import fully_known, listed
 from ._debug_ops import DebugOp, parse_debug_op
-from ._steps import INLINE_ELEMENTS, Opaque, Registers
+from ._steps import INLINE_ELEMENTS, Opaque
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,12 +45,10 @@ class Watch:
 
 
 class Probe:
-    """One debug op on one tensor of a plan."""
+    """One debug op on one tensor."""
 
-    def __init__(
-        self, publisher: Publisher, output: Output, register: int, op: DebugOp, watch: Watch
-    ) -> None:
-        self.publisher, self.output, self.register, self.op = publisher, output, register, op
+    def __init__(self, publisher: Publisher, output: Output, op: DebugOp, watch: Watch) -> None:
+        self.publisher, self.output, self.op = publisher, output, op
         self.ref = ref_of(output)._replace(op=op.name)
         self.gated = watch.gated if op.gated is None else op.gated
         self.urls = watch.urls
@@ -62,7 +61,7 @@ class Probe:
         return Name(*self.ref, node.assigned_device, dtype, sizes, node.op, input_names(node))
 
     def is_open(self) -> bool:
-        """Whether `emit` could send something. The answer holds until the gate epoch changes."""
+        """Whether `emit` could send something. It depends on the step and the request."""
         urls = self.publisher.urls if self.urls is None else self.urls
         if not self.gated:
             return bool(urls)
@@ -70,13 +69,13 @@ class Probe:
             return self.publisher.is_open(*self.ref)
         return any(self.publisher.is_open(*self.ref, url) for url in urls)
 
-    async def emit(self, regs: Registers, step: int, iteration: int | None) -> None:
-        """Sends the tensor or its summary, waits out a pause, and stores an edit."""
-        publisher, sent = self.publisher, regs[self.register]
+    async def emit(self, value: Any, step: int, iteration: int | None) -> Array | None:
+        """Sends the tensor or its summary, waits out a pause, and returns an edit."""
+        publisher, sent = self.publisher, value
         if self.op.compute:
             sent = await self._summary(sent)
             if sent is None:
-                return
+                return None
         elif isinstance(sent, np.generic):
             sent = np.asarray(sent)
         # `tap` sends what is no tensor as a name with a reason, where `publish` would raise.
@@ -92,8 +91,7 @@ class Probe:
             gated=self.gated,
             urls=self.urls,
         )
-        if back is not sent and not self.op.compute:
-            regs[self.register] = back
+        return None if back is sent or self.op.compute else back
 
     async def _summary(self, value: Array) -> Array | None:
         assert self.op.compute is not None
