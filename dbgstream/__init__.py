@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from . import asgi as asgi
     from . import graph as graph
     from . import jax as jax
+    from . import notebook as notebook
     from . import testing as testing
     from . import torch as torch
     from ._core.errors import *  # noqa: F403
@@ -55,7 +56,7 @@ _EXPORTS = {
     "_store": ["Recording"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
-_SUBPACKAGES = ("asgi", "graph", "jax", "testing", "torch")
+_SUBPACKAGES = ("asgi", "graph", "jax", "notebook", "testing", "torch")
 
 if not TYPE_CHECKING:
     __all__ = sorted(_HOMES)

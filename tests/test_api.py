@@ -18,6 +18,7 @@ MODULES = [
     "dbgstream.asgi",
     "dbgstream.graph",
     "dbgstream.graph.ops",
+    "dbgstream.notebook",
     "dbgstream.testing",
 ]
 ADAPTERS = ["dbgstream.jax", "dbgstream.torch"]

@@ -27,6 +27,7 @@ class Historian:
         self._share, self._publisher = share, share.publisher
         self._samples = self._first_step = self._last_step = 0
         self._began = time.perf_counter()
+        share.on_update(NoteKind.CHECKUP, lambda: self.send_checkup(is_final=False))
 
     def mute(self, kinds: Iterable[str]) -> None:
         self.monitor.muted = (*dict.fromkeys((*self.monitor.muted, *kinds)),)
@@ -56,6 +57,8 @@ class Historian:
         self.monitor.see_sample(sample)
 
     def send_checkup(self, is_final: bool) -> None:
+        if is_final:
+            self._share.on_update(NoteKind.CHECKUP, None)
         unseen = list(self.unseen)
         if self.monitor.muted:
             unseen.append(wording.muted(self.monitor.muted))

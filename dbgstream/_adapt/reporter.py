@@ -44,6 +44,7 @@ class Reporter:
         self._publisher, self._course = share.publisher, course
         self._next_coverage = 0.0
         self._world_size = 1
+        share.on_update(NoteKind.COVERAGE, lambda: self.send_coverage(now=True))
 
     def has_edits(self) -> bool:
         """Whether a pause has edited a tensor in this step."""
@@ -141,6 +142,8 @@ class Reporter:
     def send_coverage(self, *, now: bool = False, final: bool = False) -> None:
         if not (now or final or time.monotonic() >= self._next_coverage):
             return
+        if final:
+            self.share.on_update(NoteKind.COVERAGE, None)
         self._world_size = max(self._world_size, self.count_ranks())
         if not self._publisher.connected:  # it would only wait in the queue, and be out of date
             return

@@ -4,7 +4,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from .._core.finding import Coverage
 from .._core.notes import NoteKind
@@ -13,6 +13,7 @@ from .._core.symptom import Checkup
 from .._launch.settings import Settings
 from .._publish import SyncPublisher, connect_sync
 from .._publish.base import BasePublisher
+from .guard import never_raises
 
 _OWN_LISTENER_SECONDS = 5.0
 
@@ -57,9 +58,19 @@ class _Parts:
         self.checkups: dict[str, Checkup] = {}
         self.policies: dict[str, Policy | None] = {}
         self.skipped: dict[str, int] = {}
+        # What sends each anew, by framework and kind of note, until that has been final.
+        self.senders: dict[tuple[str, str], Callable[[], object]] = {}
 
 
 _parts: weakref.WeakKeyDictionary[BasePublisher, _Parts] = weakref.WeakKeyDictionary()
+
+
+@never_raises
+def bring_up_to_date(publisher: SyncPublisher) -> None:
+    """Has every adapter say how far it has checked. The job must be between steps."""
+    if parts := _parts.get(publisher):
+        for send in list(parts.senders.values()):
+            send()
 
 
 class Share:
@@ -69,6 +80,13 @@ class Share:
         self.publisher = publisher
         self.framework = framework
         self._parts = _parts.setdefault(publisher, _Parts())
+
+    def on_update(self, kind: str, send: Callable[[], object] | None) -> None:
+        """Has `bring_up_to_date` call `send` for the note of this kind, or with None no longer."""
+        if send is None:
+            self._parts.senders.pop((self.framework, kind), None)
+        else:
+            self._parts.senders[self.framework, kind] = send
 
     def send_coverage(self, coverage: Coverage) -> None:
         self._parts.coverages[self.framework] = coverage

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, TypeVar
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from .._core.errors import InvalidArgument, RecordingError, Unauthorized, Unavailable
+from .._core.paths import RUNS as RUNS
 from .._store import Recording, launch_folders
 from .._wire.addresses import chosen_url
 from .terminal import warn
@@ -26,9 +27,6 @@ if TYPE_CHECKING:
     from .._listen.live_source import LiveSource
 
 T = TypeVar("T")
-
-# Where `dbgstream run` records unless it is told otherwise.
-RUNS = Path("dbgstream-runs")
 
 
 @asynccontextmanager

@@ -14,17 +14,11 @@ from rich.console import Console
 from rich.style import Style
 
 from .._core.jsonable import jsonable
+from .._core.wording import safe as safe
 
 # Plain text, or text and a rich style.
 Part = str | tuple[str, str]
 Line = Sequence[Part]
-
-
-def safe(text: str) -> str:
-    """`text` with control and invisible characters spelled as Python escapes."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 @functools.lru_cache(maxsize=2)

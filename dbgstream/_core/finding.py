@@ -7,10 +7,12 @@ from typing import Any, Literal, Self
 
 import msgspec
 
+from . import ipython, markup
 from .arrays import Shape
 from .errors import ProtocolError
 from .events import EVIDENCE, IDENTITY
 from .jsonable import jsonable
+from .plot import plot
 from .stats import Stats
 
 Pass = Literal["forward", "backward", "update"]
@@ -20,6 +22,7 @@ SECOND_HAND = ("received", "unseen")
 
 _SHOWN = 4
 _TRENDS_SHOWN = 6
+_TENSOR_ROWS = ("first bad", "given", "input", "parameter")
 
 
 class Report:
@@ -170,10 +173,32 @@ class Finding(Report):
         lines += [f"  {label:<12}{text}" for label, text in self._rows() if text]
         return [*lines, *(f"  {detail}" for detail in self.details)]
 
+    def _repr_html_(self) -> str:
+        culprit, rows = self.culprit, [row for row in self._rows() if row[1]]
+        main = [row for row in rows if row[0] not in (*_TENSOR_ROWS, "run-up")]
+        source = []
+        if culprit and culprit.context:
+            main = [row for row in main if row[0] != "code"]
+            source = [markup.source(culprit.context, culprit.context_line, culprit.line)]
+        if self.run:
+            main.append(("recorded as", self.run))
+        return markup.card(
+            self.lines()[0],
+            *source,
+            markup.table(main),
+            markup.lines(self.details),
+            *(
+                plot(name, [step for step, _ in points], [size for _, size in points], [self.step])
+                for name, points in self.run_up.items()
+            ),
+            markup.folded("Tensors", markup.table(row for row in rows if row[0] in _TENSOR_ROWS)),
+            alarm=True,
+        )
+
     def _rows(self) -> list[tuple[str, str]]:
         culprit = self.culprit
         if culprit and culprit.line:
-            rows = [("line", f"{culprit.file}:{culprit.line}"), ("code", culprit.code)]
+            rows = [("line", ipython.place(culprit.file, culprit.line)), ("code", culprit.code)]
         else:
             rows = [("defined at", self.source), ("called from", self.called_from)]
         if culprit and culprit.operands:

@@ -7,6 +7,9 @@ from .errors import InvalidArgument
 
 StrPath = str | os.PathLike[str]
 
+# Where `dbgstream run` and notebooks record unless they are told otherwise.
+RUNS = Path("dbgstream-runs")
+
 
 def user_path(path: StrPath) -> Path:
     """With `~` expanded, which the shell leaves alone in quotes and after `--flag=`."""

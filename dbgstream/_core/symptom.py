@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
+from . import markup
 from .errors import InvalidArgument
 
 KINDS = (
@@ -36,6 +37,9 @@ class Symptom:
     def lines(self) -> list[str]:
         rank = f", rank {self.rank}" if self.rank else ""
         return [f"{self.kind}, step {self.step}{rank}: {self.summary}", f"  {self.advice}"]
+
+    def _repr_html_(self, *plots: str) -> markup.Html:
+        return markup.card(self.lines()[0], markup.lines([self.advice]), *plots, alarm=True)
 
     def to_json(self) -> dict[str, Any]:
         return {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}

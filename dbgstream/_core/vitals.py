@@ -8,9 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from . import markup
 from .dtypes import Array
 from .errors import NotFound
 from .patterns import close_names
+from .plot import plot
+from .wording import counted
 
 LOSS = "loss"
 GRADIENT_NORM = "gradient_norm"  # of the model before clipping, and also a layer's measure
@@ -79,6 +82,16 @@ class Vitals:
     def __repr__(self) -> str:
         span = f", steps {self.steps[0]} to {self.steps[-1]}" if len(self) else ""
         return f"<Vitals {self.name!r}: {len(self)} values{span}>"
+
+    def _repr_html_(self) -> str:
+        facts = [f"run {self.run}", f"rank {self.rank}", counted(len(self), "value")]
+        if left_out := int(self.skipped.sum()):
+            facts.append(f"{left_out:,} more left out")
+        if len(self):
+            facts.append(f"the last is {self.values[-1]:.6g}")
+        return markup.card(
+            self.name, markup.lines([", ".join(facts)]), plot("", self.steps, self.values)
+        )
 
     @property
     def gaps(self) -> list[range]:

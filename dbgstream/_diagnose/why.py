@@ -3,6 +3,7 @@
 import inspect
 from dataclasses import dataclass, replace
 
+from .._core import markup
 from .._core.errors import InvalidArgument, NotFound
 from .._core.events import RunInfo, check_text
 from .._core.finding import Finding
@@ -60,6 +61,13 @@ class Verdict:
             others = listed([repr(run) for run in self.other_faults])
             lines.append(f"This is about the run {self.run!r}. Other runs had a fault: {others}.")
         return lines
+
+    def _repr_html_(self) -> str:
+        headline, *rest = self.lines()
+        if self.finding is None:
+            return markup.card(headline, markup.lines(rest))
+        added = self.lines()[len(self.finding.lines()) :]
+        return self.finding._repr_html_() + "".join(map(markup.card, added))
 
     def _headline(self) -> str:
         if self.request:

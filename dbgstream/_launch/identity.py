@@ -19,7 +19,8 @@ import secrets
 import socket
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -79,6 +80,18 @@ def local_launch(name: str, directory: Path) -> str:
 def adopt(run: str, launch: str) -> None:
     """As if DBGSTREAM_RUN and DBGSTREAM_LAUNCH were set, which could crash a job with threads."""
     _adopted.update(DBGSTREAM_RUN=run, DBGSTREAM_LAUNCH=launch)
+
+
+@contextmanager
+def adopted(run: str, launch: str) -> Iterator[None]:
+    """`adopt`, for the publishers that are made meanwhile."""
+    before = dict(_adopted)
+    adopt(run, launch)
+    try:
+        yield
+    finally:
+        _adopted.clear()
+        _adopted.update(before)
 
 
 def given() -> dict[str, str]:

@@ -191,6 +191,11 @@ def launches_of(recording: Recording) -> list[Launch]:
     return list(recording._list().labels)
 
 
+def reopened(recording: Recording) -> Recording:
+    """Another reader of the same directories, which stays open when this one closes."""
+    return Recording(*(tree.root for tree in recording._trees))
+
+
 def folders_of(recording: Recording) -> list[Path]:
     return [folder.path for folder in recording._list().ranks]
 

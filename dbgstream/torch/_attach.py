@@ -11,7 +11,8 @@ from .._core.errors import InvalidArgument, Unsupported
 from .._core.events import check_choice, check_index, check_text
 from .._core.policies import POLICIES, Policy
 from .._core.symptom import check_kinds
-from .._publish import SyncPublisher, connect_sync
+from .._publish import SyncPublisher
+from ..notebook import connect
 from . import _compat, _hooks
 from ._runtime import runtime
 from ._session import KEEP_BYTES, Session
@@ -83,8 +84,9 @@ def attach(
 ) -> Attachment:
     """Offers a model's outputs, parameters and their gradients to the publisher's listeners.
 
-    Without a publisher it connects to the default listener. `optimizer`, one or several, advances
-    the step. `trap` explains a NaN, for which it holds at most `keep_bytes` of the step's data.
+    Without a publisher it connects to the default listener, or in Jupyter starts one.
+    `optimizer`, one or several, advances the step.
+    `trap` explains a NaN, for which it holds at most `keep_bytes` of the step's data.
     `on_fault` is what the job then does; any policy but "continue" sets the trap. `prefix` tells
     several models apart. `uncompile` suspends torch.compile while a watch on a module is open.
     `vitals` keeps a history and reports symptoms, but for the kinds in `mute`. `skip_spikes` sets
@@ -116,7 +118,7 @@ def attach(
         earlier.detach()
     if compiled_watches:  # after the detaching, which may turn them off
         points.turn_on()
-    attachment = Attachment(model, publisher or connect_sync(), prefix.rstrip("."), take_over=True)
+    attachment = Attachment(model, publisher or connect(), prefix.rstrip("."), take_over=True)
     attachment._owns_publisher = owned
     session = attachment._session
     for each in optimizers:

@@ -4,7 +4,9 @@ import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
+from ..._core import markup
 from ..._core.arrays import Shape
+from ..._core.plot import plot
 from ..._core.wording import counted
 
 LayerVerdict = Literal["identical", "rounding", "noise", "unverified", "drift", "diverged"]
@@ -157,24 +159,46 @@ class Diff:
 
     def report(self, full: bool = False) -> str:
         """Plain text, safe for a terminal. Without `full`, only the layers that matter most."""
-        lines = [f"A: {self.a}", f"B: {self.b}", self.summary]
-        if self.first_difference and self.first_difference != self.first:
-            lines.append(f"The first difference of any size is in {self.first_difference.place}.")
+        lines = [f"A: {self.a}", f"B: {self.b}", self.summary, *self._first_difference()]
         shown = self.layers if full else self._excerpt()
         if shown:
             lines += ["", *_table(shown, self.first)]
         if 0 < len(shown) < len(self.layers):
             lines.append(f"  ({len(shown)} of {len(self.layers)} layers shown)")
-        notes = [
-            f"No partner for {counted(len(names), 'name')} of {side}: {_listing(names, full)}"
-            for side, names in (("A", self.only_a), ("B", self.only_b))
-            if names
-        ]
-        notes += self.caveats
+        notes = self._notes(full)
         return "\n".join([*lines, "", *notes] if notes else lines)
 
     def __str__(self) -> str:
         return self.report()
+
+    def _repr_html_(self) -> str:
+        shown = self._excerpt()
+        body = [markup.lines([f"A: {self.a}. B: {self.b}.", *self._first_difference()])]
+        if any(layer.error for layer in self.layers):
+            errors = [layer.error for layer in self.layers]
+            marks = [self.layers.index(self.first)] if self.first else []
+            body.append(plot("relative error", range(len(errors)), errors, marks, unit="layer"))
+        if shown:
+            rows = [(*_cells(layer), layer.verdict, layer.name) for layer in shown]
+            marked = shown.index(self.first) if self.first else None
+            body.append(markup.table(rows, ("step", "error", "limit", "verdict", "name"), marked))
+        if 0 < len(shown) < len(self.layers):
+            body.append(markup.lines([f"{len(shown)} of {len(self.layers)} layers shown"]))
+        body.append(markup.lines(self._notes(full=False)))
+        return markup.card(self.summary, *body, alarm=self.first is not None)
+
+    def _first_difference(self) -> list[str]:
+        if self.first_difference and self.first_difference != self.first:
+            return [f"The first difference of any size is in {self.first_difference.place}."]
+        return []
+
+    def _notes(self, full: bool) -> list[str]:
+        unpaired = [
+            f"No partner for {counted(len(names), 'name')} of {side}: {_listing(names, full)}"
+            for side, names in (("A", self.only_a), ("B", self.only_b))
+            if names
+        ]
+        return [*unpaired, *self.caveats]
 
     def _excerpt(self) -> tuple[Layer, ...]:
         """The layers around the parting, or else those with the largest errors."""
@@ -186,15 +210,20 @@ class Diff:
         return tuple(layer for layer in unequal if layer in worst)
 
 
+def _cells(layer: Layer) -> tuple[str, str, str]:
+    bound = ">=" if layer.basis == "stats" else ""
+    error = f"{bound}{layer.error:.1e}" if layer.error else "0"
+    return str(layer.step), error, f"{layer.limit:.1e}"
+
+
 def _table(layers: tuple[Layer, ...], first: Layer | None) -> list[str]:
     lines = [f"  {'step':>6} {'error':>10} {'limit':>8}  {'verdict':<10}  name"]
     for layer in layers:
-        bound = ">=" if layer.basis == "stats" else ""
-        error = f"{bound}{layer.error:.1e}" if layer.error else "0"
+        step, error, limit = _cells(layer)
         # Names come from the job: repr keeps their control characters out of the terminal.
         name = layer.name if layer.name.isprintable() else repr(layer.name)
         lines.append(
-            f"{'>' if layer == first else ' '} {layer.step:>6} {error:>10} {layer.limit:>8.1e}  "
+            f"{'>' if layer == first else ' '} {step:>6} {error:>10} {limit:>8}  "
             f"{layer.verdict:<10}  {name}"
         )
     return lines

@@ -4,20 +4,25 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from ..._core import markup
 from ..._core.errors import InvalidArgument, NotFound
 from ..._core.events import Note, RunInfo, check_text
 from ..._core.notes import NoteKind
+from ..._core.plot import plot
 from ..._core.runs import find_run
 from ..._core.source import Source
 from ..._core.symptom import Checksums, Checkup, Symptom, check_kinds
+from ..._core.vitals import Vitals
 from ..._core.wording import counted
 from ..wording import listed, ranks_text, steps_text
+from .curves import curves_of
 from .replicas import Report, compare
 from .trends import WARM_UP
 
 __all__ = ["Examination", "Symptom", "check", "examine"]
 
 T = TypeVar("T")
+_MOST_PLOTTED = 10
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,25 @@ class Examination:
         details = [line for each in self.symptoms for line in each.lines()]
         return [headline, *(f"  {line}" for line in (*details, *self.unseen))]
 
+    def _repr_html_(self, curves: Mapping[Symptom, list[Vitals]] | None = None) -> str:
+        cards = []
+        for symptom in self.symptoms:
+            series = (curves or {}).get(symptom, [])
+            plots = [plot(each.name, each.steps, each.values, [symptom.step]) for each in series]
+            cards.append(symptom._repr_html_(*plots))
+        return markup.card(self.lines()[0], *cards, markup.lines(self.unseen))
+
+
+class _Symptoms(list[Symptom]):
+    """In a notebook it shows each symptom's curve, and what was judged even if it is empty."""
+
+    examination: Examination
+    curves: Mapping[Symptom, list[Vitals]]
+
+    def _repr_html_(self) -> str | None:
+        is_unchanged = tuple(self) == self.examination.symptoms
+        return self.examination._repr_html_(self.curves) if is_unchanged else None
+
 
 def check(
     source: Source, run: str | None = None, *, mute: str | Iterable[str] = ()
@@ -51,7 +75,11 @@ def check(
 
     An empty list is no all-clear: `examine` says what was judged.
     """
-    return list(examine(source, run, mute=mute).symptoms)
+    examination = examine(source, run, mute=mute)
+    found = _Symptoms(examination.symptoms)
+    found.examination = examination
+    found.curves = {each: curves_of(source, each) for each in found[:_MOST_PLOTTED]}
+    return found
 
 
 def examine(
