@@ -4,7 +4,7 @@ Samples are few and far apart, so a column is a sample, or a few, and not a fixe
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,9 +18,11 @@ from .._store import Recording
 from .buckets import NEVER
 from .curves import series_names
 from .health import HealthMap
+from .story import findings
 
 # Thinning leaves two points of each stretch, and a stretch must not be wider than a column.
 _POINTS_A_COLUMN = 4
+_MOST_COLUMNS = 50
 
 
 @dataclass(frozen=True)
@@ -50,15 +52,15 @@ def layer_map(
     measure: str,
     columns: int,
     keep: Callable[[str], bool] = lambda name: True,
-    faults: Sequence[Finding] = (),
 ) -> LayerMap:
+    columns = min(columns, _MOST_COLUMNS)
     pattern = vitals.layer_series("*", measure)
     wanted = replace(selection, pattern=pattern, limit=_POINTS_A_COLUMN * columns)
     sampled = [
         (series.name.rpartition("/")[0], series.steps, series.values)
         for series in recording.select_vitals(wanted)
     ]
-    blamed = [_as_samples(finding, selection.steps) for finding in faults]
+    blamed = [_as_samples(finding, selection.steps) for finding in _faults(recording, selection)]
     parts = [part for part in (*sampled, *blamed) if len(part[1]) and keep(part[0])]
     names = _in_order(recording, selection, [name for name, _, _ in parts])
     row_of = {name: row for row, name in enumerate(names)}
@@ -82,6 +84,13 @@ def layer_map(
     )
     start = int(first_steps[0]) if len(first_steps) else 0
     return LayerMap(names, start, 1, events, nan, inf, largest, first, first_steps, last_steps)
+
+
+def _faults(recording: Recording, selection: Selection) -> list[Finding]:
+    runs = recording.runs()
+    chosen = [info for info in runs if selection.run in (None, info.run, info.full_name)]
+    found = (finding for info in chosen for finding in findings(recording, info.full_name))
+    return [finding for finding in found if selection.rank in (None, finding.rank)]
 
 
 def _as_samples(finding: Finding, within: range) -> tuple[str, Array, Array]:

@@ -89,6 +89,7 @@ def make_app(listener: Listener, local: bool, record: StrPath | None = None) -> 
         "GET /api/runs": history.runs,
         "GET /api/names": history.names,
         "GET /api/events": history.events,
+        "GET /api/requests": history.requests,
         "GET /api/series": history.series,
         "GET /api/map": history.map,
         "GET /api/graph": history.graph,
@@ -96,6 +97,7 @@ def make_app(listener: Listener, local: bool, record: StrPath | None = None) -> 
         "GET /api/diff": history.diff,
         "GET /api/tensor": tensors.describe,
         "GET /api/tensor/grid": tensors.picture,
+        "GET /api/tensor/sample": tensors.sample,
         "GET /api/tensor/npy": tensors.download,
     }
     if is_read_only:

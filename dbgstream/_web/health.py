@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from .._core.dtypes import Array
+from .._query.buckets import NEVER
 from .._query.health import HealthMap
+from .._query.layers import LayerMap
 from .grid import edges
 
 
@@ -33,9 +35,11 @@ def fit(whole: HealthMap, most: int, first: str | None, last: str | None) -> dic
         worst = level.argmax(axis=0)  # NumPy takes the first NaN for the maximum
         cells = level[worst, columns]
         nan, inf = whole.nan[band][worst, columns], whole.inf[band][worst, columns]
+        first_bad = whole.first_bad[band]
         culprits, places = np.unique(worst, return_inverse=True)
         rows.append(
             {
+                "name": names[top + _most_telling(level, first_bad)],
                 "first_name": names[top],
                 "last_name": names[bottom - 1],
                 "count": bottom - top,
@@ -44,7 +48,21 @@ def fit(whole: HealthMap, most: int, first: str | None, last: str | None) -> dic
                 "worst": places,
                 "nan": nan,
                 "inf": inf,
-                "first_bad": only_where(nan + inf, whole.first_bad[band][worst, columns]),
+                "first_bad": only_where(nan + inf, first_bad[worst, columns]),
             }
         )
-    return {"first_step": whole.first_step, "width": whole.width, "rows": rows}
+    first_steps = whole.first_step + whole.width * columns
+    last_steps = first_steps + (whole.width - 1)
+    if isinstance(whole, LayerMap):
+        first_steps, last_steps = whole.first_steps, whole.last_steps
+    spans = {"first_steps": first_steps, "last_steps": last_steps}
+    return {"first_step": whole.first_step, "width": whole.width, **spans, "rows": rows}
+
+
+def _most_telling(level: Array, first_bad: Array) -> int:
+    """Which of a row's names stands for it: the first to have a NaN, else an infinity, else the
+    largest."""
+    for is_bad in (np.isnan(level), level == np.inf):
+        if is_bad.any():
+            return int(np.where(is_bad, first_bad, NEVER).min(axis=1).argmin())
+    return int(level.max(axis=1).argmax())

@@ -1,4 +1,4 @@
-"""Routes about many tensors: names, recorded statistics, and what `why` and `diff` make of them."""
+"""Routes about many tensors: names, recorded statistics, the graph, and the diff of two runs."""
 
 from dataclasses import fields, replace
 from operator import attrgetter
@@ -8,21 +8,24 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from .._core.errors import Unsupported
-from .._core.events import Name
+from .._core.events import Name, check_choice
+from .._core.vitals import MEASURES
 from .._diagnose.diff import diff
-from .._diagnose.why import why
 from .._listen import Listener
+from .._query import layers
 from .._query.buckets import STATS_FIELDS
 from .._query.health import health_map
 from .._query.naming import events_of
 from .._query.neighbours import neighbourhood
 from .._query.questions import AskHistory
+from .._query.requests import list_requests
 from .._store import Recording
 from . import health
 from .exchange import Parameters, Workers, answer
 
 _NAME_FIELDS = [field.name for field in fields(Name)]
 _SERIES_FIELDS = ("first_step", "last_step", "events", *STATS_FIELDS)
+_TENSORS = "tensors"
 _read_name = attrgetter(*_NAME_FIELDS)
 
 
@@ -62,11 +65,23 @@ class HistoryRoutes:
             name=query.text("name"),
             slot=query.number("slot"),
             op=query.text("op"),
+            request=query.text("request"),
             nonfinite=bool(query.number("nonfinite", 0, 1)),
             reverse=bool(query.number("reverse", 0, 1)),
             limit=query.amount("limit", 1000, 10_000),
         )
         return await self._workers.answer(request, lambda: list(events_of(recording, selection)))
+
+    async def requests(self, request: Request) -> Response:
+        query, recording = Parameters(request), recording_of(self._listener)
+        is_bad, before = bool(query.number("nonfinite", 0, 1)), query.step("before")
+        selection = replace(query.selection(), request=query.text("request"), nonfinite=is_bad)
+        if before is not None:
+            selection = selection.at(range(selection.steps.start, before))
+        limit = query.amount("limit", 100, 1000)
+        return await self._workers.answer(
+            request, lambda: list_requests(recording, selection, limit)
+        )
 
     async def series(self, request: Request) -> Response:
         query, recording = Parameters(request), recording_of(self._listener)
@@ -84,10 +99,21 @@ class HistoryRoutes:
         rows, columns = query.amount("rows", 60, 200), query.amount("columns", 200, 500)
         ends = query.text("first_name"), query.text("last_name")
         selection, keep = query.selection(), query.search()
-        return await self._workers.answer(
-            request,
-            lambda: health.fit(health_map(recording, selection, columns, keep), rows, *ends),
-        )
+        layer_rows = query.amount("layer_rows", rows, 200)
+        wanted = query.text("measure") or _TENSORS
+        check_choice("measure", wanted, ("auto", _TENSORS, *MEASURES))
+
+        def work() -> dict[str, Any]:
+            offered = [*layers.measures(recording, selection), _TENSORS]
+            measure = offered[0] if wanted == "auto" else wanted
+            chosen = {"measure": measure, "measures": offered}
+            if measure == _TENSORS:
+                whole = health_map(recording, selection, columns, keep)
+                return health.fit(whole, rows, *ends) | chosen
+            whole = layers.layer_map(recording, selection, measure, columns, keep)
+            return health.fit(whole, layer_rows, *ends) | chosen
+
+        return await self._workers.answer(request, work)
 
     async def graph(self, request: Request) -> Response:
         query, recording = Parameters(request), self._listener.recording
@@ -96,21 +122,6 @@ class HistoryRoutes:
         return await self._workers.answer(
             request, lambda: neighbourhood(names, recording, centre, occurrence)
         )
-
-    async def why(self, request: Request) -> Response:
-        run, recording = Parameters(request).text("run"), recording_of(self._listener)
-
-        def work() -> dict[str, Any] | None:
-            finding = why(recording, run=run)
-            if finding is None:
-                return None
-            shown = finding.to_json()
-            del shown["recipe"]  # only a replay needs it, and it can be large
-            if finding.culprit and finding.culprit.operands:
-                shown["culprit"]["call"] = finding.culprit.call
-            return shown
-
-        return await self._workers.answer(request, work)
 
     async def diff(self, request: Request) -> Response:
         query, recording = Parameters(request), recording_of(self._listener)

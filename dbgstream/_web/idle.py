@@ -37,7 +37,7 @@ async def idle_rules(listener: Listener, workers: Workers, request: Request) -> 
 def _why_idle(rule: ActiveRule, offers: Sequence[Sequence[Name]]) -> str | None:
     if not offers:
         return "No connected job is under this rule."
-    reason, matches = "No tensor of the job matches it.", matcher(rule.pattern)
+    reason, matches = "No tensor that the job has offered matches it.", matcher(rule.pattern)
     for name in (name for names in offers for name in names if matches(name.name)):
         if name.op != EVIDENCE and selects_output(rule, name):
             if not name.unavailable:

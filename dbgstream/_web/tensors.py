@@ -26,6 +26,7 @@ from .._store.npy import storable
 from . import grid
 from .exchange import Parameters, Workers, answer
 from .history import recording_of
+from .sample import sample
 from .sessions import Sessions
 
 T = TypeVar("T")
@@ -89,6 +90,13 @@ class TensorRoutes:
         box, axes = query.text("box") or "", (query.number("row_axis"), query.number("column_axis"))
         return await self._with_tensor(
             request, lambda found: answer(grid.picture(_value_of(found), box, axes, *size))
+        )
+
+    async def sample(self, request: Request) -> Response:
+        query = Parameters(request)
+        row, axis = query.number("row") or 0, query.number("axis") or 0
+        return await self._with_tensor(
+            request, lambda found: answer(sample(_value_of(found), row, axis))
         )
 
     async def download(self, request: Request) -> Response:

@@ -502,8 +502,9 @@ async def test_a_file_replaces_a_paused_value(browser, tmp_path):
         tab(browser, f"{s.link}#view=tensor&name=x") as page,
     ):
         await click(page, "Pause at its next NaN")
-        await expect(page.get_by_text("Will pause there")).to_be_visible()
+        await expect(page.locator("#view .idle")).to_contain_text("No tensor that the job has")
         await publisher.tap("x", np.ones(3, "float32"))
+        await expect(page.get_by_text("Will pause there")).to_be_visible()
         tap = asyncio.create_task(publisher.tap("x", np.full(3, np.nan, "float32")))
         await page.locator("input[type=file]").set_input_files(tmp_path / "short.npy")
         await expect(page.locator(".banner .problem")).to_contain_text("shape (2,)")
@@ -584,10 +585,10 @@ async def test_why_shows_the_culprit_the_sample_and_the_action(browser):
         async with tab(browser, s.link) as page:
             await click(page, "Why", "link")
             for row in (
-                "Line: train.py:10",
-                "Code: y = exp(x) < b",
-                "Op: exp(262.9) = inf",
-                "Sample: row 3 of the batch",
-                "Action: the update was skipped",
+                "y = exp(x) < b",
+                "exp(262.9) = inf",
+                "Row 3 of the batch.",
+                "The batch is not in the recording.",
+                "The update was skipped.",
             ):
                 await expect(page.get_by_text(row)).to_be_visible()

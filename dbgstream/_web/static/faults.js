@@ -3,7 +3,8 @@
 import { get, linkWithToken, nullIfMissing, post } from "./api.js";
 import { attempt, byId, h, select, show, toast } from "./dom.js";
 import { badges, count, signature, spread } from "./format.js";
-import { live, on, refreshStatus } from "./state.js";
+import { live, on, refreshStatus, runId } from "./state.js";
+import { whyLink } from "./views/finding.js";
 
 const SHOWN = 3;
 const CHOICES = [
@@ -51,11 +52,15 @@ function inspector(fault) {
     show(rankPicker, ranks, () => ranks.length > 1 && select("Rank of the tensor", options, finding.rank));
   }
 
-  return { element: h("form.row", { onsubmit }, name, names, rankPicker, h("button", {}, "Show"), result), offer };
+  return {
+    element: h("form.row", { onsubmit }, name, names, rankPicker, h("button", {}, "Show"), result),
+    offer,
+  };
 }
 
 function makeBanner(fault) {
   const [whereabouts, report] = [h("span"), h("pre")];
+  const [headline, explain] = [h("summary"), h("span")];
   const tensors = inspector(fault);
   let shownRanks = "";
 
@@ -73,18 +78,26 @@ function makeBanner(fault) {
     shownRanks = String(ranks);
     const found = await get(`faults/${fault.id}`).catch(nullIfMissing);
     if (!found) return;
-    report.textContent = found.report.join("\n");
+    headline.textContent = found.report[0];
+    report.textContent = found.report.slice(1).join("\n");
+    explain.replaceChildren(
+      h("a.button", { href: whyLink({ ...found.finding, run: runId(fault) }) }, "See why"),
+    );
     tensors.offer(found.finding, ranks);
   });
 
   const buttons = CHOICES.map(([decision, label, confirmation]) =>
-    h(decision === "skip" ? "button.primary" : "button", { onclick: () => decide(decision, confirmation) }, label),
+    h(
+      decision === "skip" ? "button.primary" : "button",
+      { onclick: () => decide(decision, confirmation) },
+      label,
+    ),
   );
   const element = h(
     "div.banner",
     { role: "region", "aria-label": "Held at a fault" },
-    h("div.row", {}, h("strong.held", {}, "Held"), whereabouts, h("div.row.actions", {}, buttons)),
-    report,
+    h("div.row", {}, h("strong.held", {}, "Held"), whereabouts, h("div.row.actions", {}, explain, buttons)),
+    h("details", {}, headline, report),
     tensors.element,
   );
   return { element, update };

@@ -2,7 +2,6 @@
 
 import { nullIfMissing, post, request } from "./api.js";
 import { attempt, h, toast } from "./dom.js";
-import { health } from "./format.js";
 import { addBreak, forget, isOwn } from "./session.js";
 import { currentRun, job, live, refreshStatus } from "./state.js";
 
@@ -29,10 +28,7 @@ export function matcher(pattern) {
 }
 
 /** What someone types into a search box, as a pattern. */
-export function searchPattern(text = "") {
-  const typed = text.trim();
-  return typed.includes("*") ? typed : `*${typed}*`;
-}
+export const searchPattern = (text = "") => `*${text.trim()}*`.replace(/\*+/g, "*");
 
 const allows = (wanted, actual) => wanted === null || wanted === actual;
 
@@ -145,18 +141,14 @@ const moveSwitch = inTurn(async (run, rank, pattern, mode, tensors, slot) => {
 export function ruleButton(label, rule, style = "") {
   const wanted = { ...rule, run: currentRun()?.name };
   if (!currentRun()?.jobs.length) return null;
-  const present = rulesOfJob().some(
+  const present = rulesOfJob().find(
     (other) =>
       other.pattern === rule.pattern && other.mode === rule.mode && other.when === (rule.when ?? null),
   );
+  if (live.idle[present?.id]) return h("span.waiting.idle", {}, `This rule does nothing so far. ${live.idle[present.id]}`);
   if (present) return h("span.waiting", {}, rule.mode === "break" ? "Will pause there" : "Gate is open");
   return h(`button.${style}`, { onclick: attempt(() => addRule(wanted)) }, label);
 }
 
-export function pauseAgainButton(finding) {
-  const when = health(finding.tensor?.stats) === "inf" ? "nonfinite" : "nan";
-  return ruleButton("Pause when it happens again", { pattern: finding.name, mode: "break", when }, "primary");
-}
-
 /** What `ruleButton` depends on, for `show`. */
-export const gateState = () => [rulesOfJob(), Boolean(currentRun()?.jobs.length)];
+export const gateState = () => [rulesOfJob(), live.idle, Boolean(currentRun()?.jobs.length)];

@@ -6,10 +6,12 @@ import { attempt, byId, empty, h, hideTip, select, show, toast } from "./dom.js"
 import { mountFaults } from "./faults.js";
 import { count } from "./format.js";
 import { mountPauses, pauseAt, pauseKey } from "./pauses.js";
+import { mountNotices } from "./notices.js";
 import { mountRules } from "./rules.js";
 import {
   currentRun,
   go,
+  hasFault,
   job,
   keyOf,
   link,
@@ -26,43 +28,54 @@ import {
 import { focusSearch, mountTree } from "./tree.js";
 import { diffView } from "./views/diff.js";
 import { graphView } from "./views/graph.js";
-import { healthView } from "./views/health.js";
+import { moduleView } from "./views/module.js";
+import { overviewView } from "./views/overview.js";
+import { requestsView } from "./views/requests.js";
 import { runsView, welcome } from "./views/runs.js";
 import { tensorView } from "./views/tensor.js";
 import { whyView } from "./views/why.js";
 
 // A view is a function that makes {element, refresh(signal)}, and perhaps key(name).
 const VIEWS = {
-  health: ["Health map", healthView],
+  overview: ["Overview", overviewView],
   tensor: ["Tensor", tensorView],
   graph: ["Graph", graphView],
   why: ["Why", whyView],
   diff: ["Diff", diffView],
   runs: ["Runs", runsView],
+  requests: ["Requests", requestsView],
+  module: [null, moduleView],
 };
+const TABS = Object.keys(VIEWS).filter((name) => VIEWS[name][0]);
 
 let view = null;
 let viewIdentity = "";
 let lastTensor = {};
 
-const viewName = () => (Object.hasOwn(VIEWS, place().view) ? place().view : "health");
+const viewName = () => (Object.hasOwn(VIEWS, place().view) ? place().view : "overview");
 const tabLink = (name) => link(name, name === "tensor" || name === "graph" ? lastTensor : {});
 
 const failure = h("div");
 const refreshView = poll(async (signal) => {
   try {
     const inputs = [location.hash, innerWidth, innerHeight, viewName() === "runs" && live, runs().length];
-    await view?.whenChanged(inputs, () => view.refresh(signal));
+    // A run that is laid over a finished one may be live.
+    if (viewName() === "overview") inputs.push(live.faulty, place().over && live.status.jobs);
+    const current = view;
+    if (!current) return;
+    await current.whenChanged(inputs, () => current.refresh(signal));
+    current.isDrawn = true;
     show(failure, null, () => null);
   } catch (error) {
-    if (signal.aborted || !error.kind || live.problem) throw error;
-    if (error.kind !== "Offline")
+    if (signal.aborted || !error.kind) throw error;
+    // What was drawn before the listener went stays.
+    if (error.kind === "Offline" ? !view.isDrawn : !live.problem)
       show(failure, error.message, () => empty("This cannot be shown", h("p", {}, error.message)));
   }
 });
 
 function mountView() {
-  const identity = JSON.stringify([live.loaded, viewName(), job(), keyOf(place())]);
+  const identity = JSON.stringify([live.loaded, viewName(), job(), keyOf(place()), place().module]);
   if (identity === viewIdentity || !live.loaded) return false;
   viewIdentity = identity;
   hideTip();
@@ -73,9 +86,12 @@ function mountView() {
   return true;
 }
 
+const marked = (label, isFaulty) => (isFaulty ? `${label} × fault` : label);
+
 function pickers(info, names) {
   const { run, rank } = job();
-  const move = (to) => go(link(viewName(), { ...keyOf(place()), step: place().step, ...to }));
+  const move = (to) =>
+    go(link(viewName(), { ...keyOf(place()), module: place().module, step: place().step, ...to }));
   return [
     h(
       "label",
@@ -90,7 +106,7 @@ function pickers(info, names) {
         "Rank",
         select(
           "Rank",
-          info.ranks.map((n) => [n, n]),
+          info.ranks.map((n) => [n, marked(n, hasFault(run, n))]),
           rank,
           (chosen) => move({ rank: chosen }),
         ),
@@ -104,6 +120,7 @@ function connection(info) {
       "lost",
       live.problem.kind === "Offline" ? "Listener unreachable. Reconnecting…" : live.problem.message,
     ];
+  if (live.about.read_only) return ["idle", "Recording, read-only"];
   if (!info) return ["idle", live.loaded ? "Waiting for a job" : "Connecting…"];
   const shown = info.jobs.find(({ rank }) => rank === job().rank) ?? info.jobs[0];
   if (!shown) return ["idle", "Recorded; no job connected"];
@@ -113,38 +130,24 @@ function connection(info) {
     : ["live", `Live at step ${count(shown.step)}`];
 }
 
-function warnings(info) {
-  const dropped = Math.max(
-    info?.dropped ?? 0,
-    (info?.jobs ?? []).reduce((sum, one) => sum + one.dropped, 0),
-  );
-  return [
-    ...new Set([
-      live.status.record_error && `The recording cannot be written: ${live.status.record_error}`,
-      dropped && `This run has dropped ${count(dropped)} tensors, so its history has gaps.`,
-      ...(info?.jobs ?? []).flatMap(({ notices }) => notices),
-    ]),
-  ]
-    .filter(Boolean)
-    .slice(0, 4);
-}
-
 function drawFrame() {
   const info = currentRun();
-  if (place().name !== undefined) lastTensor = { ...job(), ...keyOf(place()), ...momentOf(place()), pause: place().pause };
+  if (place().name !== undefined)
+    lastTensor = { ...job(), ...keyOf(place()), ...momentOf(place()), pause: place().pause };
   if (!pauseAt(lastTensor)) delete lastTensor.pause;
   // Another job has the same names and steps, but other events.
   if (lastTensor.run !== job().run || lastTensor.rank !== job().rank)
     lastTensor = { ...job(), ...keyOf(lastTensor), step: lastTensor.step };
-  const names = info && [...new Map([...runs(), info].map(({ run, label }) => [run, label]))].reverse();
-  show(byId("pickers"), [names, job(), info?.ranks], () => info && pickers(info, names));
+  const names =
+    info &&
+    [...new Map([...runs(), info].map(({ run, label }) => [run, marked(label, hasFault(run))]))].reverse();
+  show(byId("pickers"), [names, job(), info?.ranks, live.faulty], () => info && pickers(info, names));
   const [state, words] = connection(info);
   show(byId("connection"), words, () => [h(`span.dot.${state}`), words]);
-  const problems = warnings(info);
-  show(byId("warnings"), problems, () => problems.map((text) => h("p", {}, text)));
+  document.body.classList.toggle("read-only", Boolean(live.about.read_only));
   show(byId("tabs"), [viewName(), job(), lastTensor], () =>
-    Object.entries(VIEWS).map(([name, [label]]) =>
-      h("a", { href: tabLink(name), "aria-current": name === viewName() && "page" }, label),
+    TABS.map((name) =>
+      h("a", { href: tabLink(name), "aria-current": name === viewName() && "page" }, VIEWS[name][0]),
     ),
   );
   const refused = live.problem?.kind === "Unauthorized";
@@ -154,7 +157,7 @@ function drawFrame() {
 function onKey(event) {
   const typing = event.target.closest("input:not([type=range]), select, dialog");
   if (typing || event.defaultPrevented || event.ctrlKey || event.metaKey || event.altKey) return;
-  const tab = Object.keys(VIEWS)[Number(event.key) - 1];
+  const tab = TABS[Number(event.key) - 1];
   if (tab) go(tabLink(tab));
   else if (event.key === "/") focusSearch();
   else if (event.key === "?") byId("keys").showModal();
@@ -174,6 +177,8 @@ mountTree();
 mountRules();
 mountPauses();
 mountFaults();
+mountNotices();
+on("faulty", drawFrame);
 on("status", () => {
   drawFrame();
   if (mountView()) refreshView();

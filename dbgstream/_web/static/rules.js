@@ -94,8 +94,8 @@ export function mountRules() {
   );
   on("status", () => {
     const { rules } = live.status;
-    show(list, [rules, rules.map(isOwn)], () => [
-      rules.slice(-SHOWN).map(item),
+    show(list, [rules, rules.map(isOwn), live.idle], () => [
+      rules.slice(-SHOWN).map((rule) => [item(rule), live.idle[rule.id] && h("li.idle", {}, h("span", {}, live.idle[rule.id]))]),
       rules.length > SHOWN && h("li.muted", {}, `and ${rules.length - SHOWN} older rules`),
       !rules.length && h("li.muted", {}, "None, so every gate is closed."),
     ]);

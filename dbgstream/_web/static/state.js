@@ -15,12 +15,17 @@ export const live = {
   loaded: false,
   status: { urls: [], jobs: [], rules: [], pauses: [], faults: [] },
   recorded: [],
+  about: {}, // whether the page is read-only, and the command that brings it back
+  idle: {}, // by a rule's id, why it can do nothing
+  faulty: {}, // by run, the ranks on which a fault began
 };
 
 export const refreshStatus = poll(async (signal) => {
   try {
-    [live.status, live.recorded] = await Promise.all([get("status", {}, signal), get("runs", {}, signal)]);
-    Object.assign(live, { problem: null, loaded: true });
+    const ask = (path) => get(path, {}, signal);
+    const [status, recorded, about] = await Promise.all(["status", "runs", "about"].map(ask));
+    const idle = status.rules.length ? await ask("rules/idle") : {};
+    Object.assign(live, { status, recorded, about, idle, problem: null, loaded: true });
   } catch (error) {
     if (signal.aborted) return;
     live.problem = error;
@@ -28,8 +33,16 @@ export const refreshStatus = poll(async (signal) => {
   announce("status");
 });
 
+poll(async (signal) => {
+  live.faulty = await get("faulty", {}, signal);
+  announce("faulty");
+}, 3000);
+
+/** On that rank, or without one, on any. */
+export const hasFault = (run, rank) => Boolean(live.faulty[run]?.some((one) => one === (rank ?? one)));
+
 export const place = () => ({
-  view: "health",
+  view: "overview",
   ...Object.fromEntries(new URLSearchParams(location.hash.slice(1))),
 });
 
@@ -76,7 +89,7 @@ export function currentRun() {
 export function unlessSettled() {
   let done;
   return async (inputs, task) => {
-    const state = JSON.stringify([inputs, currentRun(), place().view === "diff" && live.recorded]);
+    const state = JSON.stringify([inputs, currentRun(), live.about.written, place().view === "diff" && live.recorded]);
     if (state === done && !currentRun()?.jobs.length) return;
     done = null;
     await task();

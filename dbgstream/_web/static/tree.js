@@ -1,11 +1,11 @@
 // The searchable tree of names with their gate switches. Only the rows in sight exist.
 
 import { get, poll } from "./api.js";
-import { buildTree, flatten } from "./branches.js";
+import { buildTree, flatten, isEvidence, isUnder, pathsAbove, patternsOf, realTensors } from "./branches.js";
 import { attempt, byId, h, select, show } from "./dom.js";
 import { count, signature, title } from "./format.js";
 import { MODES, isConditional, matcher, rulesOfJob, searchPattern, setGate, strongestOf } from "./gates.js";
-import { go, job, keyOf, live, on, place, tensorLink, unlessSettled } from "./state.js";
+import { go, job, keyOf, link, live, on, place, tensorLink, unlessSettled } from "./state.js";
 
 const ROW_HEIGHT = 28;
 const OPEN_UP_TO = 60; // a tree of so few names starts unfolded
@@ -20,9 +20,10 @@ const sheet = h("div.sheet");
 const viewport = h("div.viewport", { tabindex: 0, role: "tree", "aria-label": "Tensors" }, sheet);
 const advice = h("p.advice");
 
-const folds = new Map(); // prefix -> whether the user left it open
+const folds = new Map(); // path -> whether the user left it open
 let listing = { names: [], total: 0 };
 let listingText = "";
+let tensors = [];
 let root = buildTree([]);
 let rows = [];
 let cursor = 0;
@@ -33,15 +34,23 @@ let gates = { rules: "" }; // the strongest rule of each tensor, kept until the 
 export const focusSearch = () => search.select();
 const isOpened = (tensor) => {
   const { name, slot, op } = place();
-  return tensor.name === name && String(tensor.slot) === (slot ?? "0") && tensor.op === (op ?? tensor.op);
+  return (
+    tensor.name === name &&
+    String(tensor.slot) === (slot ?? "0") &&
+    (tensor.isSaved || tensor.op === (op ?? tensor.op))
+  );
 };
+const isSelected = (row) => (row.tensor ? isOpened(row.tensor) : row.path === place().module);
 const isPartial = () => listing.total > listing.names.length;
 
 function rebuild() {
   const matches = matcher(searchPattern(search.value).toLowerCase());
-  root = buildTree(listing.names.filter(({ name }) => matches(name.toLowerCase())));
-  const found = root.tensors.length;
-  total.textContent = found < listing.total ? `${count(found)} of ${count(listing.total)}` : count(found);
+  root = buildTree(
+    tensors.filter(({ name }) => matches(name.toLowerCase())),
+    listing.names,
+  );
+  const [found, all] = [root.tensors.length, listing.total - listing.names.length + tensors.length];
+  total.textContent = found < all ? `${count(found)} of ${count(all)}` : count(found);
   advice.textContent = found
     ? ""
     : search.value
@@ -53,19 +62,19 @@ function rebuild() {
 function accept(fresh) {
   const text = JSON.stringify(fresh);
   if (text === listingText) return;
-  [listing, listingText] = [fresh, text];
+  [listing, listingText, tensors] = [fresh, text, realTensors(fresh.names)];
   rebuild();
   reveal();
 }
 
 /** Unfolds the branches above a newly opened tensor, and scrolls to it. */
 function reveal() {
-  const { name } = place();
-  if (revealed === name || !root.tensors.some((tensor) => tensor.name === name)) return;
+  const name = place().name ?? place().module;
+  if (!name || revealed === name || !root.tensors.some((tensor) => isUnder(tensor.name, name))) return;
   revealed = name;
-  for (const { index } of revealed.matchAll(/[./]/g)) folds.set(revealed.slice(0, index + 1), true);
+  for (const path of pathsAbove(name)) folds.set(path, true);
   unfold();
-  moveCursor(rows.findIndex(({ tensor }) => tensor && isOpened(tensor)));
+  moveCursor(rows.findIndex(isSelected));
 }
 
 function moveCursor(index) {
@@ -75,11 +84,16 @@ function moveCursor(index) {
   paint();
 }
 
+/** The layers of a model, which are what one looks for first. */
+const isBlockList = ({ kind }, depth) => depth === 1 && kind === "ModuleList";
+
 function unfold() {
   const expanded = Boolean(search.value) || root.tensors.length <= OPEN_UP_TO;
   rows = flatten(
     root,
-    (branch, depth) => folds.get(branch.prefix) ?? (expanded || (!depth && root.children.size < 8)),
+    (branch, depth) =>
+      folds.get(branch.path) ??
+      (expanded || (root.children.size < 8 && (!depth || isBlockList(branch, depth)))),
   );
   cursor = Math.max(Math.min(cursor, rows.length - 1), 0);
   sheet.style.height = `${rows.length * ROW_HEIGHT}px`;
@@ -92,7 +106,7 @@ function paint() {
   const stop = first + Math.ceil(viewport.clientHeight / ROW_HEIGHT) + 8;
   const rules = JSON.stringify(rulesOfJob());
   if (gates.rules !== rules) gates = { rules, find: strongestOf(rulesOfJob()), known: new WeakMap() };
-  show(sheet, [edition, first, stop, rules, keyOf(place())], () =>
+  show(sheet, [edition, first, stop, rules, keyOf(place()), place().module], () =>
     rows.slice(first, stop).map((row, offset) => rowElement(row, first + offset)),
   );
   for (const element of sheet.children) element.classList.toggle("active", element.id === `row-${cursor}`);
@@ -101,7 +115,8 @@ function paint() {
 
 /** A branch's switch also covers the names that the search hides. */
 const covered = (row) =>
-  row.tensor || !search.value ? row.tensors : listing.names.filter(({ name }) => name.startsWith(row.prefix));
+  row.tensor || !search.value ? row.tensors : tensors.filter(({ name }) => isUnder(name, row.path));
+const gated = (row) => covered(row).filter((tensor) => !isEvidence(tensor));
 
 function size(row) {
   const [shown, all] = [row.tensors.length, covered(row).length];
@@ -111,12 +126,16 @@ function size(row) {
 const switchGate = attempt(async (row, mode) => {
   const hasSiblings = row.tensor && listing.names.some(({ name, slot }) => name === row.tensor.name && slot);
   try {
-    await setGate(
-      row.tensor?.name ?? `${row.prefix}*`,
-      mode,
-      covered(row),
-      hasSiblings ? row.tensor.slot : undefined,
-    );
+    if (row.tensor)
+      await setGate(row.tensor.name, mode, row.tensors, hasSiblings ? row.tensor.slot : undefined);
+    for (const pattern of row.tensor ? [] : patternsOf(row.path, gated(row))) {
+      const matches = matcher(pattern);
+      await setGate(
+        pattern,
+        mode,
+        gated(row).filter(({ name }) => matches(name)),
+      );
+    }
   } finally {
     edition++; // a switch that could not move goes back
     paint();
@@ -129,13 +148,14 @@ function ruleOf(tensor) {
 }
 
 function gateSwitch(row) {
-  const rules = [...new Set(covered(row).map(ruleOf))];
+  if (!gated(row).length) return null;
+  const rules = [...new Set(gated(row).map(ruleOf))];
   const modes = new Set(rules.map((rule) => rule?.mode ?? "off"));
   const mode = modes.size > 1 ? "mixed" : [...modes][0];
   const options = MODES.map((name) => [name, name]);
   const conditional = mode !== "mixed" && rules.find((rule) => rule && isConditional(rule));
   if (mode === "mixed" || conditional) options.unshift(["", conditional ? `${mode} if` : mode]);
-  const label = `Gate of ${row.tensor ? title(row.tensor) : `${row.prefix}*`}`;
+  const label = `Gate of ${row.tensor ? title(row.tensor) : patternsOf(row.path, gated(row)).join(", ")}`;
   const element = select(
     label,
     options,
@@ -155,18 +175,35 @@ function gateSwitch(row) {
   return element;
 }
 
-function activate(row) {
-  if (row.tensor)
-    return go(tensorLink(row.tensor, { step: place().step }, place().view === "graph" ? "graph" : "tensor"));
-  folds.set(row.prefix, !row.open);
+function fold(row, open = !row.open) {
+  folds.set(row.path, open);
   unfold();
+}
+
+/** A tensor that a trap has saved opens at that step, unless its values come anyway. */
+const openTensor = attempt(async (tensor) => {
+  const view = place().view === "graph" ? "graph" : "tensor";
+  const { name, slot } = tensor;
+  const isLive = ["values", "break"].includes(ruleOf(tensor)?.mode) && !isEvidence(tensor);
+  if (!tensor.isSaved || isLive) return go(tensorLink(tensor, { step: place().step }, view));
+  const copies = await get("events", { ...job(), name, slot, op: "DebugEvidence", limit: 100 });
+  const copy = copies.find(({ step }) => String(step) === place().step) ?? copies[0];
+  go(tensorLink({ name, slot }, { step: copy?.step, saved: copy && 1 }, view));
+});
+
+function activate(row) {
+  if (row.tensor) return openTensor(row.tensor);
+  if (!row.isModule || isSelected(row)) return fold(row);
+  fold(row, true);
+  go(link("module", { module: row.path }));
 }
 
 function rowElement(row, index) {
   const { tensor } = row;
   const onclick = (event) => {
     cursor = index;
-    if (!event.target.closest("select")) activate(row);
+    if (!tensor && event.target.closest(".twisty")) fold(row);
+    else if (!event.target.closest("select")) activate(row);
   };
   return h(
     "div.tree-row",
@@ -175,14 +212,17 @@ function rowElement(row, index) {
       role: "treeitem",
       "aria-level": row.depth + 1,
       "aria-expanded": tensor ? null : String(row.open),
-      "aria-selected": String(Boolean(tensor) && isOpened(tensor)),
-      title: tensor ? `${title(tensor)}\n${tensor.kind} ${signature(tensor)}` : `${row.prefix}*`,
+      "aria-selected": String(isSelected(row)),
+      title: tensor
+        ? `${title(tensor)}\n${tensor.kind} ${signature(tensor)}`
+        : `${row.path}\n${row.kind ?? ""}`,
       style: { top: `${index * ROW_HEIGHT}px`, paddingLeft: `${8 + row.depth * 14}px` },
       onclick,
     },
     h("span.twisty"),
-    h("span.label", {}, row.label, !tensor && h("span.muted", {}, "*")),
-    h("span.meta", {}, tensor ? signature(tensor) : size(row)),
+    h("span.label", {}, row.label),
+    tensor?.isSaved && h("span.saved", { title: "The trap has saved a value of it" }, "saved"),
+    h("span.meta", {}, tensor ? signature(tensor) : row.isModule && !search.value ? row.kind : size(row)),
     gateSwitch(row),
   );
 }
@@ -202,8 +242,8 @@ function onKey(event) {
   const mode = MODES.find((name) => name[0] === event.key);
   if (move) moveCursor(cursor + move);
   else if (mode) switchGate(row, mode);
-  else if (event.key === "Enter" || (!row.tensor && event.key === (row.open ? "ArrowLeft" : "ArrowRight")))
-    activate(row);
+  else if (event.key === "Enter") activate(row);
+  else if (!row.tensor && event.key === (row.open ? "ArrowLeft" : "ArrowRight")) fold(row);
   else if (event.key === "ArrowLeft")
     moveCursor(rows.slice(0, cursor).findLastIndex(({ depth }) => depth < row.depth));
   else return;

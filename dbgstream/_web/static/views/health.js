@@ -1,17 +1,19 @@
-// The health map: tensors in execution order against steps, under the first fault if any.
+// The health map: layers or tensors, in order of execution, against steps.
 
-import { get, nullIfMissing } from "../api.js";
+import { get } from "../api.js";
 import { Cells } from "../cells.js";
 import { legend, ramp } from "../colors.js";
-import { attempt, card, empty, h, select, show } from "../dom.js";
+import { seriesTitle } from "../curves.js";
+import { attempt, byId, card, empty, h, select, show } from "../dom.js";
 import { count, counted, number, steps, ticks } from "../format.js";
 import { gateState, ruleButton, searchPattern } from "../gates.js";
 import { adjust, currentRun, go, job, link, place, tensorLink } from "../state.js";
 import { worstStep } from "../worst.js";
-import { findingCard } from "./why.js";
+import { whyLink } from "./finding.js";
 
 const LETTER = 6.7; // pixels, in a label
-const AROUND = 236; // pixels above and below the map, with room for a finding
+const AROUND = 112; // pixels of the card, above and below the map
+const ABOVE = 380; // pixels of a finding and the curves, with which the layers share the first screen
 const DECADES = 4; // of magnitude under the median, below which all is one colour
 const WHOLE = { first_step: null, last_step: null, first_name: null, last_name: null };
 
@@ -24,9 +26,15 @@ function extent(values) {
   return [Math.max(levels[0], levels[levels.length >> 1] - DECADES), levels.at(-1)];
 }
 
+const measureTitle = (measure) => (measure === "tensors" ? "Watched tensors" : seriesTitle(measure));
+const scaleOf = () => (place().scale === "row" ? "row" : "shared");
+
 function nothingToMap() {
   if (place().search || place().first_step) {
-    return empty("Nothing was recorded here", h("a.button", { href: link("health") }, "Show everything"));
+    return empty(
+      "Nothing was recorded here",
+      h("a.button", { href: link("overview", { measure: place().measure }) }, "Show everything"),
+    );
   }
   if (!currentRun().jobs.length)
     return empty("This run recorded no statistics", h("p", {}, "Its gates were closed while it ran."));
@@ -37,34 +45,43 @@ function nothingToMap() {
   );
 }
 
-export function healthView() {
+/** `load(signal)` fetches the map, and returns a function that draws it. */
+export function healthCard() {
   let map, drawn;
-  const startOf = (column) => map.first_step + column * map.width;
+  const isOfLayers = () => map.measure !== "tensors";
   const nameAt = (row, column) => map.rows[row].names[map.rows[row].worst[column]];
-  const zoomTo = (params) => go(link("health", { ...place(), ...params }));
+  const zoomTo = (params) => go(link("overview", { ...place(), ...params }));
+  const rowLink = (name) => (isOfLayers() ? link("module", { module: name }) : tensorLink({ name }));
 
   const cells = new Cells("Health map", {
     describe(row, column) {
       const { values, nan, inf, count: sharing } = map.rows[row];
-      const when = steps(startOf(column), startOf(column + 1));
-      if (values[column] === null) return [when, "no numbers recorded"];
+      const when = steps(map.first_steps[column], map.last_steps[column] + 1);
+      if (values[column] === null) return [when, isOfLayers() ? "not sampled" : "no numbers recorded"];
+      const bad = isOfLayers()
+        ? [
+            nan[column] + inf[column] > 0 &&
+              `${nan[column] ? "NaN" : "an infinity"} at step ${count(map.rows[row].first_bad[column])}`,
+          ]
+        : [
+            nan[column] > 0 && `${count(nan[column])} NaN`,
+            inf[column] > 0 && `${count(inf[column])} infinite`,
+          ];
+      const measure = isOfLayers() ? seriesTitle(map.measure).toLowerCase() : "largest magnitude";
       return [
         h("strong", {}, nameAt(row, column)),
-        sharing > 1 && `the worst of ${count(sharing)} tensors`,
+        sharing > 1 && `the worst of ${count(sharing)} ${isOfLayers() ? "layers" : "tensors"}`,
         when,
-        nan[column] > 0 && `${count(nan[column])} NaN`,
-        inf[column] > 0 && `${count(inf[column])} infinite`,
-        !nan[column] && !inf[column] && `largest magnitude ${number(values[column])}`,
+        bad,
+        !nan[column] && !inf[column] && `${measure} ${number(values[column])}`,
       ];
     },
     pick: attempt(async (row, column) => {
-      const key = { name: nameAt(row, column) };
-      const stretch = { first_step: startOf(column), last_step: startOf(column + 1) - 1 };
-      go(
-        tensorLink(key, {
-          step: await worstStep(key, { ...stretch, first_bad: map.rows[row].first_bad[column] }),
-        }),
-      );
+      const [name, first_bad] = [nameAt(row, column), map.rows[row].first_bad[column]];
+      if (isOfLayers())
+        return go(first_bad === null ? rowLink(name) : whyLink({ step: first_bad, rank: job().rank }));
+      const stretch = { first_step: map.first_steps[column], last_step: map.last_steps[column], first_bad };
+      go(tensorLink({ name }, { step: await worstStep({ name }, stretch) }));
     }),
     zoom: (top, left, bottom, right) =>
       zoomTo(
@@ -73,13 +90,13 @@ export function healthView() {
           : {
               first_name: map.rows[top].first_name,
               last_name: map.rows[bottom].last_name,
-              first_step: startOf(left),
-              last_step: startOf(right + 1) - 1,
+              first_step: map.first_steps[left],
+              last_step: map.last_steps[right],
             },
       ),
   });
 
-  const [finding, blank, labels, axis, footer] = [
+  const [measures, blank, labels, axis, footer] = [
     h("div"),
     h("div"),
     h("div.labels"),
@@ -99,109 +116,111 @@ export function healthView() {
     ["shared", "One scale for all"],
     ["row", "A scale for each row"],
   ];
-  const element = h(
-    "div.stack",
-    {},
-    finding,
-    card(
-      "Health map",
-      [reset, search, select("Colour scale", scales, place().scale, (scale) => adjust({ scale }))],
-      blank,
-      plot,
-      footer,
-    ),
-  );
+  const scale = select("Colour scale", scales, scaleOf(), (chosen) => adjust({ scale: chosen }));
+  const element = card("Health map", [reset, search, measures, scale], blank, plot, footer);
 
-  function label({ first_name, last_name, count: sharing }, height) {
-    const href =
-      sharing > 1 ? link("health", { ...place(), first_name, last_name }) : tensorLink({ name: first_name });
-    const title = sharing > 1 ? `${first_name} to ${last_name}: click to unfold` : first_name;
+  function label({ name, first_name, last_name, count: sharing }, height) {
+    const href = sharing > 1 ? link("overview", { ...place(), first_name, last_name }) : rowLink(name);
+    const title = sharing > 1 ? `${first_name} to ${last_name}, named for the worst: click to unfold` : name;
     return h(
       "a",
       { href, title, tabindex: -1, style: { lineHeight: `${height}px`, height: `${height}px` } },
-      h("span", {}, h("bdi", {}, first_name)),
+      h("span", {}, h("bdi", {}, name)),
       sharing > 1 && h("small", {}, `+${count(sharing - 1)}`),
     );
+  }
+
+  /** Each as a step, and its place in columns. Samples are not evenly spaced. */
+  function stepTicks(columns, cellWidth) {
+    if (!isOfLayers())
+      return ticks(map.first_step, map.last_steps.at(-1), Math.ceil((columns * cellWidth) / 90), 1).map(
+        (step) => [step, (step - map.first_step + 0.5) / map.width],
+      );
+    const every = Math.ceil((count(map.last_steps.at(-1)).length * LETTER + 16) / cellWidth);
+    return map.first_steps
+      .map((step, column) => [step, column + 0.5])
+      .filter((_, column) => column % every === 0);
   }
 
   function draw(width, height) {
     const values = map.rows.map((row) => row.values.map((value) => (value === null ? null : Number(value))));
     const shared = extent(values.flat());
-    const extents = values.map((row) => (place().scale === "row" ? extent(row) : shared));
+    const extents = values.map((row) => (scaleOf() === "row" ? extent(row) : shared));
     const shade = ramp("magnitude");
     const color = (value, row) => {
       const [low, high] = extents[row];
       return shade(low === high ? 0.5 * Math.sign(value) : (Math.log10(value) - low) / (high - low));
     };
     const columns = values[0].length;
-    const longest = Math.max(...map.rows.map((row) => row.first_name.length + (row.count > 1 ? 5 : 0)), 4);
+    const longest = Math.max(...map.rows.map((row) => row.name.length + (row.count > 1 ? 5 : 0)), 4);
     const margin = Math.round(Math.min(longest * LETTER + 12, width / 3));
     plot.style.gridTemplateColumns = `${margin}px 1fr`;
-    const cellWidth = Math.min((width - margin) / columns, 48);
+    const cellWidth = Math.min((width - margin) / columns, isOfLayers() ? 96 : 48);
     const cellHeight = Math.min(Math.max(Math.floor(height / values.length), 12), 28);
     cells.draw({ values, color, cellWidth, cellHeight });
     labels.replaceChildren(...map.rows.map((row) => label(row, cellHeight)));
     axis.replaceChildren(
-      ...ticks(map.first_step, startOf(columns) - 1, Math.ceil((columns * cellWidth) / 90), 1).map((step) =>
-        h(
-          "span",
-          { style: { left: `${((step - map.first_step + 0.5) / map.width) * cellWidth}px` } },
-          count(step),
-        ),
+      ...stepTicks(columns, cellWidth).map(([step, at]) =>
+        h("span", { style: { left: `${at * cellWidth}px` } }, count(step)),
       ),
     );
-    const [low, high] = place().scale === "row" ? ["low", "high"] : shared.map((level) => 10 ** level);
+    const [low, high] = scaleOf() === "row" ? ["low", "high"] : shared.map((level) => 10 ** level);
     footer.replaceChildren(
-      legend("magnitude", "Largest magnitude", low, high),
+      legend("magnitude", isOfLayers() ? seriesTitle(map.measure) : "Largest magnitude", low, high),
       h(
         "span.muted",
         {},
-        map.width > 1 ? `${counted(map.width, "step")} a column. ` : "",
+        isOfLayers()
+          ? "Only sampled steps and faults have a column. "
+          : map.width > 1 && `${counted(map.width, "step")} a column. `,
         "Click to open, drag to zoom.",
         currentRun().jobs.length > 0 && " It holds still while you point.",
       ),
     );
   }
 
-  async function refreshMap(signal) {
-    const here = place();
+  async function load(signal) {
+    const [here, address] = [place(), location.hash];
+    // Back and Forward change the address under the controls.
+    if (search.value !== (here.search ?? "")) search.value = here.search ?? "";
+    scale.value = scaleOf();
     // Cells must not slide away under the pointer.
     const isHeld = () => cells.at && drawn === location.hash && currentRun().jobs.length;
-    if (isHeld()) return;
-    const width = element.clientWidth - 34;
-    const height = element.parentElement.clientHeight - AROUND;
+    if (isHeld()) return () => {};
+    const [width, frame] = [element.clientWidth - 32, byId("view")];
     const fresh = await get(
       "map",
       {
         ...job(),
         ...Object.fromEntries(Object.keys(WHOLE).map((field) => [field, here[field]])),
+        measure: here.measure ?? "auto",
         search: searchPattern(here.search),
-        rows: Math.min(Math.max(Math.floor(height / 13), 48), 200),
+        rows: Math.min(Math.max(Math.floor((frame.clientHeight - AROUND) / 15), 48), 200),
+        layer_rows: Math.min(Math.max(Math.floor((frame.clientHeight - AROUND - ABOVE) / 13), 24), 200),
         columns: Math.min(Math.max(Math.floor(width / 6), 10), 500),
       },
       signal,
     );
-    if (isHeld()) return;
-    [map, drawn] = [fresh, location.hash];
-    reset.hidden = !Object.keys(WHOLE).some((field) => field in here);
-    plot.hidden = footer.hidden = !map.rows.length;
-    show(blank, [plot.hidden, drawn, gateState()], () => plot.hidden && nothingToMap());
-    if (map.rows.length) draw(width, height);
+    return () => {
+      if (isHeld()) return;
+      [map, drawn] = [fresh, address];
+      reset.hidden = !Object.keys(WHOLE).some((field) => field in here);
+      plot.hidden = footer.hidden = !map.rows.length;
+      const options = [...new Set([...map.measures, map.measure])].map((measure) => [
+        measure,
+        measureTitle(measure),
+      ]);
+      const choose = (measure) => adjust({ measure, first_name: null, last_name: null });
+      show(
+        measures,
+        [options, map.measure],
+        () => options.length > 1 && select("Measure", options, map.measure, choose),
+      );
+      show(blank, [plot.hidden, drawn, gateState()], () => plot.hidden && nothingToMap());
+      const above = element.getBoundingClientRect().top - frame.getBoundingClientRect().top + frame.scrollTop;
+      if (map.rows.length) draw(width, frame.clientHeight - above - AROUND);
+    };
   }
 
-  async function refreshFinding(signal) {
-    const found = await get("why", { run: job().run }, signal).catch(nullIfMissing);
-    if (cells.at && !finding.hasChildNodes() && currentRun().jobs.length) return; // it would push the map down
-    show(
-      finding,
-      [found, gateState()],
-      () => found && findingCard(found, h("a.button", { href: link("why") }, "See why")),
-    );
-  }
-
-  async function refresh(signal) {
-    await Promise.all([refreshFinding(signal), refreshMap(signal)]);
-  }
-
-  return { element, refresh };
+  return { element, load };
 }

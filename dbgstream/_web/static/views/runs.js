@@ -2,9 +2,12 @@
 
 import { card, empty, h, show, table } from "../dom.js";
 import { count, number, title } from "../format.js";
-import { link, live, runId } from "../state.js";
+import { findRun, hasFault, link, live, runId } from "../state.js";
 
 const loss = (amount) => (amount ? h("span.badge.inf", {}, count(amount)) : "0");
+
+const faultBadge = (run, rank) =>
+  hasFault(run, rank) && [" ", h("a.badge.nan", { href: link("why", { run, rank: null }) }, "fault")];
 
 function jobRow(job) {
   const pause = live.status.pauses.find(({ publisher }) => publisher === job.publisher);
@@ -14,8 +17,8 @@ function jobRow(job) {
       ? ["live", "running"]
       : ["idle", "disconnected"];
   return [
-    h("a", { href: link("health", { run: runId(job), rank: job.rank }) }, job.run),
-    job.rank,
+    h("a", { href: link("overview", { run: runId(job), rank: job.rank }) }, job.run),
+    [job.rank, faultBadge(runId(job), job.rank)],
     [h(`span.dot.${state}`), words],
     count(job.step),
     number(Math.round(job.rate * 10) / 10),
@@ -26,7 +29,10 @@ function jobRow(job) {
 }
 
 const runRow = (info) => [
-  h("a", { href: link("health", { run: info.run, rank: null }) }, info.run),
+  [
+    h("a", { href: link("overview", { run: info.run, rank: null }) }, info.run),
+    faultBadge(findRun(info.run)?.run),
+  ],
   new Date(info.started * 1000).toLocaleString(),
   count(info.ranks.length),
   info.first_step === null ? "–" : `${count(info.first_step)} to ${count(info.last_step)}`,
@@ -39,20 +45,21 @@ const runRow = (info) => [
 export function runsView() {
   const element = h("div.stack");
   const refresh = () =>
-    show(element, [live.status, live.recorded], () => [
-      card(
-        "Jobs",
-        h("span.mono.muted", {}, live.status.urls.join("  ")),
-        live.status.jobs.length
-          ? table(
-              ["Run", "Rank", "State", "Step", "Tensors/s", "Received", "Dropped", "Process"],
-              live.status.jobs.map(jobRow),
-            )
-          : h("p.muted", {}, "No job has connected to this listener. Start one, and it appears here."),
-      ),
+    show(element, [live.status, live.recorded, live.faulty], () => [
+      !live.about.read_only &&
+        card(
+          "Jobs",
+          h("span.mono.muted", {}, live.status.urls.join("  ")),
+          live.status.jobs.length
+            ? table(
+                ["Run", "Rank", "State", "Step", "Tensors/s", "Received", "Dropped", "Process"],
+                live.status.jobs.map(jobRow),
+              )
+            : h("p.muted", {}, "No job has connected to this listener. Start one, and it appears here."),
+        ),
       card(
         "Recorded runs",
-        h("span.mono.muted", {}, live.status.record ?? "temporary history"),
+        h("span.mono.muted", {}, live.about.read_only ? null : (live.status.record ?? "temporary history")),
         table(
           ["Run", "Started", "Ranks", "Steps", "Tensors", "Dropped", "Values evicted", "Tensors evicted"],
           live.recorded.toReversed().map(runRow),
@@ -63,11 +70,12 @@ export function runsView() {
 }
 
 export function welcome() {
+  if (live.about.read_only) return { element: empty("This recording has no run yet"), refresh() {} };
   const url = live.status.urls.find((address) => address.startsWith("unix:")) ?? live.status.urls[0];
   const element = empty(
     "Waiting for a job",
     h("p", {}, "Start a PyTorch script with no change to its code:"),
-    h("pre", {}, `dbgstream run --url ${url} --trap train.py`),
+    h("pre", {}, `dbgstream run --url ${url} train.py`),
     h("p", {}, "Or tap any array yourself:"),
     h(
       "pre",

@@ -2,10 +2,15 @@
 
 import { get, nullIfMissing } from "../api.js";
 import { seriesChart } from "../charts.js";
-import { card, empty, h, show, table } from "../dom.js";
+import { card, h, show, table } from "../dom.js";
 import { badges, count, number, signature, spread, title } from "../format.js";
-import { gateState, pauseAgainButton, ruleButton } from "../gates.js";
-import { currentRun, job, link, tensorLink } from "../state.js";
+import { ruleButton } from "../gates.js";
+import { job, link, place, tensorLink } from "../state.js";
+import { findingCard, findingState, whyLink } from "./finding.js";
+import { loadSamples, showSamples } from "./sample.js";
+import { verdictCard } from "./story.js";
+
+const OTHERS_SHOWN = 12;
 
 // Without an op, a trap's evidence opens with the ordinary history of its name around it.
 const linkTo = (finding, tensor, view) =>
@@ -15,31 +20,25 @@ const linkTo = (finding, tensor, view) =>
     view,
   );
 
-/** The finding in one sentence, with what to do about it. */
-export function findingCard(finding, ...actions) {
-  return h(
-    "section.notice.nan.finding",
-    { "aria-label": "First fault" },
-    h("span.swatch.nan", {}, "×"),
-    h(
-      "div",
-      {},
-      h(
-        "strong",
-        {},
-        `First fault at step ${count(finding.step)}`,
-        currentRun().ranks.length > 1 && `, on rank ${finding.rank}`,
-      ),
-      h("p", {}, finding.summary),
-    ),
-    h(
-      "div.row.end",
-      {},
-      actions,
-      pauseAgainButton(finding),
-    ),
+/** The modules from the blamed one to the harm, each a link into the graph. */
+export const pathLinks = (finding, current) =>
+  h(
+    "div.path",
+    {},
+    finding.path.map((module, at) => {
+      const name = finding.path_names[at];
+      return [
+        at > 0 && h("span.muted", {}, "→"),
+        name
+          ? h(
+              "a.mono",
+              { href: linkTo(finding, { name }, "graph"), "aria-current": at === current && "step" },
+              module,
+            )
+          : h("span.mono", {}, module),
+      ];
+    }),
   );
-}
 
 function exhibits(finding) {
   const roles = {
@@ -53,19 +52,15 @@ function exhibits(finding) {
       h("span.muted", {}, role),
       h("a.mono", { href: linkTo(finding, { name: tensor.name, slot: tensor.slot }) }, title(tensor)),
       h("span.mono.muted", {}, signature(tensor)),
-      badges(tensor.stats) ?? "not kept",
-      ...[spread(tensor.stats), number(tensor.stats?.mean), number(tensor.stats?.std)].map((text) =>
-        h("span.mono", {}, text),
+      h("span.row", {}, badges(tensor.stats) ?? "not kept"),
+      ...[spread(tensor.stats, tensor.dtype), number(tensor.stats?.mean), number(tensor.stats?.std)].map(
+        (text) => h("span.mono", {}, text),
       ),
     ]),
   );
+  const headings = ["Role", "Tensor", "Type", "Health", "Finite range", "Mean", "Std"];
   return (
-    rows.length > 0 &&
-    card(
-      "Its tensors at that step",
-      null,
-      table(["Role", "Tensor", "Type", "Health", "Finite range", "Mean", "Std"], rows),
-    )
+    rows.length > 0 && card("Its tensors at that step", null, h("div.wrapping", {}, table(headings, rows)))
   );
 }
 
@@ -88,20 +83,82 @@ function runUp(finding, name, points, width) {
   );
 }
 
-function culpritRows({ culprit, sample_text, action_text, action }) {
-  const rows = [
-    ["Line", culprit?.line && `${culprit.file}:${culprit.line}`],
-    ["Code", culprit?.code],
-    ["Op", culprit?.call ?? culprit?.op],
-    ["Sample", sample_text],
-    ["Action", action_text || action],
-  ];
-  return rows
-    .filter(([, text]) => text)
-    .map(([label, text]) => h("p", {}, h("span.muted", {}, `${label}: `), h("span.mono", {}, text)));
+/** The text comes with the finding: the listener opens no file. */
+function sourceLines({ line, code, context, context_line }) {
+  const [lines, first] = context.length ? [context, context_line] : [[code], line];
+  return h(
+    "pre.source",
+    {},
+    h(
+      "code",
+      {},
+      lines.map((text, at) =>
+        h(first + at === line ? "span.blamed" : "span", {}, h("i", {}, first + at), text),
+      ),
+    ),
+  );
 }
 
-function report(finding, width) {
+function culpritCard({ culprit }) {
+  if (!culprit) return null;
+  const rows = culprit.operands.map((operand, at) => [
+    at + 1,
+    h("span.mono.muted", {}, operand.dtype ? signature(operand) : "number"),
+    h("span.mono", {}, number(operand.value)),
+    h("span.mono", {}, operand.min === null ? "–" : `${number(operand.min)} to ${number(operand.max)}`),
+  ]);
+  return card(
+    "Culprit",
+    culprit.line > 0 && h("span.mono.muted", {}, `${culprit.file}:${culprit.line}`),
+    culprit.code && sourceLines(culprit),
+    h("p.call.mono", {}, culprit.call ?? culprit.op),
+    rows.length > 0 && table(["Operand", "Type", "At the bad element", "Whole range"], rows),
+  );
+}
+
+function samplesOf(finding, signal) {
+  const { samples, step, rank, batch_rows, batch_axis: axis } = finding;
+  const hasRows = ({ saved, shape }) => saved && shape[shape.length > 1 ? axis : 0] === batch_rows;
+  const rowed = [finding.cause === "data" && finding.tensor, ...finding.evidence, ...finding.inputs].filter(
+    (one) => one && hasRows(one),
+  );
+  // What an inner module was given is no sample, and is shown only for want of one.
+  const data = rowed.filter(({ name }) => !name.startsWith(`${finding.module}/input`));
+  const names = [...new Set((data.length ? data : rowed).map(({ name }) => name))];
+  return loadSamples({ names, samples, step, rank, axis }, signal);
+}
+
+const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1)}.`;
+
+function sampleCard({ sample_text, samples }, tensors) {
+  if (!sample_text && !samples.length) return null;
+  return card(
+    "Sample",
+    null,
+    h("p", {}, sentence(sample_text || `rows ${samples.join(", ")} of the batch`)),
+    tensors.length ? showSamples(tensors) : h("p.muted", {}, "The batch is not in the recording."),
+  );
+}
+
+function otherFaults(finding, marks) {
+  const others = marks.filter(
+    ({ kind, step }) => kind === "fault" && step !== finding.step && !finding.repeats.includes(step),
+  );
+  return (
+    others.length > 0 &&
+    card(
+      "Other faults",
+      others.length > OTHERS_SHOWN && h("span.muted", {}, "The overview marks them all"),
+      others
+        .slice(0, OTHERS_SHOWN)
+        .map((mark) =>
+          h("p", {}, h("a", { href: whyLink(mark) }, `Step ${count(mark.step)}`), ` ${mark.text}`),
+        ),
+    )
+  );
+}
+
+function report(finding, story, samples, width) {
   const facts = [
     ["Blamed", finding.module],
     ["Kind", finding.kind],
@@ -110,16 +167,32 @@ function report(finding, width) {
     ["Step", finding.step],
     ["Iteration", finding.iteration],
     ["Rank", finding.rank],
-    ["Source", finding.source],
+    ["Replay", finding.reproduced === null ? null : finding.reproduced ? "same fault" : "no fault"],
+    ["Defined at", finding.source],
     ["Called from", finding.called_from],
   ].filter(([, value]) => value || value === 0);
   const series = Object.entries(finding.run_up).filter(([, points]) => points.length > 1);
+  const asked = Number(place().step ?? finding.step);
+  const isFirst = finding.step === story.finding?.step && finding.rank === story.finding.rank;
+  const node = finding.path.length ? finding.path_names.find(Boolean) : finding.name;
   return [
+    asked !== finding.step &&
+      h(
+        "p.notice",
+        {},
+        finding.repeats.includes(asked)
+          ? `Step ${count(asked)} repeated this fault. The operands and the sample are those of step ${count(finding.step)}.`
+          : `There is no report of step ${count(asked)}. This is the nearest one.`,
+      ),
     findingCard(
       finding,
-      h("a.button", { href: linkTo(finding, { name: finding.name }) }, "Open the tensor"),
-      h("a.button", { href: linkTo(finding, { name: finding.name }, "graph") }, "Show in the graph"),
+      isFirst ? "First fault" : "Fault",
+      (finding.op !== "DebugEvidence" || finding.tensor?.saved) &&
+        h("a.button", { href: linkTo(finding, { name: finding.name }) }, "Open the tensor"),
+      node && h("a.button", { href: linkTo(finding, { name: node }, "graph") }, "Show in the graph"),
     ),
+    h("div.beside", {}, culpritCard(finding), sampleCard(finding, samples)),
+    finding.path.length > 1 && card("Where it went from there", null, pathLinks(finding)),
     card(
       "What happened",
       null,
@@ -128,10 +201,11 @@ function report(finding, width) {
         {},
         facts.map(([label, value]) => h("div", {}, h("dt", {}, label), h("dd", {}, String(value)))),
       ),
-      culpritRows(finding),
-      finding.details.map((sentence) => h("p", {}, sentence)),
+      finding.action_text && h("p", {}, sentence(finding.action_text)),
+      finding.details.map((text) => h("p", {}, text)),
     ),
     exhibits(finding),
+    otherFaults(finding, story.marks),
     h(
       "div.pair.even",
       {},
@@ -144,7 +218,7 @@ function report(finding, width) {
         table(
           ["Rank", "Step", "Module", "Pass", "Cause"],
           finding.other_ranks.map((other) => [
-            other.rank,
+            h("a", { href: whyLink(other) }, other.rank),
             count(other.step),
             h("span.mono", {}, other.module),
             other.pass,
@@ -155,36 +229,40 @@ function report(finding, width) {
   ];
 }
 
-const noFault = () =>
-  empty(
-    "No fault seen in this run",
-    h(
-      "p",
-      {},
-      "No trap has fired, and no recorded tensor holds a NaN. Tensors with closed gates are not checked.",
-    ),
-    h(
-      "p",
-      {},
-      "That is no all-clear: ",
-      h("code", {}, "dbgstream why"),
-      " says which steps and ranks were checked, and what was not seen.",
-    ),
-    h(
-      "div.row",
-      {},
+const noFault = (story) => [
+  story ? verdictCard(story) : h("p.notice", {}, "Nothing is recorded of this run."),
+  h(
+    "div.row",
+    {},
+    !story?.trapped &&
       ruleButton("Watch statistics of every tensor", { pattern: "*", mode: "stats" }, "primary"),
-      h("a.button", { href: link("health") }, "Open the health map"),
-    ),
-  );
+    h("a.button", { href: link("overview") }, "Open the overview"),
+  ),
+];
 
 export function whyView() {
   const element = h("div.stack");
+  let sampled = {};
 
   async function refresh(signal) {
-    const finding = await get("why", { run: job().run }, signal).catch(nullIfMissing);
+    const ask = (path, params) => get(path, { run: job().run, ...params }, signal).catch(nullIfMissing);
+    const [chosen, story] = await Promise.all([
+      ask("why", { step: place().step, rank: job().rank }),
+      ask("story"),
+    ]);
+    const finding = story?.finding && (chosen ?? (await ask("why")));
+    const identity = JSON.stringify(
+      finding && [finding.step, finding.rank, finding.samples, finding.evidence, finding.inputs],
+    );
+    if (finding && sampled.identity !== identity)
+      sampled = { identity, tensors: await samplesOf(finding, signal) };
     const width = element.clientWidth;
-    show(element, [finding, width, gateState()], () => (finding ? report(finding, width) : noFault()));
+    const shown = finding
+      ? [finding, story.marks.filter(({ kind }) => kind === "fault"), place().step]
+      : story?.verdict;
+    show(element, [shown, width, findingState()], () =>
+      finding ? report(finding, story, sampled.tensors, width) : noFault(story),
+    );
   }
 
   return { element, refresh };
