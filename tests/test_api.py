@@ -21,7 +21,7 @@ MODULES = [
     "dbgstream.notebook",
     "dbgstream.testing",
 ]
-ADAPTERS = ["dbgstream.jax", "dbgstream.torch"]
+ADAPTERS = ["dbgstream.jax", "dbgstream.tensorflow", "dbgstream.torch"]
 # They only group private modules.
 FOLDERS = [f"dbgstream.graph.{name}" for name in ("formats", "kernels", "model", "runtime")]
 FOLDERS += ["dbgstream.torch.capture", "dbgstream.torch.vitals", "dbgstream.torch.watch"]
@@ -129,7 +129,7 @@ def test_names_signatures_flags_and_routes():
     assert list(describe_core()) == pinned(adapters=False)
 
 
-@pytest.mark.peer("jax", "torch")
+@pytest.mark.peer("jax", "tensorflow", "torch")
 def test_the_adapters():
     assert [line for name in ADAPTERS for line in describe_module(name)] == pinned(adapters=True)
 

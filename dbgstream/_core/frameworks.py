@@ -21,10 +21,12 @@ from .dtypes import Array
 from .errors import InvalidArgument, Unsupported
 from .stats import Stats
 
+_TENSORFLOW_CLASSES = "Tensor", "Variable", "IndexedSlices", "SparseTensor", "RaggedTensor"
 # A library, the class of its tensors, and the module that implements `Framework` for them.
 _TENSOR_CLASSES = [
     ("torch", "Tensor", "dbgstream.torch._values"),
     ("jax", "Array", "dbgstream.jax._values"),
+    *(("tensorflow", name, "dbgstream.tensorflow._values") for name in _TENSORFLOW_CLASSES),
 ]
 _SEQUENCES = list, tuple, deque
 _SCALARS = frozenset(numpy_values.SCALARS)
@@ -56,6 +58,17 @@ def describe(value: object) -> tuple[str, Shape | None]:
         return _framework_of(value).describe(value)
     except Unsupported:
         return "", None
+
+
+def why_symbolic(value: object) -> str | None:
+    """What to do instead, if the value only stands for data in code that is being traced.
+
+    "" if it has data, and None if its library does not tell.
+    """
+    with suppress(Unsupported):
+        if explain := getattr(_framework_of(value), "why_symbolic", None):
+            return str(explain(value))
+    return None
 
 
 def device_stats(value: object) -> Stats | None:

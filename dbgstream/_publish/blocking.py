@@ -185,6 +185,9 @@ class SyncPublisher(BasePublisher):
         result: T = complete(self._emitter.tap(call, value))
         return result
 
+    # In a `tf.function`, AutoGraph would otherwise rewrite it and all that it calls.
+    tap.autograph_info__ = None  # type: ignore[attr-defined]
+
     def publish(
         self,
         name: str,

@@ -173,8 +173,14 @@ class GateTable:
             if (dtype, shape, device) != (old.dtype, old.shape, old.device):
                 shape = old.shape if shape is None else shape
                 self.declare(replace(old, dtype=dtype or old.dtype, shape=shape, device=device))
-            key.tapped = True
-        if key.shut and slot == 0 and op == IDENTITY:
+            # A tap that is traced runs only once, so it cannot wait for its gate to say so.
+            reason = frameworks.why_symbolic(value)
+            key.tapped = reason is None
+            if reason:
+                self._warn(f"{name!r:.200} cannot be tapped: {reason}")
+            if reason is not None and reason != key.name.unavailable:
+                self.declare(replace(key.name, unavailable=reason))
+        if key.tapped and key.shut and slot == 0 and op == IDENTITY:
             with self.lock:
                 if key.version == self.version and len(self.quiet) < limits.NAMES:
                     self.quiet.add(name)
