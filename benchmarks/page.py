@@ -5,6 +5,7 @@ The listener is a process of its own. Times in the browser run from the action t
 
 import asyncio
 import json
+import secrets
 import signal
 import sys
 import tempfile
@@ -55,17 +56,17 @@ def record(directory):
 @asynccontextmanager
 async def serving(directory):
     """Yields the URL for jobs and the page's link."""
-    command = "from dbgstream._cli import main; main()"
+    command, token = "from dbgstream._cli import main; main()", secrets.token_hex()
     options = ["--json", "--port", "0", "--http-port", "0", "--socket", f"{directory}/socket"]
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-c", command, "serve", "--record", f"{directory}/runs", *options),
-        env={"DBGSTREAM_HOME": directory},
+        env={"DBGSTREAM_HOME": directory, "DBGSTREAM_TOKEN": token},
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.DEVNULL,
     )
     try:
         printed = json.loads(await process.stdout.readline())
-        yield printed["urls"][0], printed["page"]
+        yield printed["urls"][0], f"{printed['page']}?token={token}"
     finally:
         process.send_signal(signal.SIGINT)
         await process.communicate()

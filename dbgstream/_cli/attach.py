@@ -27,7 +27,7 @@ async def attach(
         Argument(metavar="PID...", min=1, help="The job's process, its torchrun, or its ranks."),
     ],
     trap: launching.Trap = True,
-    on_fault: launching.OnFault = launching.PolicyName.CONTINUE,
+    on_fault: launching.OnFault = "continue",
     vitals: launching.Vitals = True,
     skip_spikes: launching.SkipSpikes = False,
     mute: launching.Mute = None,
@@ -44,14 +44,14 @@ async def attach(
     from .hosting import Launch, hosted
 
     options = JobOptions(
-        trap,
-        on_fault,
-        first_step,
-        uncompile,
-        compiled_watches,
-        vitals,
-        skip_spikes,
-        check_kinds(mute or ()),
+        trap=trap,
+        on_fault=on_fault,
+        first_step=first_step,
+        uncompile=uncompile,
+        compiled_watches=compiled_watches,
+        vitals=vitals,
+        skip_spikes=skip_spikes,
+        mute=check_kinds(mute or ()),
     )
     rules = launching.rules(watch)
     processes = list(dict.fromkeys(job for pid in pids for job in injection.find_job(pid)))

@@ -3,19 +3,19 @@
 import shlex
 from contextlib import suppress
 from dataclasses import dataclass
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from .._core.errors import InvalidArgument
+from .._core.policies import Policy
 from .._core.rules import Rule
 from .._launch.settings import Settings
 from .._wire.addresses import chosen_url
 from . import check
 from .check import Mute as Mute
-from .options import parse_path, whole
+from .options import parse_path, policy_option, whole
 from .sources import RUNS as RUNS
 from .sources import open_source
 from .terminal import warn
@@ -25,25 +25,10 @@ if TYPE_CHECKING:
     from .hosting import Hosting, Launch
 
 
-class PolicyName(StrEnum):
-    CONTINUE = "continue"
-    SKIP = "skip"
-    PAUSE = "pause"
-    STOP = "stop"
-
-
 Trap = Annotated[
     bool, Option("--trap/--no-trap", help="Report the first NaN, and save what led to it.")
 ]
-OnFault = Annotated[
-    PolicyName,
-    Option(
-        "--on-fault",
-        metavar="POLICY",
-        case_sensitive=False,
-        help="At a NaN: continue, skip the update, pause before it, or stop and save.",
-    ),
-]
+OnFault = Annotated[Policy, policy_option("Default: continue.")]
 Vitals = Annotated[
     bool,
     Option("--vitals/--no-vitals", help="Keep a history, and warn of faults that make no NaN."),
@@ -90,12 +75,12 @@ CompiledWatches = Annotated[
 ]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class JobOptions:
     """Those options that are for the job, and not for its listener."""
 
     trap: bool
-    on_fault: PolicyName
+    on_fault: Policy
     first_step: int
     uncompile: bool
     compiled_watches: bool
@@ -104,7 +89,7 @@ class JobOptions:
     mute: tuple[str, ...]
 
     def __post_init__(self) -> None:
-        if not self.trap and self.on_fault != PolicyName.CONTINUE:
+        if not self.trap and self.on_fault != "continue":
             raise InvalidArgument(f"--on-fault {self.on_fault} needs the trap: drop --no-trap")
         if self.skip_spikes and not (self.trap and self.vitals):
             raise InvalidArgument("--skip-spikes needs the trap and vitals: drop the --no- option")
@@ -113,7 +98,7 @@ class JobOptions:
         return Settings(
             urls=tuple(hosting.urls),
             trap=self.trap,
-            on_fault=self.on_fault.value,
+            on_fault=self.on_fault,
             vitals=self.vitals,
             skip_spikes=self.skip_spikes,
             mute=self.mute,

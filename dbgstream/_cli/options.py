@@ -9,6 +9,7 @@ from typer import Argument, BadParameter, Option
 
 from .._core.errors import InvalidArgument
 from .._core.paths import user_path
+from .._core.policies import POLICIES
 
 _LAST_STEP = (1 << 63) - 1
 
@@ -36,6 +37,17 @@ def whole(
         raise BadParameter(f"{typed!r} is not a whole number from {lowest} to {highest}")
 
     return Option(flag, *short.split(), metavar="N", parser=parse, help=text)
+
+
+def policy_option(default: str) -> Any:
+    def parse(typed: str) -> str:
+        policy = typed.strip().lower()
+        if policy not in POLICIES:
+            raise BadParameter(f"{typed!r} is not one of {', '.join(POLICIES)}")
+        return policy
+
+    text = f"At a NaN: continue, skip the update, pause before it, or stop and save. {default}"
+    return Option("--on-fault", metavar="POLICY", parser=parse, help=text, show_default=False)
 
 
 def parse_size(text: str) -> int:

@@ -138,10 +138,12 @@ def _rule_row(rule: ActiveRule) -> Line:
 
 def _run_row(info: RunInfo) -> Line:
     evicted = {"value": info.evicted_values, "whole tensor": info.evicted_events}
+    ends = info.first_step, info.last_step, info.first_vitals_step, info.last_vitals_step
+    steps = [step for step in ends if step is not None]
     return [
         info.run,
         spans(info.ranks),
-        "" if info.first_step is None else span(info.first_step, info.last_step or 0),
+        span(min(steps), max(steps)) if steps else "",
         f"{info.events:,}",
         _losses(info.dropped),
         ", ".join(counted(count, noun) for noun, count in evicted.items() if count),

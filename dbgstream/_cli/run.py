@@ -36,7 +36,7 @@ async def run(
         ),
     ],
     trap: launching.Trap = True,
-    on_fault: launching.OnFault = launching.PolicyName.CONTINUE,
+    on_fault: launching.OnFault = "continue",
     vitals: launching.Vitals = True,
     skip_spikes: launching.SkipSpikes = False,
     mute: launching.Mute = None,
@@ -54,14 +54,14 @@ async def run(
     from .hosting import Launch, hosted
 
     options = JobOptions(
-        trap,
-        on_fault,
-        first_step,
-        uncompile,
-        compiled_watches,
-        vitals,
-        skip_spikes,
-        check_kinds(mute or ()),
+        trap=trap,
+        on_fault=on_fault,
+        first_step=first_step,
+        uncompile=uncompile,
+        compiled_watches=compiled_watches,
+        vitals=vitals,
+        skip_spikes=skip_spikes,
+        mute=check_kinds(mute or ()),
     )
     arguments = _resolve(command)
     _leave_outer_launch()

@@ -26,7 +26,7 @@ from .._core.patterns import PatternIndex
 from .._core.rules import Rule
 from .._core.wording import counted
 from .describe import EventLines
-from .link import page_line
+from .link import page_line, shown_link
 from .options import Json, MaxSize, path_option, whole
 from .outlet import Outlet, OutletHandler
 from .terminal import Line, json_line, render
@@ -255,7 +255,11 @@ class _Screen:
             lines.append(["Page at ", *page_line(link, sys.stdout)])
         if record:
             lines.append(["Recording to ", os.fspath(record)])
-        data = {"urls": listener.urls, "page": link, "record": record}
+        data = {
+            "urls": listener.urls,
+            "page": link and shown_link(link, sys.stdout),
+            "record": record,
+        }
         self._outlet.start(json_line(data) if self._as_json else _text(lines))
 
     async def follow(

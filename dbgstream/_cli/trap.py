@@ -5,31 +5,17 @@ from typing import Annotated
 import typer
 
 from .._core.errors import InvalidArgument, NotFound
-from .._core.policies import POLICIES, Policy
+from .._core.policies import Policy
 from .._core.status import Status, TrapAnswer
 from . import describe
 from .exits import Code
-from .options import Json, Run, Token, Url
+from .options import Json, Run, Token, Url, policy_option
 from .sources import connect
 from .terminal import print_json, say
 
 
-def _parse_policy(text: str) -> Policy:
-    policy = text.strip().lower()
-    if policy not in POLICIES:
-        raise typer.BadParameter(f"{text!r} is not one of {', '.join(POLICIES)}")
-    return policy
-
-
 async def trap(
-    on_fault: Annotated[
-        str | None,
-        typer.Option(
-            "--on-fault",
-            metavar="POLICY",
-            help="What to do at a fault: continue, skip, pause or stop. Default: as it is.",
-        ),
-    ] = None,
+    on_fault: Annotated[Policy | None, policy_option("Default: as it is.")] = None,
     off: Annotated[bool, typer.Option("--off", help="Lift the trap.")] = False,
     run: Run = None,
     url: Url = None,
@@ -37,11 +23,10 @@ async def trap(
     as_json: Json = False,
 ) -> None:
     """Set, change or lift the NaN trap of running jobs."""
-    policy = None if on_fault is None else _parse_policy(on_fault)
-    if off and policy:
+    if off and on_fault:
         raise InvalidArgument("give either --on-fault or --off, not both")
     async with connect(url, token) as client:
-        answers = await client.set_trap(not off, on_fault=policy, run=run)
+        answers = await client.set_trap(not off, on_fault=on_fault, run=run)
         if not answers:
             raise _no_job(await client.status(), run)
     answers.sort(key=lambda answer: (answer.run, answer.rank))

@@ -154,6 +154,8 @@ class RunInfo:
     evicted_events: int
     started: float
     launch: str = ""
+    first_vitals_step: int | None = None
+    last_vitals_step: int | None = None
 
     @property
     def full_name(self) -> str:

@@ -34,6 +34,13 @@ _ATTEMPTS = 10
 _LOG_HEADER_BYTES = 32
 # Some file systems keep times in whole seconds, so a younger file can change and look the same.
 _SETTLED_SECONDS = 2
+# Level 0 covers every step. Each subquery is one look into an index, however long the run.
+_CHUNKS = "series_chunks WHERE series = series.id AND level = 0 AND rolled = kinds.column1"
+_VITALS_STEPS = f"""
+    SELECT run, min((SELECT min(first_step) FROM {_CHUNKS})) AS first,
+        max((SELECT last_step FROM {_CHUNKS} ORDER BY first_step DESC LIMIT 1))
+    FROM series, (VALUES (0), (1)) AS kinds GROUP BY run HAVING first IS NOT NULL
+"""
 
 
 class Rank(NamedTuple):
@@ -52,6 +59,7 @@ class Rank(NamedTuple):
     dropped: int = 0
     evicted_values: int = 0
     evicted_events: int = 0
+    vitals_steps: tuple[int, ...] = ()  # the first and the last; not a column
 
 
 class _State(NamedTuple):
@@ -194,7 +202,7 @@ class Folder:
 
 def _read_ranks(db: Connection) -> list[Rank]:
     """Format 1 has no launches."""
-    launch, announced, uncounted = "''", [], {}
+    launch, announced, uncounted, vitals = "''", [], {}, {}
     if schema.version_of(db) > 1:
         launch = "launch"
         announced = [Rank(*row) for row in db.execute("SELECT run, launch, started FROM launches")]
@@ -203,8 +211,10 @@ def _read_ranks(db: Connection) -> list[Rank]:
                 "SELECT run, sum(lost - dropped) FROM publishers WHERE lost > dropped GROUP BY run"
             )
         )
-    query = f"SELECT run, {launch}, {', '.join(Rank._fields[2:])} FROM runs ORDER BY id"
-    ranks = list(map(Rank._make, db.execute(query)))
+        vitals = {row[0]: row[1:] for row in db.execute(_VITALS_STEPS)}
+    query = f"SELECT run, {launch}, {', '.join(Rank._fields[2:-1])} FROM runs ORDER BY id"
+    ranks = [Rank(*row) for row in db.execute(query)]
+    ranks = [rank._replace(vitals_steps=vitals.get(rank.id, ())) for rank in ranks]
     # A job may go by another name or id than it was started with. Then only that one counts.
     launches = {(rank.run, rank.launch) for rank in ranks}
     ranks += [rank for rank in announced if not launches or (rank.run, rank.launch) in launches]

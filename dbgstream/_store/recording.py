@@ -270,6 +270,7 @@ def _after_placeholder(
 
 def _total(label: str, ranks: list[Rank]) -> RunInfo:
     steps = [s for rank in ranks for s in (rank.first_step, rank.last_step) if s is not None]
+    vitals_steps = [step for rank in ranks for step in rank.vitals_steps]
     return RunInfo(
         run=label,
         ranks=tuple(sorted({rank.rank for rank in ranks if rank.id})),
@@ -281,4 +282,6 @@ def _total(label: str, ranks: list[Rank]) -> RunInfo:
         evicted_events=sum(rank.evicted_events for rank in ranks),
         started=min(rank.started for rank in ranks),
         launch=ranks[0].launch,
+        first_vitals_step=min(vitals_steps, default=None),
+        last_vitals_step=max(vitals_steps, default=None),
     )

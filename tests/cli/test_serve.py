@@ -41,15 +41,33 @@ def test_addresses_then_a_clean_stop(serve, short_home, tmp_path, number):
     assert not list(tmp_path.iterdir())
 
 
+def test_link_and_status_find_a_launch_that_has_only_vitals(serve, monkeypatch):
+    server = serve(web=True)
+    for launch, steps in [("first", range(5, 3000)), ("second", [7])]:
+        monkeypatch.setenv("DBGSTREAM_LAUNCH", launch)
+        with dbgstream.connect_sync(server.url, run="train") as job:
+            for step in steps:
+                job.step(step)
+                job.scalar("loss", 1.0)
+            job.flush(timeout=60)
+    assert re.search(r"^train@first +0 +5\D+2,?999 ", cli("status").stdout, re.M)
+    assert [run["last_vitals_step"] for run in cli_json("status")["runs"]] == [2999, 7]
+    page = cli("link").stdout.strip()
+    assert cli("link", "--run", "train@first").stdout == f"{page}#run=train%40first\n"
+    assert cli("link", "--run", "train").stdout == f"{page}#run=train\n"
+    assert "train@third" in cli("link", "--run", "train@third", code=3).output
+
+
 def test_the_token_outlives_the_listener_and_is_not_logged(serve, short_home):
     tokens = []
     for _ in range(2):
         server = serve("--json", "--log-level", "DEBUG", web=True)
-        tokens.append(server.expect(r'"page": "http://\S+token=(\w+)"')[1])
+        page = server.expect(r'"page": "(http://[\d.:]+/)"')[1]
+        tokens.append(re.fullmatch(rf"{page}\?token=(\w+)", cli_json("link")[0]["page"])[1])
         cli("status", "--url", server.url)
         cli("status", "--url", server.url, "--token", "wrong", code=4)
         assert server.stop() == 0
-        assert server.text.count(tokens[-1]) == 1
+        assert tokens[-1] not in server.text
     assert tokens[0] == tokens[1]
     files = [path for path in Path(short_home).rglob("*") if path.is_file()]
     (kept,) = [path for path in files if tokens[0] in path.read_text()]

@@ -725,6 +725,12 @@ class RunInfo(betterproto2.Message):
 
     launch: "str" = betterproto2.field(10, betterproto2.TYPE_STRING)
 
+    first_vitals_step: "int | None" = betterproto2.field(
+        11, betterproto2.TYPE_SINT64, optional=True
+    )
+
+    last_vitals_step: "int | None" = betterproto2.field(12, betterproto2.TYPE_SINT64, optional=True)
+
 
 default_message_pool.register_message("dbgstream.v1", "RunInfo", RunInfo)
 
