@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from . import asgi as asgi
     from . import graph as graph
     from . import jax as jax
+    from . import keras as keras
     from . import notebook as notebook
     from . import testing as testing
     from . import torch as torch
@@ -56,7 +57,7 @@ _EXPORTS = {
     "_store": ["Recording"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
-_SUBPACKAGES = ("asgi", "graph", "jax", "notebook", "testing", "torch")
+_SUBPACKAGES = ("asgi", "graph", "jax", "keras", "notebook", "testing", "torch")
 
 if not TYPE_CHECKING:
     __all__ = sorted(_HOMES)

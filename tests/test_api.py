@@ -21,7 +21,7 @@ MODULES = [
     "dbgstream.notebook",
     "dbgstream.testing",
 ]
-ADAPTERS = ["dbgstream.jax", "dbgstream.tensorflow", "dbgstream.torch"]
+ADAPTERS = ["dbgstream.jax", "dbgstream.keras", "dbgstream.tensorflow", "dbgstream.torch"]
 # They only group private modules.
 FOLDERS = [f"dbgstream.graph.{name}" for name in ("formats", "kernels", "model", "runtime")]
 FOLDERS += ["dbgstream.torch.capture", "dbgstream.torch.vitals", "dbgstream.torch.watch"]

@@ -9,7 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PEERS = ("jax", "onnx", "tensorflow", "torch", "transformers")
+PEERS = ("jax", "keras", "onnx", "tensorflow", "torch", "transformers")
 RUNNER = """
 import ast, asyncio, sys
 code = compile(open("page.py").read(), "page.py", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)

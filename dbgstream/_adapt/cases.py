@@ -67,6 +67,7 @@ def name_value(cause: Cause) -> None:
     if value.op is not None and value.op.name and not value.op.prepares_data:
         is_gradient = value.op.pass_ == "backward"
         value.name = gradient_of(cause.scope.module) if is_gradient else cause.scope.module
+    value.name = value.name or cause.scope.module
     if value.exhibit is not None:
         value.exhibit = replace(value.exhibit, name=value.name)
 

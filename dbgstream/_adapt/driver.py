@@ -164,6 +164,8 @@ class Driver:
         """Returns the step's number. The trap is set and lifted only here."""
         if self._request is not None:
             self._follow_request()
+        if trains and self._share.take_step():  # another framework has trained in this one
+            self.advance()
         self.wants_sample = trains and self._sample_is_due and self._historian is not None
         if self.wants_sample:
             self._sample_is_due = False

@@ -58,6 +58,7 @@ class _Parts:
         self.checkups: dict[str, Checkup] = {}
         self.policies: dict[str, Policy | None] = {}
         self.skipped: dict[str, int] = {}
+        self.trained: tuple[str, int] = "", -1  # the framework and the step that did so last
         # What sends each anew, by framework and kind of note, until that has been final.
         self.senders: dict[tuple[str, str], Callable[[], object]] = {}
 
@@ -87,6 +88,13 @@ class Share:
             self._parts.senders.pop((self.framework, kind), None)
         else:
             self._parts.senders[self.framework, kind] = send
+
+    def take_step(self) -> bool:
+        """True if another framework has trained in the current step. Then the next is taken."""
+        (framework, last), step = self._parts.trained, self.publisher.current_step
+        is_taken = last == step and framework != self.framework
+        self._parts.trained = self.framework, step + is_taken
+        return is_taken
 
     def send_coverage(self, coverage: Coverage) -> None:
         self._parts.coverages[self.framework] = coverage

@@ -111,6 +111,15 @@ def circumstances(
     return details
 
 
+def batch_text(batch: int, call: str) -> str:
+    """For a pass that trains nothing, and so has no step of its own."""
+    return f"It was batch {batch} of `{call}`."
+
+
+def unfollowed_text(model: str, obstacle: str) -> str:
+    return f"The steps of the model {model} were not checked, because {obstacle}."
+
+
 def divergence(losses: list[float]) -> list[str]:
     """A sentence if the losses of the steps before a fault show that training was diverging."""
     if not (losses and losses[-1] > _DIVERGED * min(losses) > 0):

@@ -15,7 +15,7 @@ import wrapt
 from .settings import Settings
 
 # A framework, and the module whose `start(settings)` finds its models.
-ADAPTERS = {"torch": "dbgstream.torch._discover"}
+ADAPTERS = {"keras": "dbgstream.keras._discover", "torch": "dbgstream.torch._discover"}
 
 logger = logging.getLogger("dbgstream")
 

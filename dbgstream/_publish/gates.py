@@ -198,8 +198,11 @@ class GateTable:
                     key.tapped = True
                     return key
                 self.keys[index] = key
-            elif not replaces or key.name == name:
-                return key
+            else:
+                if key.name.kind and not name.kind:  # a tap knows the shape, but not the layer
+                    name = replace(name, kind=key.name.kind)
+                if not replaces or key.name == name:
+                    return key
             key.name = name
             for source in self.sources:
                 source.on_declare(key)

@@ -18,6 +18,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_KERAS_FOLDER = os.path.join(os.sep, "keras", "src", "")
 _NOT_THE_JOBS = (TORCH_FOLDER, OUR_FOLDER, functools.__file__.replace("functools", "contextlib"))
 
 
@@ -46,7 +47,8 @@ def never_raises(function: F) -> F:
 
 
 def is_the_jobs(frame: FrameType) -> bool:
-    return not frame.f_code.co_filename.startswith(_NOT_THE_JOBS)
+    file = frame.f_code.co_filename
+    return not file.startswith(_NOT_THE_JOBS) and _KERAS_FOLDER not in file
 
 
 def calling_line() -> Line | None:

@@ -1,0 +1,87 @@
+"""Measures the weights of a sampled step, on a fixed few elements of each."""
+
+import math
+import time
+
+import keras
+import ml_dtypes
+import numpy as np
+
+from .._adapt import Driver, never_raises
+from .._adapt.batches import on_host
+from .._core.dtypes import Array
+from .._diagnose.symptoms import samples, wording
+from ._backends.base import Runner
+from ._names import Weight
+from ._outputs import Outputs
+from ._probe import Numbers
+
+_ELEMENTS = 256
+_STRIDE = 2_147_483_647  # a prime, so that it favours no row or column
+
+
+class Sampler:
+    def __init__(self, runner: Runner, driver: Driver) -> None:
+        self._runner, self._driver = runner, driver
+        self._outputs = Outputs()
+        # The chosen elements by the weight's name: before this step, and after the last sample.
+        self._before: dict[str, Array] = {}
+        self._previous: dict[str, Array] = {}
+        self._seconds = 0.0
+
+    @never_raises
+    def begin(self) -> Outputs:
+        began = time.perf_counter()
+        self._outputs, self._before = Outputs(), self._elements()
+        self._seconds = time.perf_counter() - began
+        return self._outputs
+
+    @never_raises
+    def finish(self, step: int, numbers: Numbers) -> None:
+        began = time.perf_counter()
+        layers, now = self._outputs.layers(), self._elements()
+        if not layers:
+            self._driver.unseen(wording.COMPILED)
+        called = {each.name for each in layers}
+        weights = [
+            self._measured(each, numbers, now[each.name], each.site.name in called)
+            for each in self._runner.names.weights.values()
+            if each.name in now and id(each.variable) in numbers.rates
+        ]
+        seconds = self._seconds + self._outputs.seconds + time.perf_counter() - began
+        self._driver.sample(
+            step, layers, weights, seconds=seconds, is_scaled=numbers.scale is not None
+        )
+        self._previous = now
+
+    def _elements(self) -> dict[str, Array]:
+        found = {}
+        for weight in self._runner.names.weights.values():
+            if weight.variable.trainable and keras.backend.is_float_dtype(weight.variable.dtype):
+                array = on_host(self._runner.value(weight.variable))
+                if array is not None and array.size:
+                    chosen = np.arange(_ELEMENTS, dtype=np.int64) * _STRIDE % array.size
+                    found[weight.name] = array.take(chosen).astype(np.float64)
+        return found
+
+    @np.errstate(all="ignore")
+    def _measured(self, weight: Weight, numbers: Numbers, now: Array, ran: bool) -> samples.Weight:
+        key, site, dtype = id(weight.variable), weight.site, weight.variable.dtype
+        gradient = numbers.gradients.get(key)
+        # JAX gives zeros for a layer whose output nothing takes, and that is no fault.
+        if gradient == 0 and not site.is_wired:
+            gradient = None
+        measured = samples.Weight(weight.name, site.name, gradient, dtype, has_run=ran)
+        measured.epsilon, measured.rate = float(ml_dtypes.finfo(dtype).eps), numbers.rates[key]
+        measured.is_used = True if site.is_wired else None
+        measured.rms = float(np.linalg.norm(now)) / math.sqrt(_ELEMENTS)
+        before = self._before.get(weight.name)
+        if before is not None and (size := np.linalg.norm(before)):
+            measured.update_ratio = float(np.linalg.norm(now - before) / size)
+        previous = self._previous.get(weight.name, before)
+        if previous is not None:
+            measured.has_moved = bool((now != previous).any())
+            # Most rows of an embedding get no gradient.
+            if gradient and not isinstance(site.layer, keras.layers.Embedding):
+                measured.stuck = float((now == previous).mean())
+        return measured
