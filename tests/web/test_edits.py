@@ -211,3 +211,13 @@ async def test_a_switch_acts_on_all_ranks_and_asks_before_it_removes_a_condition
             await rules_become(s, *lasting)
             await click(page, "Remove that rule")
             await rules_become(s, lasting[1])
+
+            # Neither a switch nor a button counts on what may not be there when it is needed.
+            await s.listener.watch("input", mode="break", when="nan", every=100, run="run")
+            async with s.listener.breakpoints("in*"):
+                await page.evaluate("location.hash = 'view=tensor&name=input'")
+                await expect(page.locator("#rules li", has_text="another client")).to_be_visible()
+                await expect(page.get_by_text("Pause at its next NaN")).to_be_visible()
+                await page.get_by_label("Gate of input").select_option("stats")
+                await expect(toast).to_contain_text("“in*”, for every run, keeps this at break.")
+            await rules_become(s, lasting[1], ("input", "break"), ("input", "stats"))

@@ -50,11 +50,12 @@ async def test_panels_and_links_keep_to_the_micro_batch_in_the_header(
             # Another arrives between the header's request and the heat map's.
             await page.route("**/api/tensor/grid?*", micro_batch)
             await page.goto(f"{page.url.partition('#')[0]}#view=tensor&name=x")
+            await expect(page.get_by_label("Heat map")).to_be_visible()
+            await set_hidden(page, True)
             cell = await first_cell(page)
             header = page.locator(".facts dd").first
             shown = await header.inner_text()
             assert float(cell) == float(shown) < sent[-1]
-            await set_hidden(page, True)
 
             async with page.expect_download() as download:
                 await click(page, "Download .npy", "link")
@@ -68,6 +69,7 @@ async def test_panels_and_links_keep_to_the_micro_batch_in_the_header(
             await set_hidden(page, False)
             await expect(page.get_by_role("button", name="Reset zoom")).to_be_visible()
             assert (await header.inner_text(), await first_cell(page)) == (shown, cell)
+            await page.unroute_all(behavior="wait")
 
         # The reader comes later still, when another launch has taken the name.
         monkeypatch.setenv("DBGSTREAM_LAUNCH", "second")
@@ -182,6 +184,7 @@ async def test_numbers_are_whole_and_images_open_as_images(browser, tmp_path):
         assert await first_cell(page) == "65504.0"
 
         await show("narrow")
+        await expect(page.locator(".legend .mono")).to_have_text(["1", "1.000000008"])
         for chart, anchor in [("Histogram", "middle"), ("Statistics over steps", "end")]:
             labels = page.get_by_role("img", name=chart).locator(f"text[text-anchor={anchor}]")
             await expect(labels.nth(1)).to_be_visible()

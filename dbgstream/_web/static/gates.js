@@ -87,7 +87,9 @@ export const [addRule, removeRule] = [add, remove].map(inTurn);
 /** Names the rules that keep a gate more open than its switch was set, and offers to remove them. */
 function tellObstacles(rules) {
   const sentences = rules.slice(0, MOST_NAMED).map((rule) => {
-    const scope = [rule.run === null && "every run", rule.rank !== null && `rank ${rule.rank}`].filter(Boolean);
+    const scope = [rule.run === null && "every run", rule.rank !== null && `rank ${rule.rank}`].filter(
+      Boolean,
+    );
     const terms = [
       rule.when && ` when ${rule.when}`,
       rule.every > 1 && ` every ${rule.every} steps`,
@@ -104,34 +106,43 @@ function tellObstacles(rules) {
 }
 
 /**
- * Moves the switch of `pattern`, a name or a prefix and `*`, which stands for `tensors`, on all
- * ranks. Rules only ever open gates, so another rule can keep one open: the user is told which.
+ * Moves the switch of `tensors` on all ranks. Each of `patterns` is a name, or a prefix and `*`.
+ * Rules only ever open gates, so another rule can keep one open: the user is told which.
  */
-export function setGate(pattern, mode, tensors, slot) {
-  return moveSwitch(currentRun().name, job().rank, pattern, mode, tensors, slot);
+export function setGate(patterns, mode, tensors, slot) {
+  return moveSwitch(currentRun().name, job().rank, patterns, mode, tensors, slot);
 }
 
-const moveSwitch = inTurn(async (run, rank, pattern, mode, tensors, slot) => {
-  const inside = matcher(pattern);
+const moveSwitch = inTurn(async (run, rank, patterns, mode, tensors, slot) => {
   const rules = live.status.rules.filter((rule) => allows(rule.run, run));
   const wanted = MODES.indexOf(mode);
-  const shown = strongestOf(rules.filter((rule) => allows(rule.rank, rank)));
+  const fresh = patterns.map((pattern) => ({ pattern, mode, slot, run }));
   // Other runs may depend on a rule for all of them.
   const isInside = (rule) =>
-    rule.run !== null && inside(rule.pattern) && (slot === undefined || rule.slot === slot);
+    rule.run !== null &&
+    patterns.some((pattern) => matcher(pattern)(rule.pattern)) &&
+    (slot === undefined || rule.slot === slot);
+  const shown = tensors.map(strongestOf(rules.filter((rule) => allows(rule.rank, rank))));
+  const wasShown = (rule) =>
+    patterns.includes(rule.pattern) &&
+    shown.includes(rule) &&
+    shown.every((other) => other?.mode === rule.mode && isConditional(other));
   // A condition goes only if it is what the switch showed. A break rule ends with its tab, so
   // the rules under it have to stay.
   const isOutdone = (rule) =>
-    isConditional(rule)
-      ? strength(rule) > wanted && rule.pattern === pattern && tensors.every((tensor) => shown(tensor) === rule)
-      : mode !== "break";
-  const fresh = { pattern, mode, slot, run };
+    isConditional(rule) ? strength(rule) > wanted && wasShown(rule) : mode !== "break";
   const replaced = rules.filter(
-    (rule) => isRemovable(rule) && isInside(rule) && isOutdone(rule) && !isAlike(rule, fresh),
+    (rule) =>
+      isRemovable(rule) && isInside(rule) && isOutdone(rule) && !fresh.some((one) => isAlike(rule, one)),
   );
   const kept = rules.filter((rule) => !replaced.includes(rule));
-  const always = strongestOf(kept.filter((rule) => !isConditional(rule) && rule.rank === null));
-  if (tensors.some((tensor) => strength(always(tensor)) < wanted)) await add(fresh);
+  // What another client holds open closes when it leaves.
+  const isLasting = (rule) => (mode === "break" ? isOwn(rule) : !rule.attached);
+  const always = strongestOf(
+    kept.filter((rule) => isLasting(rule) && !isConditional(rule) && rule.rank === null),
+  );
+  const closed = tensors.filter((tensor) => strength(always(tensor)) < wanted).map(({ name }) => name);
+  for (const rule of fresh) if (closed.some(matcher(rule.pattern))) await add(rule);
   await Promise.all(replaced.map(remove));
   const obstacles = kept.filter((rule) => strength(rule) > wanted && tensors.some(strongestOf([rule])));
   if (obstacles.length) tellObstacles(obstacles);
@@ -141,11 +152,12 @@ const moveSwitch = inTurn(async (run, rank, pattern, mode, tensors, slot) => {
 export function ruleButton(label, rule, style = "") {
   const wanted = { ...rule, run: currentRun()?.name };
   if (!currentRun()?.jobs.length) return null;
+  // One with a period or a request, or another client's, does not keep the button's promise.
   const present = rulesOfJob().find(
-    (other) =>
-      other.pattern === rule.pattern && other.mode === rule.mode && other.when === (rule.when ?? null),
+    (other) => isRemovable(other) && isAlike(other, { ...rule, run: other.run, rank: other.rank }),
   );
-  if (live.idle[present?.id]) return h("span.waiting.idle", {}, `This rule does nothing so far. ${live.idle[present.id]}`);
+  if (live.idle[present?.id])
+    return h("span.waiting.idle", {}, `This rule does nothing so far. ${live.idle[present.id]}`);
   if (present) return h("span.waiting", {}, rule.mode === "break" ? "Will pause there" : "Gate is open");
   return h(`button.${style}`, { onclick: attempt(() => addRule(wanted)) }, label);
 }

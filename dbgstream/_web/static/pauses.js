@@ -25,7 +25,8 @@ export function pauseAt(where) {
   return fields?.every(([field, value]) => field === "view" || String(where[field]) === value) ? pause : null;
 }
 
-const whereabouts = (pause) => `${pause.run}, rank ${pause.rank}, step ${count(pause.step)}`;
+const whereabouts = (pause) =>
+  `${pause.run}, rank ${pause.rank}, step ${count(pause.step)}${pause.request ? `, request ${pause.request}` : ""}`;
 
 function timeLeft(seconds) {
   if (!Number.isFinite(seconds)) return "";
@@ -42,7 +43,7 @@ function makeBanner(first) {
   let seen = first; // the value that the user knows of: the listener refuses to act on another
   let askedRevision = null;
   let changing = Promise.resolve();
-  let isReleasing = false;
+  let [isReleasing, hasEnded, refusal] = [false, false, null];
 
   async function send(route, body) {
     const { revision } = seen;
@@ -68,9 +69,11 @@ function makeBanner(first) {
     const { edits, revision } = seen;
     const { unconfirmed } = await post(`pauses/${id}/${how}`, {}, { revision });
     if (lastTime) await Promise.all(live.status.rules.filter(isOwn).map(removeRule));
-    if (how === "skip") toast(`The job goes on${edits ? " without the edit" : ""}, and drops this step's update.`);
+    if (how === "skip")
+      toast(`The job goes on${edits ? " without the edit" : ""}, and drops this step's update.`);
     else if (unconfirmed) toast("Your edit was sent, but the job has not confirmed that it took it.");
-    else if (edits) toast(`The job goes on with your edit of ${title(pause)}. History keeps the value that it sent.`);
+    else if (edits)
+      toast(`The job goes on with your edit of ${title(pause)}. History keeps the value that it sent.`);
     return true;
   }
 
@@ -81,16 +84,17 @@ function makeBanner(first) {
       isReleasing = Boolean(await goOn(how, lastTime));
     } catch (error) {
       isReleasing = false;
-      // The banner may be about to go, and take its message along.
-      if (error.kind === "PauseEnded") toast(error.message);
-      else problem.textContent = error.message;
+      problem.textContent = error.message;
+      if (error.kind === "PauseEnded") refusal = error.message;
     }
+    if (hasEnded) end(); // again, now that the answer is known
     refreshStatus();
   }
 
   function drawActions() {
     const [own, isEdited, isUnapplied] = [isOwnPause(pause), pause.edits > 0, form.isUnapplied()];
-    const button = (style, label, title, action) => h(`button.${style}`, { title, onclick: single(action) }, label);
+    const button = (style, label, title, action) =>
+      h(`button.${style}`, { title, onclick: single(action) }, label);
     show(actions, [isEdited, own, isUnapplied], () => [
       !own && h("span.muted", {}, "Not this tab's rule"),
       isEdited && button("quiet", "Undo edits", null, () => change("revert")),
@@ -100,7 +104,8 @@ function makeBanner(first) {
         { onclick: () => release("step"), title: "Go on, and pause at the next tensor (n)" },
         isUnapplied ? "Apply and step" : "Step",
       ),
-      pause.can_skip && button("", "Skip the update", "Go on, and drop this step's update", () => release("skip")),
+      pause.can_skip &&
+        button("", "Skip the update", "Go on, and drop this step's update", () => release("skip")),
       own &&
         button("", "Continue and stop pausing", "Go on, and remove this tab's break rules", () =>
           release("resume", true),
@@ -143,12 +148,16 @@ function makeBanner(first) {
   /** Says how the pause has ended, where that has cost the user something. */
   function end() {
     element.remove();
+    hasEnded = true;
     if (isReleasing) return;
     const ending = live.status.endings[key];
     const cause = ending === "timeout" ? "ran out of time" : "has ended";
     const fact = `The pause at ${title(pause)} (${whereabouts(pause)}) ${cause}`;
     const isEdited = pause.edits > 0 || seen.edits > 0;
-    if (isEdited && !ending) tellLoss(`${fact}, and the listener no longer knows whether the job got the edit.`);
+    if (isEdited && refusal && ending === "released")
+      tellLoss(`${fact} before your Continue or Step took effect: ${refusal}.`);
+    else if (isEdited && !ending)
+      tellLoss(`${fact}, and the listener no longer knows whether the job got the edit.`);
     else if (isEdited && ending !== "released") tellLoss(`${fact}. The job did not get the edit.`);
     else if (form.isUnapplied()) tellLoss(`${fact}. The job did not get the value that you had typed.`);
     else if (ending === "timeout") toast(`${fact}, and the job has gone on.`);
@@ -244,7 +253,8 @@ export function mountPauses() {
   byId("pauses").append(losses, list);
   // Leaving the page ends its pauses, and their edits with them.
   addEventListener("beforeunload", (event) => {
-    if ([...banners.values()].some((banner) => isOwnPause(banner) && banner.hasWork())) event.preventDefault();
+    if ([...banners.values()].some((banner) => isOwnPause(banner) && banner.hasWork()))
+      event.preventDefault();
   });
   on("status", draw);
   // From the session, not the status: a hidden tab asks for nothing, but must show its pause.

@@ -54,6 +54,7 @@ function newRuleForm() {
     ),
     field("Every N steps", { name: "every", type: "number", min: 1 }),
     field("Rank", { name: "rank", type: "number", min: 0, placeholder: "all" }),
+    field("Request", { name: "request", placeholder: "any" }),
     h("label.check", {}, h("input", { name: "scoped", type: "checkbox", checked: true }), "This run only"),
     problem,
     h("button.primary", {}, "Add rule"),
@@ -61,7 +62,7 @@ function newRuleForm() {
 
   async function submit(event) {
     event.preventDefault();
-    const { pattern, when, every, rank, scoped } = form.elements;
+    const { pattern, when, every, rank, request, scoped } = form.elements;
     try {
       await addRule({
         pattern: pattern.value.trim(),
@@ -69,6 +70,7 @@ function newRuleForm() {
         when: when.value.trim() || null,
         every: every.value ? every.valueAsNumber : null,
         rank: rank.value ? rank.valueAsNumber : null,
+        request: request.value.trim() || null,
         run: scoped.checked ? currentRun()?.name : null,
       });
       form.reset();
@@ -94,8 +96,14 @@ export function mountRules() {
   );
   on("status", () => {
     const { rules } = live.status;
+    form.elements.scoped.parentElement.hidden = !currentRun(); // the rule is then for every run
     show(list, [rules, rules.map(isOwn), live.idle], () => [
-      rules.slice(-SHOWN).map((rule) => [item(rule), live.idle[rule.id] && h("li.idle", {}, h("span", {}, live.idle[rule.id]))]),
+      rules
+        .slice(-SHOWN)
+        .map((rule) => [
+          item(rule),
+          live.idle[rule.id] && h("li.idle", {}, h("span", {}, live.idle[rule.id])),
+        ]),
       rules.length > SHOWN && h("li.muted", {}, `and ${rules.length - SHOWN} older rules`),
       !rules.length && h("li.muted", {}, "None, so every gate is closed."),
     ]);

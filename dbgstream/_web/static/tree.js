@@ -127,15 +127,8 @@ const switchGate = attempt(async (row, mode) => {
   const hasSiblings = row.tensor && listing.names.some(({ name, slot }) => name === row.tensor.name && slot);
   try {
     if (row.tensor)
-      await setGate(row.tensor.name, mode, row.tensors, hasSiblings ? row.tensor.slot : undefined);
-    for (const pattern of row.tensor ? [] : patternsOf(row.path, gated(row))) {
-      const matches = matcher(pattern);
-      await setGate(
-        pattern,
-        mode,
-        gated(row).filter(({ name }) => matches(name)),
-      );
-    }
+      await setGate([row.tensor.name], mode, row.tensors, hasSiblings ? row.tensor.slot : undefined);
+    else await setGate(patternsOf(row.path, gated(row)), mode, gated(row));
   } finally {
     edition++; // a switch that could not move goes back
     paint();

@@ -11,12 +11,17 @@ const [LOWEST, HIGHEST] = [-9, Math.log10(2)]; // of the relative error, as powe
 const share = (error) =>
   `${100 * Math.min(Math.max((Math.log10(error) - LOWEST) / (HIGHEST - LOWEST), 0), 1)}%`;
 
-/** `events` are those of the whole run: they tell when a comparison is out of date. */
+/** `events` are all that the run has sent: they tell when a comparison is out of date. */
 const sides = () =>
   runs()
     .filter(({ events }) => events)
-    .flatMap(({ run, label, ranks, events }) =>
-      ranks.map((rank) => ({ run, rank, events, label: ranks.length > 1 ? `${label}, rank ${rank}` : label })),
+    .flatMap(({ run, label, ranks, events, evicted_events }) =>
+      ranks.map((rank) => ({
+        run,
+        rank,
+        events: events + evicted_events,
+        label: ranks.length > 1 ? `${label}, rank ${rank}` : label,
+      })),
     );
 
 /**
@@ -32,7 +37,10 @@ function chosenSides(all) {
     return find(run, rank) ?? { run, rank, missing: true, label: `${run}, rank ${rank ?? 0}` };
   }
   const b = named("b") ?? find(job().run, job().rank) ?? all.at(-1);
-  const a = named("a") ?? all.findLast((side) => side !== b && side.rank === b.rank) ?? all.find((side) => side !== b);
+  const a =
+    named("a") ??
+    all.findLast((side) => side !== b && side.rank === b.rank) ??
+    all.find((side) => side !== b);
   return { a, b };
 }
 
@@ -47,13 +55,12 @@ function layerRow(result, layer, asked) {
     return h("a.mono", { href }, text);
   }
   return [
-    [
-      open("a", layer.name),
-      " ",
-      layer.name === result.first?.name && h("span.badge.nan", {}, "first"),
-    ],
+    [open("a", layer.name), " ", layer.name === result.first?.name && h("span.badge.nan", {}, "first")],
     open("b", layer.name_b === layer.name ? "in B" : layer.name_b),
-    [count(layer.step), layer.occurrence > 0 && h("span.muted", {}, `, occurrence ${count(layer.occurrence + 1)}`)],
+    [
+      count(layer.step),
+      layer.occurrence > 0 && h("span.muted", {}, `, occurrence ${count(layer.occurrence + 1)}`),
+    ],
     h(
       `span.verdict.${layer.verdict}`,
       { title: layer.detail },
@@ -126,7 +133,12 @@ function sidePicker(letter, all, chosen) {
   const name = letter.toUpperCase();
   const choose = (i) => adjust({ [`run_${letter}`]: offered[i].run, [`rank_${letter}`]: offered[i].rank });
   const options = offered.map(({ label }, i) => [i, label]);
-  return h("label", {}, h("strong", {}, name), select(`Side ${name}`, options, offered.indexOf(chosen), choose));
+  return h(
+    "label",
+    {},
+    h("strong", {}, name),
+    select(`Side ${name}`, options, offered.indexOf(chosen), choose),
+  );
 }
 
 const offsetBox = (offset) =>
@@ -137,7 +149,8 @@ const offsetBox = (offset) =>
     h("input.mono", {
       type: "number",
       value: offset ?? 0,
-      onchange: ({ target }) => target.reportValidity() && adjust({ step_offset: target.valueAsNumber || null }),
+      onchange: ({ target }) =>
+        target.reportValidity() && adjust({ step_offset: target.valueAsNumber || null }),
     }),
   );
 
@@ -151,14 +164,17 @@ export function diffView() {
   }
 
   function markOutdated(isOutdated) {
-    const text = "Out of date: more tensors have arrived since this comparison. Compare again to include them.";
+    const text =
+      "Out of date: more tensors have arrived since this comparison. Compare again to include them.";
     show(outdated, isOutdated, () => isOutdated && h("p.notice.inf", { role: "status" }, text));
     body.classList.toggle("outdated", isOutdated);
   }
 
   async function compare(asked, signal) {
     markOutdated(false);
-    show(body, "busy", () => empty("Comparing…", h("p", {}, "This reads the recorded values of both sides.")));
+    show(body, "busy", () =>
+      empty("Comparing…", h("p", {}, "This reads the recorded values of both sides.")),
+    );
     try {
       const result = await get("diff", asked, signal);
       show(body, [result, asked], () => report(result, asked));
@@ -174,7 +190,8 @@ export function diffView() {
     if (!a || !b) return show(body, "alone", alone);
     const both = { run_a: a.run, rank_a: a.rank, run_b: b.run, rank_b: b.rank };
     // In the address, or a later run would take a side's place, here and for whoever gets the link.
-    if (Object.entries(both).some(([field, value]) => value?.toString() !== place()[field])) return adjust(both);
+    if (Object.entries(both).some(([field, value]) => value?.toString() !== place()[field]))
+      return adjust(both);
     const asked = { ...both, step_offset: place().step_offset };
     show(controls, [all.map(({ run, label }) => [run, label]), asked], () => [
       sidePicker("a", all, a),

@@ -14,6 +14,7 @@ const SMALLEST_CELL = 3;
 const [TEXT_WIDTH, TEXT_HEIGHT] = [44, 15]; // of a cell with room for its number
 const DIGIT_WIDTH = 6;
 const [MOST_CHANNELS, SMALLEST_IMAGE] = [4, 8];
+const NARROW = 0.1; // a range, as a share of the largest magnitude
 const NEARBY = 12; // elements on each side, when going to one
 
 const spanText = ([start, stop]) => (stop - start === 1 ? String(start) : `${start}:${stop}`);
@@ -218,9 +219,14 @@ export function heatCard() {
     const { stats, dtype } = tensor.event;
     const finite = values.flat().filter(Number.isFinite);
     const largest = finite.reduce((most, value) => Math.max(most, Math.abs(value)), 0);
-    const signed = Number(stats.min) < 0;
+    const [least, most] = [Math.min, Math.max].map((end) => finite.reduce((a, b) => end(a, b), finite[0]));
+    // On a scale from zero, the weights of a norm layer would all look and read alike.
+    const isNarrow = least < most && most - least < largest * NARROW;
+    const signed = !isNarrow && Number(stats.min) < 0;
     const shade = ramp(signed ? "signed" : "magnitude");
-    const color = (value) => shade(signed ? 0.5 + (value / largest || 0) / 2 : value / largest);
+    const [low, high] = isNarrow ? [least, most] : [signed ? -largest : 0, largest];
+    const color = (value) => shade(signed ? 0.5 + (value / largest || 0) / 2 : (value - low) / (high - low));
+    const digits = isNarrow && Math.min(2 + Math.ceil(Math.log10(largest / (most - least))), 17);
     const cellWidth = Math.min(width / values[0].length, 110);
     const lowest = cellWidth >= TEXT_WIDTH && values.length <= 32 ? TEXT_HEIGHT : SMALLEST_CELL;
     const cellHeight = Math.min(
@@ -235,7 +241,10 @@ export function heatCard() {
       // An integer is shown whole or not at all: a rounded id is another id.
       if (!dtype.includes("float")) return fits(exact) ? exact : "";
       const value = values[row][column];
-      return Number.isInteger(value) && fits(number(value)) ? number(value) : brief(value);
+      if (Number.isInteger(value) && fits(number(value))) return number(value);
+      if (!isNarrow) return brief(value);
+      const text = String(Number(value.toPrecision(digits)));
+      return fits(text) ? text : "";
     }
     cells.draw({
       values,
@@ -254,8 +263,8 @@ export function heatCard() {
       legend(
         signed ? "signed" : "magnitude",
         dtype === "string" ? "Length" : isReal ? "Value" : "Magnitude",
-        signed ? -largest : 0,
-        largest,
+        low,
+        high,
       ),
       h(
         "span.muted",

@@ -4,6 +4,12 @@ import { card, empty, h, show, table } from "../dom.js";
 import { count, number, title } from "../format.js";
 import { findRun, hasFault, link, live, runId } from "../state.js";
 
+function stepsOf(info) {
+  const ends = [info.first_step, info.last_step, info.first_vitals_step, info.last_vitals_step];
+  const steps = ends.filter((step) => step !== null);
+  return steps.length ? `${count(Math.min(...steps))} to ${count(Math.max(...steps))}` : "–";
+}
+
 const loss = (amount) => (amount ? h("span.badge.inf", {}, count(amount)) : "0");
 
 const faultBadge = (run, rank) =>
@@ -35,7 +41,7 @@ const runRow = (info) => [
   ],
   new Date(info.started * 1000).toLocaleString(),
   count(info.ranks.length),
-  info.first_step === null ? "–" : `${count(info.first_step)} to ${count(info.last_step)}`,
+  stepsOf(info),
   count(info.events),
   loss(info.dropped),
   count(info.evicted_values),

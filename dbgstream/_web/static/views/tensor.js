@@ -62,7 +62,8 @@ export function tensorView() {
   let tensor = null;
   let version = "";
   let drawnAddress;
-  const shownMoment = () => (tensor ? momentOf({ ...tensor.event, occurrence: tensor.occurrence }) : momentOf(place()));
+  const shownMoment = () =>
+    tensor ? momentOf({ ...tensor.event, occurrence: tensor.occurrence }) : momentOf(place());
 
   const [heading, links, facts, blank, course, bins] = [
     h("div.row"),
@@ -88,11 +89,8 @@ export function tensorView() {
     ["linear", "Range and mean"],
     ["log", "Magnitude, logarithmic"],
   ];
-  const courseCard = card(
-    "Over steps",
-    select("Scale", scales, place().scale, (scale) => adjust({ scale })),
-    course,
-  );
+  const scalePicker = select("Scale", scales, place().scale, (scale) => adjust({ scale }));
+  const courseCard = card("Over steps", scalePicker, course);
   const spreadCard = card("Histogram", null, bins);
 
   const move = attempt(async (direction) => {
@@ -138,6 +136,7 @@ export function tensorView() {
     const details = [
       event?.device.split("device:").at(-1),
       event?.iteration > 0 && `iteration ${event.iteration}`,
+      event?.request && `request ${event.request}`,
     ]
       .filter(Boolean)
       .join(" · ");
@@ -230,6 +229,7 @@ export function tensorView() {
       current: tensor?.event.step,
       logarithmic: place().scale === "log",
     };
+    scalePicker.value = options.logarithmic ? "log" : "linear";
     const pick = attempt(async (bucket) => goToStep(await worstStep(key, bucket)));
     show(course, [buckets, options], () => buckets.length > 0 && seriesChart(buckets, { ...options, pick }));
   }
