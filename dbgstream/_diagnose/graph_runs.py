@@ -26,9 +26,13 @@ LIFTED = "The trap was off for some runs."
 UNDER_WAY = "A run with a bad fetch is still being replayed."
 FAILED = "dbgstream itself failed in some run: see the job's log."
 MASK_UNKNOWN = "A run had -inf in a fetch, and no replay has shown whether that was a mask."
+REPLAY_DIFFERS = (
+    "The replay spoiled other elements of the fetch than the run did, as it may where kernels "
+    "are fused or round differently. So the blame is a guess."
+)
 # Each ends the sentence "The run could not be replayed, because".
 OWN_FAILURE = "dbgstream itself failed: see the job's log"
-CANCELLED = "it was cancelled before its feeds were copied"
+INTERRUPTED = "it was interrupted before its feeds were copied"
 JOB_ENDED = "the job ended first"
 TOO_LARGE = "its feeds are too large to keep"
 TOO_SLOW = "that took far longer than the run itself"

@@ -264,3 +264,13 @@ async def test_minilm_is_cut_inside_and_its_nan_is_explained():
     assert {name: x.tolist() for name, x in saved.items()} == {
         n: x.tolist() for n, x in feeds.items()
     }
+
+
+async def test_a_nan_in_a_fetched_sequence_is_trapped(write):  # noqa: F811
+    path = write("""g (float[N] x) => (seq(float[N]) items) {
+        root = Sqrt(x)
+        items = SequenceConstruct(x, root)
+    }""")
+    async with trapped(Graph.load(path), fused=True) as job:
+        await job.run("items", {"x": [1, -4]})
+        assert (await job.why()).culprit.call == "Sqrt(-4) = NaN"

@@ -359,3 +359,41 @@ async def test_an_edit_is_part_of_the_replay():
         finding = await job.why()
     assert finding.culprit.call == "Sqrt(-7) = NaN"
     assert "a pause edited less" in str(finding)
+
+
+async def test_a_nan_that_only_the_replay_makes_is_not_blamed():
+    gains = [1]
+    graph, x = with_kernel(
+        lambda x: x * (gains.pop() if gains else np.float32([[-1], [1]])), pure=True
+    )
+    y = op("Sqrt", op("Mine", x), called="replayed")
+    finding = await finding_of(graph, y + op("Sqrt", x - 2, called="root"), {x: [[3], [1]]})
+    assert (finding.module, finding.samples) == ("root", (1,))
+    assert "the blame is a guess" in str(finding)
+
+
+async def test_runs_that_are_taken_for_masked_without_a_replay_are_no_all_clear():
+    graph, x = start()
+    y = x + graph.constant(np.float32([0, -INF]))
+    async with trapped(graph) as job:
+        for _ in range(50):
+            await job.run(y, {x: rows(1)})
+        verdict = await job.verdict()
+        assert verdict.finding is None
+        assert "with -inf in a fetch had no replay" in str(verdict)
+        await job.run(y, {x: [[np.nan, 1]]})
+        assert (await job.why()).cause == "data"
+
+
+async def test_the_trap_of_a_running_job_can_be_lifted_and_set_but_only_reports():
+    graph, y = root_graph()
+    async with trapped(graph) as job:
+        await job.run(y, {"x": rows(1)})
+        (answer,) = await job.listener.set_trap(on_fault="skip")
+        assert "only reports" in str(answer)
+        await job.listener.set_trap(False)
+        await job.run(y, {"x": rows(0)})
+        assert "The trap was off for some runs" in str(await job.verdict())
+        await job.listener.set_trap()
+        await job.run(y, {"x": rows(0)})
+        assert (await job.why()).step == 2

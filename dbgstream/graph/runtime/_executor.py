@@ -46,7 +46,8 @@ class _Signature(NamedTuple):
 
 
 class _Prepared(NamedTuple):
-    plan: Plan
+    plan: Plan  # node by node
+    whole: Plan | None
     gates: Gates | None
 
 
@@ -115,16 +116,16 @@ class Executor:
         if chosen and self.publisher is None:
             raise InvalidArgument("watches need a publisher: use Executor(graph, publisher)")
         key = _Signature(Task(wanted, frozenset(fed), ends), chosen, builder.version)
-        plan, gates = await self._prepared.get(key, lambda: self._prepare(key))
+        plan, whole, gates = await self._prepared.get(key, lambda: self._prepare(key))
         step = await self._begin(gates, fed, wanted, ends) if gates else 0
         tape = self._trap.new_tape() if self._trap else None
-        if self._fusion:
-            values = await self._fusion.run(plan, fed, gates, step, tape)
+        if self._fusion and whole:
+            values = await self._fusion.run(whole, fed, gates, step, tape)
         else:
             values = await Run(plan, gates, step, tape).finish(fed)
         results = [await _result(*pair) for pair in zip(wanted, values, strict=True)]
         if self._trap and tape:
-            await self._trap.check(plan, step, tape, fed, results)
+            await self._trap.check(plan, whole is not None, step, tape, fed, results)
         return results[0] if isinstance(fetches, Tensor) else results
 
     async def wait_for_trap(self) -> None:
@@ -137,7 +138,7 @@ class Executor:
         if self.publisher is not None:
             watches = [Watch("*")] if key.watches is None else key.watches
             gates = Gates(self.publisher, plan, watches)
-        return _Prepared(self._fusion.whole_plan(key.task) if self._fusion else plan, gates)
+        return _Prepared(plan, self._fusion.whole_plan(key.task) if self._fusion else None, gates)
 
     async def _begin(self, gates: Gates, *parts: Iterable[Output | Node]) -> int:
         """Tells listeners of a run by its feeds, fetches and targets, and returns its step."""
@@ -161,7 +162,7 @@ class Executor:
         else:
             untrapped.add(publisher)
         # A short run never yields. A job made of them must still connect and get its rules.
-        if perf_counter() > self._next_turn:
+        if not self._fusion and perf_counter() > self._next_turn:
             await let_others_settle()
             self._next_turn = perf_counter() + SLICE_SECONDS
         return step

@@ -31,7 +31,7 @@ from ..model._values import ARRAYS, family
 from ._finite import FINITE
 from ._plan import Plan
 from ._replay import Batch, Replay, Seen, Site, is_elementwise, name_of
-from ._tape import Tape
+from ._tape import Tape, copied
 
 # A replay has one thread, and looks at every tensor.
 _PATIENCE, _LEAST_SECONDS = 200, 60
@@ -41,15 +41,25 @@ _OPERAND_BYTES = 4 * limits.MIB
 
 @dataclass
 class BadRun:
-    """`feeds` are copies. `bad` has an entry for each fetch."""
+    """`bad` and `shapes` have an entry for each fetch."""
 
-    plan: Plan  # of the same task as the replay's
+    plan: Plan  # node by node
+    is_fused: bool
     step: int
     tape: Tape
-    feeds: Mapping[Output, object]
     bad: Sequence[Badness]
     shapes: Sequence[tuple[int, ...]]
+    feeds: Mapping[Output, object] = field(default_factory=dict)
     ended: float = field(default_factory=time.monotonic)
+    # Where each bad fetch is not finite, by its position.
+    spoiled: dict[int, Array] = field(default_factory=dict)
+
+    def copy_from(self, feeds: Mapping[Output, object], results: Sequence[object]) -> None:
+        """Takes what it needs of the caller's arrays, which may change once the run returns."""
+        for index, result in enumerate(results):
+            if isinstance(result, np.ndarray) and self.bad[index] != FINITE:
+                self.spoiled[index] = ~np.isfinite(result)
+        self.feeds = {output: copied(value) for output, value in feeds.items()}
 
 
 class _Stopped(Exception):
@@ -77,16 +87,15 @@ def explain(run: BadRun, abandoned: threading.Event) -> Case | None:
         return unexplained(run, graph_runs.failure_text(error))
 
 
-def unexplained(run: BadRun, obstacle: str) -> Case:
-    """Looks at no tensor, so the event loop may call it."""
+def unexplained(run: BadRun, obstacle: str, summarizes: bool = True) -> Case:
+    """Unless it `summarizes`, it looks at no tensor, and the event loop may call it."""
     index = run.bad.index(max(run.bad))
     fetch = run.plan.task.fetches[index]
     shown = Exhibit(name_of(fetch), fetch.dtype, run.shapes[index], None)
     scope = Scope(fetch.node.name, fetch.node.op)
-    is_fused = any(step.piece for step in run.plan.root.steps)
-    finding = graph_runs.unexplained(run.step, scope, shown, run.bad[index], obstacle, is_fused)
+    finding = graph_runs.unexplained(run.step, scope, shown, run.bad[index], obstacle, run.is_fused)
     case = Case(finding)
-    _add_feeds(case, run, summarizes=False)
+    _add_feeds(case, run, summarizes)
     return case
 
 
@@ -122,25 +131,30 @@ class _Inquiry:
                 break
             if harm is None or (harm.nan, harm.nan or harm.pos_inf) < (bad.nan, bad.pos_inf):
                 return unexplained(self._run, "")
-            verdict = self._judge(result, harm, index)
+            again = ~np.isfinite(result) if isinstance(result, ARRAYS) else np.True_
+            spoiled = self._run.spoiled.get(index, again)
+            if spoiled.shape != again.shape or not (spoiled & again).any():
+                return unexplained(self._run, "")
+            verdict = self._judge(result, harm, index, spoiled)
             if verdict is not None:
-                return self._case_of(harm, verdict, index)
+                case = self._case_of(harm, verdict, index)
+                if not np.array_equal(spoiled, again):
+                    case.add_details(graph_runs.REPLAY_DIFFERS)
+                return case
         return None
 
     def _replay(
         self, healed: Collection[Site] = (), focus: Site | None = None
     ) -> list[tuple[Any, Seen | None]]:
         run = self._run
-        graph, task = run.plan.graph, run.plan.task
-        plan = Plan(graph, task, run.plan.soft_placement, stand_in=run.tape.player())
-        replay = Replay(plan, run.tape.edits, self._batch, self._check_time, healed, focus)
+        replay = Replay(run.plan, run.tape, self._batch, self._check_time, healed, focus)
         return replay.run(run.feeds)
 
     def _check_time(self) -> None:
         if self._abandoned.is_set() or time.monotonic() > self._deadline:
             raise _Stopped
 
-    def _judge(self, result: Any, harm: Seen, index: int) -> _Verdict | None:
+    def _judge(self, result: Any, harm: Seen, index: int, spoiled: Any) -> _Verdict | None:
         """None if the fetch is only masked.
 
         One tensor may carry a NaN that is dropped later beside one that is not. So where several
@@ -153,7 +167,7 @@ class _Inquiry:
         may_be_hidden = not (harm.nan or harm.pos_inf) and any(x.is_meant for x in values)
         if not isinstance(result, ARRAYS) or (len(origins) < 2 and not may_be_hidden):
             return _Verdict(None, harm.rows)
-        worst = np.isnan(result) if harm.nan else np.isinf(result)
+        worst = spoiled & (np.isnan(result) if harm.nan else np.isinf(result))
 
         @functools.lru_cache(2)
         def with_first(count: int) -> tuple[Any, Seen | None]:

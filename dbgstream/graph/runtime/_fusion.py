@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import logging
+import os
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ from ._tape import Tape
 log = logging.getLogger("dbgstream")
 _CUTS_KEPT = 32
 # Each piece is a session with threads of its own. Past this many, nodes run one by one.
-_MOST_PIECES = 32
+_MOST_PIECES = min(32, max(4, 256 // (os.cpu_count() or 1)))
 # The weights in the sessions of one cache may come to this, or to twice the model's.
 _SESSION_BYTES = 512 * limits.MIB
 _MOST_SESSIONS = 2 * _MOST_PIECES

@@ -95,8 +95,7 @@ class Effect(NamedTuple):
 class Plan:
     """`tensors` has the place of each tensor that the run feeds, or computes outside a piece.
 
-    `pieces` run in place of their nodes. `stand_in` gives what is called in place of a kernel
-    that has effects.
+    `pieces` run in place of their nodes.
     """
 
     def __init__(
@@ -106,11 +105,9 @@ class Plan:
         soft_placement: bool = False,
         *,
         pieces: Mapping[Piece, PieceRunner] | None = None,
-        stand_in: Callable[[Node], Callable[..., object]] | None = None,
     ) -> None:
         fetches, feeds, targets = self.task = task
-        self.graph, self._feeds, self.soft_placement = graph, feeds, soft_placement
-        self._stand_in = stand_in
+        self.graph, self._feeds, self._soft_placement = graph, feeds, soft_placement
         for node in (*(output.node for output in (*fetches, *feeds)), *targets):
             loop = frame_after(node)
             if loop:
@@ -141,6 +138,8 @@ class Plan:
             self._add_piece(piece, runner)
         for frame in sorted(self._frames, key=_depth, reverse=True):
             _schedule(self._frames[frame])
+        # It refers to this plan, which would then wait for a full collection, a long stall.
+        del self._registers
 
     def _fresh(self) -> int:
         self.size += 1
@@ -211,8 +210,6 @@ class Plan:
             kernel = self._kernel(node, device_type)
             # An async kernel needs the event loop, which a replay has not.
             if kernel.function is not identity and (kernel.is_async or not kernel.pure):
-                if self._stand_in:
-                    kernel = Kernel(self._stand_in(node))
                 self.effects.append(Effect(step, node, targets))
             if kernel.function is identity:
                 step.run = steps.forward(wires)
@@ -231,7 +228,7 @@ class Plan:
         try:
             return select_kernel(self.graph.registry, node, device_type)
         except NotFound:
-            if not self.soft_placement or device_type == "CPU":
+            if not self._soft_placement or device_type == "CPU":
                 raise
         node.assigned_device = parse_device("CPU").name
         return select_kernel(self.graph.registry, node, "CPU")

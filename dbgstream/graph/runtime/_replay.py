@@ -1,7 +1,7 @@
 """Runs a plan again in the calling thread, and notes how non-finite values flow through it.
 
 Invariants:
-- No kernel with effects is called: the plan has the tape's results in their place.
+- No kernel with effects is called: its results come from the tape.
 - A tensor that is only passed on, as by Identity or a loop's nodes, keeps its `Seen`.
 """
 
@@ -15,6 +15,7 @@ import numpy as np
 
 from ..._core import limits
 from ..._core.dtypes import Array
+from ..._core.errors import InvalidArgument
 from ..._core.refs import label
 from ..._diagnose import graph_runs
 from ..._diagnose.graph_runs import Badness
@@ -24,7 +25,8 @@ from ..model._sharing import GilSharer
 from ..model._values import ARRAYS
 from ._finite import FINITE, badness
 from ._plan import Frame, Plan, Step
-from ._steps import DEAD, Registers, scalar_form
+from ._steps import DEAD, LIVE, Registers, scalar_form
+from ._tape import Tape
 
 # A tensor, and how often it had been computed before.
 Site = tuple[Output, int]
@@ -38,7 +40,8 @@ ELEMENTWISE = re.compile(
 _MOVES = re.compile("Cast|Expand(Dims)?|Identity|Reshape|Slice|Squeeze|Trilu|Unsqueeze")
 _KEPT_BYTES = 128 * limits.MIB
 # Past this many, as in a long loop, only those are noted where something new went bad.
-_MOST_VALUES = 20_000
+_MOST_VALUES = 5_000
+_MOST_ROWS = 4096
 
 
 @dataclass(eq=False, kw_only=True)
@@ -74,17 +77,17 @@ class Replay:
     def __init__(
         self,
         plan: Plan,
-        edits: Mapping[tuple[Output, int | None], Array],
+        tape: Tape,
         batch: Batch,
         check_time: Callable[[], None],
         healed: Collection[Site] = (),
         focus: Site | None = None,
     ) -> None:
-        self._plan, self._edits, self._batch = plan, edits, batch
+        self._plan, self._edits, self._batch = plan, tape.edits, batch
         self._check_time, self._healed, self._focus = check_time, healed, focus
         self._registers: Registers = [DEAD] * plan.size
         self._outputs = {place.register: output for output, place in plan.tensors.items()}
-        self._effects = {effect.node for effect in plan.effects}
+        self._effects = {x.step: iter(tape.results.get(x.node, ())) for x in plan.effects}
         self._seen: dict[int, Seen | None] = {}  # by register
         self._times: Counter[Output] = Counter()
         self._position = self._count = self._kept_bytes = 0
@@ -105,7 +108,9 @@ class Replay:
             if step.loop:
                 self._iterate(step.loop)
             else:
-                if step.run(regs):
+                if step in self._effects:
+                    self._play(step)
+                elif step.run(regs):
                     step.run(regs, True)
                 self._position += 1
                 for register in step.writes:
@@ -113,6 +118,17 @@ class Replay:
                         self._seen[register] = self._look(step, register, iteration)
             for register in step.frees:
                 regs[register] = DEAD
+
+    def _play(self, step: Step) -> None:
+        regs, (*targets, token) = self._registers, step.writes
+        if any(regs[source] is DEAD for source in step.reads):
+            return
+        results = next(self._effects[step], ())
+        if len(results) != len(targets):
+            raise InvalidArgument("the replay took another path than the run")
+        for target, result in zip(targets, results, strict=True):
+            regs[target] = result
+        regs[token] = LIVE
 
     def _iterate(self, loop: Frame) -> None:
         iteration = 0
@@ -135,7 +151,7 @@ class Replay:
         self._times[output] += 1
         value = regs[register]
         node = output.node
-        is_given = output in self._plan.task.feeds or not (node.inputs or node in self._effects)
+        is_given = output in self._plan.task.feeds or not (node.inputs or step in self._effects)
         reads = () if is_given or edit is not None else step.reads[: len(node.inputs)]
         if site in self._healed and isinstance(value, ARRAYS):
             value = regs[register] = self._heal(node, value, reads)
@@ -170,7 +186,8 @@ class Replay:
             return ()
         if output not in self._batch.tensors:
             return ()
-        return tuple(np.flatnonzero(~np.isfinite(value).reshape(size, -1).all(axis=1)).tolist())
+        rows = np.flatnonzero(~np.isfinite(value).reshape(size, -1).all(axis=1))
+        return tuple(rows.tolist()) if len(rows) <= _MOST_ROWS else ()
 
     def _describe_given(self, seen: Seen, value: object, bad: Badness) -> None:
         is_fed = seen.site[0] in self._plan.task.feeds

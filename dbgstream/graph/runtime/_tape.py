@@ -3,14 +3,13 @@
 import asyncio
 import copy
 import time
-from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
 from ..._core import limits
 from ..._core.dtypes import Array
-from ..kernels._layout import one_or_all
 from ..model._nodes import Node, Output, frame_after
 from ._steps import unwrapped
 
@@ -27,7 +26,7 @@ class Tape:
         self.size = 0
         self.obstacle = ""
         self.edits: dict[tuple[Output, int | None], Array] = {}  # by tensor and iteration
-        self._results: dict[Node, list[Sequence[object]]] = defaultdict(list)
+        self.results: dict[Node, list[Sequence[object]]] = defaultdict(list)
 
     async def keep(self, node: Node, results: Sequence[object]) -> None:
         """Copies them, since a kernel with state may change later what it has returned."""
@@ -38,7 +37,7 @@ class Tape:
             copies = await asyncio.to_thread(list, map(copied, results))
         else:
             copies = list(map(copied, results))
-        self._results[node].append(copies)
+        self.results[node].append(copies)
 
     def keep_edit(self, output: Output, iteration: int | None, edit: Array) -> None:
         loop = frame_after(output.node)
@@ -46,19 +45,6 @@ class Tape:
             self.give_up(f"{output.name} was edited inside a nested loop")
         elif self._has_room(edit.nbytes):
             self.edits[output, iteration] = edit
-
-    def player(self) -> Callable[[Node], Callable[..., object]]:
-        """For one replay: gives each node a kernel that returns what the real one did."""
-
-        def stand_in(node: Node) -> Callable[..., object]:
-            left = deque(self._results.get(node, ()))
-
-            def kernel(*_: object) -> object:
-                return one_or_all(list(map(unwrapped, left.popleft()))) if node.outputs else None
-
-            return kernel
-
-        return stand_in
 
     def _has_room(self, size: int) -> bool:
         self.size += size + _ENTRY_BYTES
@@ -69,7 +55,7 @@ class Tape:
     def give_up(self, obstacle: str) -> None:
         self.obstacle = self.obstacle or obstacle
         self.edits.clear()
-        self._results.clear()
+        self.results.clear()
 
 
 def copied(value: object) -> object:

@@ -33,7 +33,7 @@ from ..model._nodes import Output
 from ._explain import BadRun, explain, unexplained
 from ._finite import FINITE, badness, floats_in
 from ._plan import Plan
-from ._tape import Tape, copied
+from ._tape import Tape
 
 T = TypeVar("T")
 
@@ -111,6 +111,7 @@ class Trap:
     async def check(
         self,
         plan: Plan,
+        is_fused: bool,
         step: int,
         tape: Tape,
         feeds: Mapping[Output, object],
@@ -128,20 +129,23 @@ class Trap:
                 self._ledger.missed(graph_runs.NO_FLOATS)
             if max(bad, default=FINITE) != FINITE and not self._closed.is_set():
                 shapes = [getattr(result, "shape", ()) for result in results]
-                await self._take_up(BadRun(plan, step, tape, feeds, bad, shapes))
+                await self._take_up(BadRun(plan, is_fused, step, tape, bad, shapes), feeds, results)
         except Exception as error:
             self._fail(error)
         is_first = self._ledger.first_step is None
         self._ledger.checked(step)
         self._send_coverage_in(0 if is_first else _COVERAGE_SECONDS)
 
-    async def _take_up(self, run: BadRun) -> None:
+    async def _take_up(
+        self, run: BadRun, feeds: Mapping[Output, object], results: Sequence[object]
+    ) -> None:
         key: Hashable = run.plan.task.fetches, run.bad
         if key not in self._symptoms and len(self._symptoms) >= _MOST_SYMPTOMS:
             key = max(run.bad)
         is_new = key not in self._symptoms
         symptoms = self._symptoms.setdefault(key, _Symptoms())
-        size = run.tape.size + sum(getattr(value, "nbytes", 0) for value in run.feeds.values())
+        size = run.tape.size + sum(getattr(value, "nbytes", 0) for value in feeds.values())
+        size += sum(getattr(result, "size", 0) for result in results)
         fits = self._waiting_bytes + size <= _WAITING_BYTES
         if not is_new and not (fits and symptoms.waiting < _BURST and symptoms.replays.take()):
             request = self._publisher.current_request
@@ -152,7 +156,7 @@ class Trap:
             self._count_spared(symptoms)
             return
         if not fits:
-            run.feeds, size = {}, 0
+            feeds, results, size = {}, (), 0
             run.tape.give_up(graph_runs.TOO_LARGE)
         copying = asyncio.get_running_loop().create_future()
         symptoms.waiting += 1
@@ -160,15 +164,15 @@ class Trap:
         task = tasks.spawn(self._diagnose(run, key, size, copying), "a trap's replay")
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        feeds, run.feeds = run.feeds, {}
         try:
-            pairs = ((output, copied(value)) for output, value in feeds.items())
-            run.feeds = (
-                dict(pairs) if size <= _INLINE_BYTES else await asyncio.to_thread(dict, pairs)
-            )
+            if size <= _INLINE_BYTES:
+                run.copy_from(feeds, results)
+            else:
+                await asyncio.to_thread(run.copy_from, feeds, results)
+        except BaseException:
+            run.tape.give_up(graph_runs.INTERRUPTED)
+            raise
         finally:
-            if feeds and not run.feeds:
-                run.tape.give_up(graph_runs.CANCELLED)
             if not copying.done():
                 copying.set_result(None)
 
@@ -192,7 +196,7 @@ class Trap:
         finally:
             if not is_known:
                 ending = graph_runs.JOB_ENDED if self._closed.is_set() else graph_runs.OWN_FAILURE
-                case, symptoms.is_mask = unexplained(run, ending), False
+                case, symptoms.is_mask = unexplained(run, ending, summarizes=False), False
                 if max(run.bad) == Badness(neg_inf=True):  # it may well be a mask
                     case = None
                     self._ledger.missed(graph_runs.MASK_UNKNOWN)
