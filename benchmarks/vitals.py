@@ -33,12 +33,16 @@ def note(names, indices, every):
     return Note("vitals", {"names": names}, points.tobytes(), "bench", publisher="p")
 
 
-def drawing(directory, steps):
+def record(directory, steps):
     with Recorder(directory, durable=False) as recorder:
         for first in range(0, steps, STEPS_A_NOTE):
             dense = np.arange(first, first + STEPS_A_NOTE)
             sparse = dense[::STEPS_BETWEEN_SAMPLES] // STEPS_BETWEEN_SAMPLES
             recorder.write([note(WHOLE, dense, 1), note(OF_LAYERS, sparse, STEPS_BETWEEN_SAMPLES)])
+
+
+def drawing(directory, steps):
+    record(directory, steps)
     size = (directory / "index.sqlite").stat().st_size
     print(
         f"{steps:,} steps, {LAYERS:,} layers every {STEPS_BETWEEN_SAMPLES:,}: {size / 1e6:.0f} MB"

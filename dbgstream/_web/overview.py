@@ -6,12 +6,12 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
-from .._core.events import EVIDENCE, Name
+from .._core.events import EVIDENCE, Name, full_name
 from .._core.finding import Finding
 from .._core.source import Source
 from .._diagnose.symptoms.check import examine
 from .._diagnose.why import verdict, why
-from .._listen import Listener
+from .._listen.listener import Listener, fault_of
 from .._query import story
 from .._query.curves import curves
 from .exchange import Parameters, Workers
@@ -63,9 +63,14 @@ class OverviewRoutes:
     async def why(self, request: Request) -> Response:
         query, recording = Parameters(request), recording_of(self._listener)
         run, step, rank = query.text("run"), query.step(), query.number("rank")
+        # A held job has the facts of this very step, also of a repeat, which is never recorded.
+        held = query.text("fault") and await fault_of(self._listener, query.required("fault"))
 
         def work() -> dict[str, Any] | None:
-            if step is None:
+            finding: Finding | None
+            if held:
+                finding = replace(held.finding, run=full_name(held.status.run, held.status.launch))
+            elif step is None:
                 finding = why(recording, run=run)
             else:
                 finding = story.finding_at(recording, query.required("run"), step, rank)

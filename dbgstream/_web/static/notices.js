@@ -2,6 +2,7 @@
 
 import { byId, h, show } from "./dom.js";
 import { count } from "./format.js";
+import { rulesOfJob } from "./gates.js";
 import { currentRun, live, on } from "./state.js";
 
 const SHOWN = 3;
@@ -43,8 +44,36 @@ function warnings(info) {
   ].filter((warning) => warning && !known.includes(warning[1]));
 }
 
+/** Under a wide rule, nearly every model has some modules that are never called. */
+function isExpected(text) {
+  const named = rulesOfJob().map(({ pattern }) => pattern);
+  return (
+    text.startsWith("Nothing came from ") &&
+    !text.includes("torch.compile") &&
+    !text.split(/,? /).some((word) => named.includes(word))
+  );
+}
+
+const dismissButton = (key) => key && h("button.link", { onclick: () => dismiss(key) }, "Dismiss");
+const silent = h("div", { id: "silent" });
+
 function draw() {
-  const [end, all] = [ended(), warnings(currentRun())];
+  const end = ended();
+  const { true: quiet = [], false: all = [] } = Object.groupBy(warnings(currentRun()), ([text]) =>
+    isExpected(text),
+  );
+  show(
+    silent,
+    quiet,
+    () =>
+      quiet.length > 0 &&
+      h(
+        "details",
+        {},
+        h("summary", {}, "Some watched tensors never came"),
+        quiet.map(([text, key]) => h("p", {}, text, " ", dismissButton(key))),
+      ),
+  );
   show(byId("warnings"), [Boolean(end), live.about, all], () => [
     end && h("p.ended", {}, h("span", {}, end)),
     all
@@ -55,13 +84,14 @@ function draw() {
           {},
           h("span", {}, text),
           at === SHOWN - 1 && all.length > SHOWN && h("span.muted", {}, `${all.length - SHOWN} more`),
-          key && h("button.quiet", { onclick: () => dismiss(key) }, "Dismiss"),
+          dismissButton(key),
         ),
       ),
   ]);
 }
 
 export function mountNotices() {
+  byId("rules").append(silent);
   on("status", draw);
   on("place", draw);
 }

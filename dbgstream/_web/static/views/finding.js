@@ -27,7 +27,8 @@ const setPolicy = attempt(async (on_fault) => {
 
 /** A trap's finding may name a tensor that exists only as evidence, so no rule would do. */
 function pauseAgain(finding) {
-  if (finding.op !== "DebugEvidence") {
+  // The graph executor's trap has no policy, and its findings name nodes.
+  if (finding.op !== "DebugEvidence" || !policies().some(Boolean)) {
     const when = health(finding.tensor?.stats) === "inf" ? "nonfinite" : "nan";
     return ruleButton(
       "Pause when it happens again",

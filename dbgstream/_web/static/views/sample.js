@@ -51,12 +51,12 @@ const figure = (name, { row, isBad, sample }) =>
     sample.image ? picture(sample.image, `Row ${row} of ${name}`) : values(sample),
   );
 
-/** `names` are tensors that were saved at `step`, with their rows along `axis`. */
-export async function loadSamples({ names, samples, step, rank, axis = 0 }, signal) {
+/** `names` are tensors that were saved at `step`, or that a held `fault` has. Rows lie along `axis`. */
+export async function loadSamples({ names, samples, step, rank, axis = 0, fault }, signal) {
   let other = 0;
   while (samples.includes(other)) other++;
   const load = async (name, row) => {
-    const where = { run: job().run, rank, step, name, op: "DebugEvidence", row, axis };
+    const where = { run: job().run, rank, step, name, op: "DebugEvidence", row, axis, fault };
     const sample = await get("tensor/sample", where, signal).catch((error) =>
       error.kind === "OutOfRange" ? null : nullIfMissing(error),
     );
@@ -68,17 +68,18 @@ export async function loadSamples({ names, samples, step, rank, axis = 0 }, sign
     const rows = (
       await Promise.all([...samples.slice(0, MOST_ROWS), other].map((row) => load(name, row)))
     ).filter(Boolean);
-    if (rows.length) tensors.push({ name, step, rank, rows });
+    if (rows.length)
+      tensors.push({ name, href: !fault && tensorLink({ name, step, saved: 1 }, { rank }), rows });
   }
   return tensors;
 }
 
 export const showSamples = (tensors) =>
-  tensors.map(({ name, step, rank, rows }) =>
+  tensors.map(({ name, href, rows }) =>
     h(
       "div.samples",
       {},
-      h("a.mono", { href: tensorLink({ name, step, saved: 1 }, { rank }) }, name),
+      h("a.mono", { href }, name),
       h(
         "div",
         {},

@@ -5,7 +5,7 @@ import { seriesChart } from "../charts.js";
 import { card, h, show, table } from "../dom.js";
 import { badges, count, number, signature, spread, title } from "../format.js";
 import { ruleButton } from "../gates.js";
-import { job, link, place, tensorLink } from "../state.js";
+import { job, link, live, place, runId, tensorLink } from "../state.js";
 import { findingCard, findingState, whyLink } from "./finding.js";
 import { loadSamples, showSamples } from "./sample.js";
 import { verdictCard } from "./story.js";
@@ -50,7 +50,12 @@ function exhibits(finding) {
   const rows = Object.entries(roles).flatMap(([role, tensors]) =>
     tensors.map((tensor) => [
       h("span.muted", {}, role),
-      h("a.mono", { href: linkTo(finding, { name: tensor.name, slot: tensor.slot }) }, title(tensor)),
+      // Of a repeat, only the held job has them.
+      h(
+        "a.mono",
+        { href: !finding.fault && linkTo(finding, { name: tensor.name, slot: tensor.slot }) },
+        title(tensor),
+      ),
       h("span.mono.muted", {}, signature(tensor)),
       h("span.row", {}, badges(tensor.stats) ?? "not kept"),
       ...[spread(tensor.stats, tensor.dtype), number(tensor.stats?.mean), number(tensor.stats?.std)].map(
@@ -117,15 +122,15 @@ function culpritCard({ culprit }) {
 }
 
 function samplesOf(finding, signal) {
-  const { samples, step, rank, batch_rows, batch_axis: axis } = finding;
-  const hasRows = ({ saved, shape }) => saved && shape[shape.length > 1 ? axis : 0] === batch_rows;
+  const { samples, step, rank, batch_rows, batch_axis: axis, fault } = finding;
+  const hasRows = ({ saved, shape }) => (saved || fault) && shape[shape.length > 1 ? axis : 0] === batch_rows;
   const rowed = [finding.cause === "data" && finding.tensor, ...finding.evidence, ...finding.inputs].filter(
     (one) => one && hasRows(one),
   );
   // What an inner module was given is no sample, and is shown only for want of one.
   const data = rowed.filter(({ name }) => !name.startsWith(`${finding.module}/input`));
   const names = [...new Set((data.length ? data : rowed).map(({ name }) => name))];
-  return loadSamples({ names, samples, step, rank, axis }, signal);
+  return loadSamples({ names, samples, step, rank, axis, fault }, signal);
 }
 
 const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1)}.`;
@@ -250,7 +255,12 @@ export function whyView() {
       ask("why", { step: place().step, rank: job().rank }),
       ask("story"),
     ]);
-    const finding = story?.finding && (chosen ?? (await ask("why")));
+    const recorded = story?.finding && (chosen ?? (await ask("why")));
+    const held = live.status.faults.find(
+      (fault) => runId(fault) === job().run && String(fault.step) === place().step,
+    );
+    const own = recorded && held && recorded.step !== held.step && (await ask("why", { fault: held.id }));
+    const finding = own ? { ...own, fault: held.id } : recorded;
     const identity = JSON.stringify(
       finding && [finding.step, finding.rank, finding.samples, finding.evidence, finding.inputs],
     );
