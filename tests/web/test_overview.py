@@ -64,7 +64,7 @@ async def test_curves_with_their_marks_and_other_ranks_and_runs_over_them(browse
         ends = {"x": 0.85 * width, "y": 90}, {"x": width - 5, "y": 90}
         await chart.drag_to(chart, source_position=ends[0], target_position=ends[1])
         await expect(chart.locator(".mark")).to_have_count(1)
-        await chart.locator(".mark rect").click()
+        await chart.locator(".mark text").click()
         await expect(page.get_by_label("Fault", exact=True)).to_contain_text("Second.")
         await click(page, "Step 700", "link")
         await expect(page.get_by_label("First fault")).to_contain_text("on rank 2")

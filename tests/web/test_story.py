@@ -48,7 +48,7 @@ async def test_a_viewer_changes_nothing(tmp_path):
 def test_view_refuses_what_is_no_recording(tmp_path, monkeypatch):
     (tmp_path / "notes.txt").touch()
     for path, reason in [(".", "it has no index"), ("notes.txt", "a file"), ("no", "no such dir")]:
-        assert reason in cli("view", tmp_path / path, code=1).stderr
+        assert reason in cli("view", tmp_path / path, code=5).stderr
     monkeypatch.chdir(tmp_path)
     assert "dbgstream run" in cli("view", code=3).stderr
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
@@ -62,7 +62,9 @@ async def test_the_story_is_that_of_the_commands(tmp_path):
     async with viewing(tmp_path, notes) as s:
         story, printed = await s.get("story", run="run"), cli_json("why", "--record", tmp_path)
         assert {key: story["finding"][key] for key in printed} == printed
-        marks = {kind: [m for m in story["marks"] if m["kind"] == kind] for kind in ("fault", "skip")}
+        marks = {
+            kind: [m for m in story["marks"] if m["kind"] == kind] for kind in ("fault", "skip")
+        }
         assert [mark["step"] for mark in marks["fault"]] == [5, 20, 25, 30]
         assert len(marks["skip"]) <= 300 and sum(mark["count"] for mark in marks["skip"]) == 900
         assert await s.get("faulty") == {"run@none": [1]}
@@ -77,7 +79,13 @@ async def test_curves_and_the_map_of_layers_hide_no_extreme(tmp_path, samples):
     level = np.random.default_rng(0).uniform(1, 2, samples)
     peak, bad = level.copy(), level.copy()
     peak[samples // 3], bad[samples // 2] = 1e6, np.nan
-    series = {"loss": peak, "z/absmax": peak, "a/absmax": bad, "layer/absmax": level, "a/rms": level}
+    series = {
+        "loss": peak,
+        "z/absmax": peak,
+        "a/absmax": bad,
+        "layer/absmax": level,
+        "a/rms": level,
+    }
     async with viewing(tmp_path, [vitals(series, every=10), note("trap", finding(35), 35)]) as s:
         (loss,) = (await s.get("vitals", points=100))["series"]
         assert loss["steps"][loss["values"].index(1e6)] == samples // 3 * 10
@@ -104,10 +112,16 @@ async def test_a_watched_loss_is_a_curve_too(tmp_path):
 
 @pytest.mark.parametrize(
     "steps",
-    [["c", "bc", "abc"], ["ac", "bc", "ab"], ["c", "a", "b"], ["Ab", "aB", "cC"], ["c", "b", "cba"]],
+    [
+        ["c", "bc", "abc"],
+        ["ac", "bc", "ab"],
+        ["c", "a", "b"],
+        ["Ab", "aB", "cC"],
+        ["c", "b", "cba"],
+    ],
 )
 async def test_rows_follow_execution_whichever_gate_opened_first(tmp_path, steps):
-    """Capitals are gradients. Those of the last case arrive in another order than they were made."""
+    """Capitals are gradients. The last case arrives in another order than it was made."""
 
     def full(letter):
         return letter if letter.islower() else f"{letter.lower()}/grad"

@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 
 import dbgstream
+from dbgstream import Rule
 from tests.web.site import DEADLINE, site
 from tests.web.test_page import browser, click, expect, nan_mark, tab  # noqa: F401
 
@@ -119,6 +120,7 @@ async def test_a_hugging_face_model_from_run_to_view(browser, tmp_path):
 
 async def has_one_row_for_a_module(page):
     labels = page.locator(".tree-row .label")
+    await click(page, "Overview", "link")
     await page.get_by_label("Search tensors").fill("h.1*attn")
     await expect(labels.first).to_have_text("transformer")
     await expect(labels.filter(has_text="transformer")).to_have_count(1)
@@ -131,7 +133,7 @@ async def has_one_row_for_a_module(page):
     ]
     await page.get_by_label("Search tensors").fill(BLAMED)
     await page.get_by_role("treeitem").filter(has_text="saved").first.click()
-    await expect(page.get_by_role("heading", level=1)).to_have_text(BLAMED)
+    await expect(page.get_by_role("heading", level=1)).to_have_text(f"{BLAMED} (saved)")
     await expect(page.locator("#view .badge").first).to_have_text("64 NaN")
     await expect(page.get_by_role("application", name="Heat map")).to_be_visible()
     await page.get_by_label("Search tensors").fill("")
@@ -201,7 +203,9 @@ async def test_it_pauses_when_the_fault_comes_again(browser, fault):
             await expect(page.get_by_text("Will pause at its next fault")).to_be_visible()
             if fault == "data":
                 picture = page.get_by_role("img", name="Row 3 of input/0")
-                pixel = "c => [c.width, c.height, ...c.getContext('2d').getImageData(7, 5, 1, 1).data]"
+                pixel = (
+                    "c => [c.width, c.height, ...c.getContext('2d').getImageData(7, 5, 1, 1).data]"
+                )
                 assert await picture.evaluate(pixel) == [12, 16, 217, 45, 18, 255]
             training = train(None, fault)
             await expect(page.get_by_role("region", name="Held")).to_contain_text("step 4")
@@ -224,3 +228,27 @@ async def test_it_promises_no_pause_once_the_weights_are_spoiled(browser):
         async with tab(browser, s.link) as page:
             await expect(page.get_by_label("First fault")).to_contain_text("cannot pause again")
             await expect(page.get_by_text("Pause when it happens again")).to_have_count(0)
+
+
+async def test_a_module_that_returns_a_tuple_opens_with_its_parts(browser):
+    import torch
+
+    from dbgstream.torch import attach
+
+    def run(url):
+        model = torch.nn.Sequential(torch.nn.GRU(2, 3))
+        with dbgstream.connect_sync(url) as dbg, attach(model, dbg, prefix="net"):
+            dbg.ready()
+            model(torch.ones(5, 2))
+
+    # The GRU is watched through its parts, and the whole by its own name.
+    async with site(rules=[Rule("net.*", "values"), Rule("net", "values")]) as s:
+        await asyncio.to_thread(run, s.listener.url)
+        async with tab(browser, f"{s.link}#view=tensor&name=net.0") as page:
+            await expect(page.locator("tbody a").first).to_have_text("net.0/0")
+            await page.locator("tbody a").first.click()
+            await expect(page.get_by_role("application", name="Heat map")).to_be_visible()
+            await page.locator(".tree-row .label").get_by_text("output:1", exact=True).click()
+            await expect(page.locator("#view")).to_contain_text("net:1float32[1, 3]")
+            await page.locator(".tree-row .label").get_by_text("output", exact=True).click()
+            await expect(page.locator("#view")).to_contain_text("netfloat32[5, 3]")

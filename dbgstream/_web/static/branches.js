@@ -21,8 +21,11 @@ export function realTensors(names) {
     if (dtype && kind && !name.endsWith(GRADIENT))
       for (let at = name.indexOf("/"); at > 0; at = name.indexOf("/", at + 1))
         withParts.add(`${kind} ${name.slice(0, at)}`);
+  // A rule for just the module's name brings its tensors as slots.
+  const withSlots = new Set(names.filter(({ slot }) => slot).map(({ name }) => name));
   const isHollow = ({ name, kind, dtype, unavailable }) =>
     !dtype &&
+    !withSlots.has(name) &&
     (unavailable === "the module is never called" || withParts.has(`${kind} ${name.replace(/\/grad$/, "")}`));
   const kept = names.filter((tensor) => !isHollow(tensor));
   const saved = new Set(kept.filter(isEvidence).map(slotKey));

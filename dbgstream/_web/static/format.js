@@ -53,7 +53,7 @@ export const signature = ({ dtype, shape }) => (shape ? `${dtype}[${shape.join("
 
 /** What sets a tensor apart from others of its name. */
 export const suffix = ({ slot, op }) =>
-  (Number(slot) ? `:${slot}` : "") + (op && op !== "DebugIdentity" ? ` (${op})` : "");
+  (Number(slot) ? `:${slot}` : "") + (op && op !== "DebugIdentity" ? ` (${op === "DebugEvidence" ? "saved" : op})` : "");
 
 export const title = (tensor) => tensor.name + suffix(tensor);
 

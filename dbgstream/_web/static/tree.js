@@ -64,8 +64,19 @@ function accept(fresh) {
   if (text === listingText) return;
   [listing, listingText, tensors] = [fresh, text, realTensors(fresh.names)];
   rebuild();
+  redirect();
   reveal();
 }
+
+/** A container, or a module that returns several tensors, has no value to show, but has parts. */
+const redirect = attempt(async () => {
+  const [{ view, name, pause }, address] = [place(), location.hash];
+  const isNamed = (tensor) => tensor.name === name;
+  if (view !== "tensor" || pause || !listing.names.some(isNamed) || tensors.some(isNamed)) return;
+  const events = await get("events", { ...job(), name, limit: 1 });
+  if (!events.length && address === location.hash)
+    location.replace(link("module", { module: name.replace(/\/grad$/, "") }));
+});
 
 /** Unfolds the branches above a newly opened tensor, and scrolls to it. */
 function reveal() {
@@ -260,6 +271,7 @@ export function mountTree() {
   };
   on("status", follow);
   on("place", follow);
+  on("place", redirect);
   search.addEventListener("input", () => {
     folds.clear();
     viewport.scrollTop = cursor = 0;

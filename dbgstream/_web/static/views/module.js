@@ -60,6 +60,7 @@ export function moduleView() {
     }
     const tensors = realTensors(names)
       .filter((tensor) => isOwn(tensor, module))
+      .sort((a, b) => (a.kind === "Parameter") - (b.kind === "Parameter"))
       .slice(0, MOST_TENSORS);
     const newest = async ({ name, slot }) =>
       (await get("events", { ...job(), name, slot, reverse: 1, limit: 1 }, signal))[0];
