@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 GROUPS = ["streaming", "taps", "latency", "scaling", "recording", "executor", "training"]
-GROUPS += ["trap", "jax_tap", "keras_trap", "page", "overview", "vitals"]
+GROUPS += ["trap", "jax_tap", "keras_trap", "tensorflow_trap", "page", "overview", "vitals"]
 
 parser = argparse.ArgumentParser()
 parser.add_argument("groups", nargs="*")

@@ -15,7 +15,11 @@ import wrapt
 from .settings import Settings
 
 # A framework, and the module whose `start(settings)` finds its models.
-ADAPTERS = {"keras": "dbgstream.keras._discover", "torch": "dbgstream.torch._discover"}
+ADAPTERS = {
+    "keras": "dbgstream.keras._discover",
+    "tensorflow": "dbgstream.tensorflow._discover",
+    "torch": "dbgstream.torch._discover",
+}
 
 logger = logging.getLogger("dbgstream")
 

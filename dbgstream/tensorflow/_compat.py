@@ -1,7 +1,9 @@
 """Every private name of TensorFlow that this package uses."""
 
+import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -30,7 +32,7 @@ GRADIENT_RECORDING = execute, "record_gradient"
 OWN_GRADIENT_RECORDING = record, "record_operation"  # of functions and custom gradients
 SYMBOLIC_GRADIENT = gradients_util, "_MaybeCompile"
 VARIABLE_WRITES = [
-    (resource_variable_ops.BaseResourceVariable, name)
+    (resource_variable_ops.ResourceVariable, name)
     for name in ("assign", "assign_add", "assign_sub", "scatter_add", "scatter_sub")
 ]
 XLA_ATTRIBUTE = "_XlaMustCompile"
@@ -200,6 +202,36 @@ def recording_of(tape: Any) -> Any:
 
 def gradients_again(recording: Any, targets: Any, handles: Any, seeds: Any) -> list[Any]:
     return list(imperative_grad.imperative_grad(recording, targets, handles, seeds, handles))
+
+
+@contextmanager
+def replaying() -> Iterator[None]:
+    before, thread.is_replaying = thread.is_replaying, True
+    try:
+        with stop_recording():
+            yield
+    finally:
+        thread.is_replaying = before
+
+
+def functions_used_by(graph: Graph) -> list[Function]:
+    return list(graph._functions.values())
+
+
+def is_random_state(variable: Any) -> bool:
+    """Of one of Keras's or TensorFlow's generators."""
+    return "seed_generator_state" in variable.name or "StateVar" in variable.name
+
+
+def trained_by(optimizer: Any) -> list[Any]:
+    return list(getattr(optimizer, "_trainable_variables", ()))
+
+
+def build(optimizer: Any, variables: Any) -> None:
+    """As its first update would."""
+    with sys.modules["keras.src.backend"].name_scope(optimizer.name, caller=optimizer):
+        optimizer.build(list(variables))
+    optimizer.built = True
 
 
 def definition_of(op_type: str) -> Any:

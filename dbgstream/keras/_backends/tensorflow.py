@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from ..._adapt import Case, never_raises
 from ...tensorflow import tap
-from ...tensorflow._tracer import Replayer
+from ...tensorflow.replay.tracer import Replayer
 from .._hooks import probed
 from .._names import data_of
 from .._outputs import Outputs

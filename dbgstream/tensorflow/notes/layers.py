@@ -10,9 +10,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._diagnose.record import LOSS, Scope
-from . import _compat
-from ._compat import Handle, Tensor
+from ..._diagnose.record import LOSS, Scope
+from .. import _compat
+from .._compat import Handle, Tensor
 
 _OUTPUT = "output"
 _MOST_COLLECTIONS = 20  # each takes a tenth of a second or more
@@ -48,6 +48,7 @@ class Weight:
     leaf: str
     site: Site | None
     variable: "weakref.ref[Any]"
+    was_finite: bool = False  # after the last step that trained it
 
     @property
     def name(self) -> str:

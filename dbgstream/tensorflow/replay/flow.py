@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from .._adapt.cases import exhibit
-from .._core.dtypes import Array
-from .._core.finding import Operand, Pass
-from .._diagnose.record import Line, Op, Origin, Scope, Value
-from . import _compat
-from ._compat import Handle, Tensor
-from ._layers import NameOf, registry
+from ..._adapt.cases import exhibit
+from ..._core.dtypes import Array
+from ..._core.finding import Operand, Pass
+from ..._diagnose.record import Line, Op, Origin, Scope, Value
+from .. import _compat
+from .._compat import Handle, Tensor
+from ..notes.layers import NameOf, registry
+
+UNNAMED = "a variable"
 
 _SPOKEN = {
     "RealDiv": "div",
@@ -155,7 +157,7 @@ class Flow:
 
     def _see_weight(self, handle: Handle, output: Tensor) -> None:
         weight = registry.weight_of(handle)
-        name = weight.name_by(self.name_of) if weight else "a variable"
+        name = weight.name_by(self.name_of) if weight else UNNAMED
         self.add_source(name, output, Origin.PARAMETER)
 
     def _new_op(self, place: Place, inputs: list[Value]) -> Op:

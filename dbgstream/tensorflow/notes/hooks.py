@@ -14,10 +14,11 @@ from typing import Any, Protocol, Self
 import tensorflow as tf
 import wrapt
 
-from .._adapt import is_taken_over, never_raises
-from . import _compat, _notes
-from ._compat import Function, Graph, Tensor
-from ._layers import Site, registry
+from ..._adapt import is_taken_over, never_raises
+from .. import _compat
+from .._compat import Function, Graph, Tensor
+from . import traced
+from .layers import Site, registry
 
 # The original, and then its arguments.
 Around = Callable[..., Any]
@@ -31,7 +32,9 @@ class Observer(Protocol):
     def tape_left(self, tape: Any) -> None: ...
     def around_gradient(self, compute: Callable[[], Any], request: "Request") -> Any: ...
     def around_op_gradient(self, compute: Any, args: tuple[Any, ...]) -> Any: ...
-    def around_update(self, apply: Callable[[], Any], optimizer: Any, variables: Any) -> Any: ...
+    def around_update(
+        self, apply: Callable[[], Any], optimizer: Any, gradients: Any, variables: Any
+    ) -> Any: ...
     def allows_write(self, variable: Any) -> bool: ...
     def layer_returned(self, site: Site, output: Any) -> Any: ...
     def loss_scaled(self, loss: Tensor, scaled: Tensor) -> None: ...
@@ -75,9 +78,7 @@ class Request:
         return [each for each in targets if isinstance(each, tf.Tensor) and each.dtype.is_floating]
 
     def trained(self, gradients: Any) -> list[tuple[Any, Any]]:
-        """The variables among the sources, with their gradients. None, if a tape is on them."""
-        if not _compat.no_tape_records() and tf.executing_eagerly():
-            return []
+        """The variables among the sources, with their gradients."""
         pairs = zip(tf.nest.flatten(self.sources), tf.nest.flatten(gradients), strict=True)
         return [pair for pair in pairs if _compat.plain_variables(pair[0])]
 
@@ -122,7 +123,7 @@ def _call_function(original: Any, function: Function, *args: Tensor) -> Any:
 def _record_gradient(original: Any, kind: str, inputs: Any, attributes: Any, outputs: Any) -> None:
     graph = _compat.function_graph()
     if graph is not None and outputs and tf.is_symbolic_tensor(outputs[0]):
-        _notes.notes_of(graph).recorded[id(attributes)] = attributes, outputs[0].op
+        traced.notes_of(graph).recorded[id(attributes)] = attributes, outputs[0].op
     original(kind, inputs, attributes, outputs)
 
 
@@ -145,17 +146,17 @@ def _op_gradient(original: Any, *args: Any) -> Any:
     if graph is None:
         observer = _observer()
         return observer.around_op_gradient(original, args) if observer else original(*args)
-    _, op = _notes.notes_of(graph).recorded.get(id(args[1]), (None, None))
+    _, op = traced.notes_of(graph).recorded.get(id(args[1]), (None, None))
     if op is not None:
-        never_raises(_notes.note_output_gradients)(op, args[5])
-    with _notes.in_pass(graph, "backward", op):
+        never_raises(traced.note_output_gradients)(op, args[5])
+    with traced.in_pass(graph, "backward", op):
         return original(*args)
 
 
 def _symbolic_gradient(original: Any, scope: str, op: Any, *args: Any) -> Any:
     """For the ops inside a loop, a branch or a function."""
     graph = _compat.function_graph()
-    with nullcontext() if graph is None else _notes.in_pass(graph, "backward", op):
+    with nullcontext() if graph is None else traced.in_pass(graph, "backward", op):
         return original(scope, op, *args)
 
 
@@ -180,7 +181,7 @@ def _gradient(original: Any, *args: Any, **kwargs: Any) -> Any:
     if graph is None:
         observer = _observer()
         return observer.around_gradient(compute, request) if observer else compute()
-    with _notes.in_pass(graph, "backward"):
+    with traced.in_pass(graph, "backward"):
         gradients = compute()
     _note_gradients(graph, request, gradients)
     return gradients
@@ -189,7 +190,7 @@ def _gradient(original: Any, *args: Any, **kwargs: Any) -> Any:
 @never_raises
 def _note_gradients(graph: Graph, request: Request, gradients: Any) -> None:
     if trained := request.trained(gradients):
-        _notes.note_training(graph, request.losses, trained)
+        traced.note_training(graph, request.losses, trained)
 
 
 def _write(original: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
@@ -215,7 +216,7 @@ class _InLayer:
     def __exit__(self, *error: object) -> None:
         thread.site = self._outer
         if self._graph is not None and self._site is not None:
-            _notes.mark(_notes.notes_of(self._graph).sites, self._graph, self._since, self._site)
+            traced.mark(traced.notes_of(self._graph).sites, self._graph, self._since, self._site)
 
     def returned(self, output: Any) -> Any:
         if self._site is None:
@@ -229,7 +230,7 @@ class _InLayer:
         if not site.has_weights:
             registry.find_weights(site)
         if self._graph is not None:
-            _notes.note_outputs(site, output)
+            traced.note_outputs(site, output)
 
 
 @never_raises
@@ -294,7 +295,7 @@ def _make_optimizer(original: Any, optimizer: Any, *args: Any, **kwargs: Any) ->
 def _apply(original: Any, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
     apply = functools.partial(original, optimizer, grads, trainable_variables)
     if observer := _observer():
-        return observer.around_update(apply, optimizer, trainable_variables)
+        return observer.around_update(apply, optimizer, grads, trainable_variables)
     with _noted_update(optimizer) or nullcontext():
         return apply()
 
@@ -304,14 +305,14 @@ def _noted_update(optimizer: Any) -> AbstractContextManager[None] | None:
     graph = _compat.function_graph()
     if graph is None:
         return None
-    _notes.note_optimizer(graph, optimizer)
-    return _notes.in_pass(graph, "update")
+    traced.note_optimizer(graph, optimizer)
+    return traced.in_pass(graph, "update")
 
 
 def _scale_loss(original: Any, optimizer: Any, loss: Any) -> Any:
     scaled = original(optimizer, loss)
     if tf.is_symbolic_tensor(scaled) and tf.is_symbolic_tensor(loss):
-        _notes.notes_of(scaled.graph).unscaled[scaled.name] = loss
+        traced.notes_of(scaled.graph).unscaled[scaled.name] = loss
     elif (observer := _observer()) and _compat.is_eager(scaled) and _compat.is_eager(loss):
         observer.loss_scaled(loss, scaled)
     return scaled

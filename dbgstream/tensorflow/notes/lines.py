@@ -3,16 +3,17 @@
 import os
 import sys
 from functools import lru_cache
+from pathlib import Path
 from types import FrameType
 
-from .._diagnose.record import Line
-from ._compat import Operation
+from ..._diagnose.record import Line
+from .._compat import Operation
 
 _PACKAGES = tuple(
     f"{os.sep}{folder}{os.sep}"
     for folder in (f"tensorflow{os.sep}python", f"keras{os.sep}src", "tf_keras")
 )
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OURS = str(Path(__file__).parents[2]) + os.sep
 _STANDARD = os.path.dirname(os.__file__)
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from . import _compat
-from ._compat import Function, Graph, Operation
-from ._notes import notes_of
+from .. import _compat
+from .._compat import Function, Graph, Operation
+from .traced import notes_of
 
 CALLS = "PartitionedCall", "StatefulPartitionedCall"
 BRANCHES = "If", "StatelessIf", "Case", "StatelessCase"
@@ -103,8 +103,26 @@ def all_graphs(graph: Graph) -> Iterator[Graph]:
             yield from all_graphs(inner)
 
 
-def is_for_xla(op: Operation) -> bool:
-    attributes = op.node_def.attr
+def graphs_used_by(graph: Graph) -> list[Graph]:
+    """As `all_graphs`, and those of datasets, which cannot be replayed."""
+    found = {id(graph): graph}
+    waiting = [graph]
+    while waiting:
+        for inner in map(_compat.graph_of, _compat.functions_used_by(waiting.pop())):
+            if inner is not None and id(inner) not in found:
+                found[id(inner)] = inner
+                waiting.append(inner)
+    return list(found.values())
+
+
+def uses_float16(graph: Graph) -> bool:
+    ops = (op for each in all_graphs(graph) for op in each.get_operations())
+    return any(output.dtype == tf.float16 for op in ops for output in op.outputs)
+
+
+def asks_for_xla(definition: Any) -> bool:
+    """Of a function, or of the op that calls one."""
+    attributes = definition.attr
     return _compat.XLA_ATTRIBUTE in attributes and bool(attributes[_compat.XLA_ATTRIBUTE].b)
 
 

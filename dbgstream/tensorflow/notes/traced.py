@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from .._core.finding import Pass
-from .._core.refs import gradient_of
-from . import _compat
-from ._compat import Graph, Operation, Tensor
-from ._layers import NameOf, Site, Weight, leaves, registry
+from ..._core.finding import Pass
+from ..._core.refs import gradient_of
+from .. import _compat
+from .._compat import Graph, Operation, Tensor
+from .layers import NameOf, Site, Weight, leaves, registry
 
 _ATTRIBUTE = "_dbgstream_notes"
 
@@ -40,8 +40,10 @@ class Notes:
     labels: dict[str, list[Label]] = field(default_factory=dict)
 
     losses: list[Tensor] = field(default_factory=list)
+    targets: list[Tensor] = field(default_factory=list)  # the same, with any loss scale
     # None for a weight that the loss does not depend on.
     gradients: list[tuple[int, Tensor | tf.IndexedSlices | None]] = field(default_factory=list)
+    last_gradient: int | None = None  # the last op of the backward pass; the update follows
     optimizers: list["weakref.ref[Any]"] = field(default_factory=list)
     learning_rate: Tensor | None = None
 
@@ -97,11 +99,12 @@ def note_output_gradients(op: Operation, gradients: Iterable[object]) -> None:
 def note_training(graph: Graph, losses: list[Tensor], gradients: list[tuple[Any, Any]]) -> None:
     """`gradients` pairs each trainable variable with its gradient."""
     notes = notes_of(graph)
-    notes.losses += [
-        notes.unscaled.get(each.name, each)
-        for each in losses
-        if tf.is_symbolic_tensor(each) and each.graph is graph
-    ]
+    notes.last_gradient = graph.version
+    for target in losses:
+        is_here = tf.is_symbolic_tensor(target) and target.graph is graph
+        if is_here and not any(target is each for each in notes.targets):
+            notes.targets.append(target)
+            notes.losses.append(notes.unscaled.get(target.name, target))
     for variable, gradient in gradients:
         registry.add_weight(variable)
         # The copies that a strategy makes have one name to the user: that of the first.

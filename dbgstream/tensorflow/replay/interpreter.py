@@ -13,12 +13,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._core.finding import Pass
-from . import _compat, _graphs
-from ._compat import Graph, Handle, Operation, Tensor
-from ._graphs import Node
-from ._layers import Site
-from ._notes import Notes, notes_of
+from ..._core.finding import Pass
+from .. import _compat
+from .._compat import Graph, Handle, Operation, Tensor
+from ..notes import graphs
+from ..notes.graphs import Node
+from ..notes.layers import Site
+from ..notes.traced import Notes, notes_of
 
 _MOST_SECONDS = 300
 _RANDOM = re.compile(r"Random\w+|\w*TruncatedNormal|Multinomial")
@@ -60,6 +61,9 @@ class Frame:
         return notes_of(op.graph).sites.get(_compat.place_of(op)) or self.site
 
     def pass_of(self, node: Node) -> Pass:
+        last = self.notes.last_gradient
+        if last is not None and node.number > last:
+            return "update"
         return self.notes.passes.get(node.number, self.pass_)
 
 
@@ -86,7 +90,7 @@ class Interpreter:
         only: Collection[Operation] | None = None,
     ) -> list[Any]:
         """Runs all ops, or `only` these. A value is dropped after the last op that needs it."""
-        nodes = [each for each in _graphs.nodes_of(graph) if only is None or each.op in only]
+        nodes = [each for each in graphs.nodes_of(graph) if only is None or each.op in only]
         results = [each.name for each in graph.outputs]
         last_use = {name: node for node in nodes for name in self._needs(frame, node)}
         given = {symbol.name: arg for symbol, arg in zip(graph.inputs, args, strict=False)}
@@ -121,14 +125,14 @@ class Interpreter:
                 array = tf.make_ndarray(node.op.get_attr("value"))
                 node.constant = tf.constant(array, node.op.outputs[0].dtype)
             return [node.constant]
-        if node.type in _PASSED_ON or _graphs.is_tap(node.op):
+        if node.type in _PASSED_ON or graphs.is_tap(node.op):
             return inputs
-        if node.type in _graphs.CALLS:
-            return self._call(frame, node, _graphs.graphs_in(node.op)[0], inputs)
+        if node.type in graphs.CALLS:
+            return self._call(frame, node, graphs.graphs_in(node.op)[0], inputs)
         try:
-            if node.type in _graphs.BRANCHES:
+            if node.type in graphs.BRANCHES:
                 return self._branch(frame, node, inputs)
-            if node.type in _graphs.LOOPS:
+            if node.type in graphs.LOOPS:
                 return self._loop(frame, node, inputs)
             return self._run_op(frame, node, [_known(each) for each in inputs])
         except _NotKnown as error:
@@ -136,9 +140,9 @@ class Interpreter:
 
     def _run_op(self, frame: Frame, node: Node, inputs: list[Tensor]) -> list[Tensor]:
         attributes = node.eager_attributes()
-        if _graphs.VARIABLE_OP.fullmatch(node.type):
+        if graphs.VARIABLE_OP.fullmatch(node.type):
             inputs = [self._copy_of(each) if each.dtype == tf.resource else each for each in inputs]
-        elif _graphs.is_unrepeatable(node.op):
+        elif graphs.is_unrepeatable(node.op):
             if not _RANDOM.fullmatch(node.type) or "seed2" not in attributes:
                 raise _NotKnown(f"it runs {node.type}, which cannot be repeated")
             self.drew_random = True
@@ -168,20 +172,20 @@ class Interpreter:
             f"{frame.path}{node.op.name}>",
             frame.site_of(node),
             frame.pass_of(node),
-            frame.is_xla or _graphs.is_for_xla(node.op),
+            frame.is_xla or graphs.asks_for_xla(node.op.node_def),
         )
         return self.run(graph, args, inner)
 
     def _branch(self, frame: Frame, node: Node, inputs: list[Any]) -> list[Any]:
-        graphs, choice = _graphs.graphs_in(node.op), _known(inputs[0])
+        branches, choice = graphs.graphs_in(node.op), _known(inputs[0])
         if node.type.endswith("If"):
             index = 0 if _is_true(choice) else 1
         else:
-            index = int(choice) if 0 <= int(choice) < len(graphs) else -1
-        return self._call(frame, node, graphs[index], inputs[1:])
+            index = int(choice) if 0 <= int(choice) < len(branches) else -1
+        return self._call(frame, node, branches[index], inputs[1:])
 
     def _loop(self, frame: Frame, node: Node, values: list[Any]) -> list[Any]:
-        condition, body = _graphs.graphs_in(node.op)
+        condition, body = graphs.graphs_in(node.op)
         while _is_true(_known(self._call(frame, node, condition, values)[0])):
             values = self._call(frame, node, body, values)
         return values

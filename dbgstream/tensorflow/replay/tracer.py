@@ -8,17 +8,19 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from .._adapt import Case, explained, unexplained
-from .._core.finding import Pass
-from .._diagnose.record import LOSS, Origin, Scope, StepRecord, Value
-from . import _compat, _graphs, _hooks
-from ._compat import Graph, Handle, Operation, Tensor
-from ._flow import Flow, Place
-from ._graphs import Node
-from ._interpreter import Frame, Interpreter, Obstacle, Unknown
-from ._layers import NameOf, registry, scope_of
-from ._lines import line_of
-from ._notes import Label, notes_of, values_of
+from ..._adapt import Case, explained, unexplained
+from ..._core.finding import Pass
+from ..._diagnose.record import LOSS, Origin, Scope, StepRecord, Value
+from .. import _compat
+from .._compat import Graph, Handle, Operation, Tensor
+from .._state import handles_of, is_float_variable
+from ..notes import graphs, hooks
+from ..notes.graphs import Node
+from ..notes.layers import NameOf, registry, scope_of
+from ..notes.lines import line_of
+from ..notes.traced import Label, notes_of, values_of
+from .flow import Flow, Place, count_bad
+from .interpreter import Frame, Interpreter, Obstacle, Unknown
 
 _FETCHES = "IteratorGetNext", "IteratorGetNextSync", "OptionalGetValue"
 
@@ -89,7 +91,7 @@ class Follower:
         elif node.type in ("Const", "Placeholder"):
             if outputs[0].shape.rank:  # a plain number is blamed on the op that is given it
                 self.flow.add_source("a constant", outputs[0], Origin.DATA)
-        elif not _graphs.functions_in(node.op):
+        elif not graphs.functions_in(node.op):
             self.flow.see(node.type, inputs, outputs, lambda: self._place(frame, node, inputs))
 
     def _place(self, frame: Frame, node: Node, inputs: Sequence[Tensor]) -> Place:
@@ -101,7 +103,7 @@ class Follower:
             inputs = self._operands.get(op, ())
         scope, pass_ = scope_of(frame.site_of(node), self.flow.name_of), frame.pass_of(node)
         if pass_ == "update":
-            scope = Scope("the optimizer")
+            scope = Scope("the update")
         return Place(op.type, scope, pass_, line_of(op), inputs)
 
 
@@ -116,23 +118,30 @@ class _Search(Follower):
 
     def __init__(self, call: Call) -> None:
         super().__init__(Flow(call.name_of))
-        self.interpreter = Interpreter(call.before, call.saved, self.visit)
+        self.interpreter = Interpreter(
+            {**_optimizer_state(call), **call.before}, call.saved, self.visit
+        )
         self._call = call
         self._harms: dict[int, dict[str, tuple[Pass, str]]] = {}  # by the id of a graph's notes
-        for graph in _graphs.all_graphs(call.graph):
+        self._trained: set[int] = set()
+        for graph in graphs.all_graphs(call.graph):
             notes = notes_of(graph)
+            self._trained.update(number for number, _ in notes.gradients)
             harms = self._harms[id(notes)] = {}
             for number, gradient in notes.gradients:
                 if gradient is not None and (weight := registry.weights.get(number)):
                     name = Label(weight, "", is_gradient=True).name(call.name_of)
                     harms[values_of(gradient).name] = "backward", name  # type: ignore[union-attr]
             harms.update({loss.name: ("forward", "the loss") for loss in notes.losses})
+        used = map(notes_of, graphs.graphs_used_by(call.graph))
+        if any(notes.gradients and id(notes) not in self._harms for notes in used):
+            self.obstacle = "it loops over a dataset inside the tf.function"
 
     def run(self) -> None:
         for name, tensor in self._call.batch().items():
             self.flow.add_data(name, tensor)
         results = self.interpreter.run(self._call.graph, self._call.args, self._call.frame())
-        if not any(self._harms.values()):
+        if not any(self._harms.values()) and not self.obstacle:
             for result in filter(_compat.is_eager, results):
                 if result.dtype.is_floating and (value := self.flow.value_of(result)):
                     raise _Found(value, "forward", "the output")
@@ -152,8 +161,24 @@ class _Search(Follower):
             weight = registry.weight_of(handle)
             copy = self.interpreter.copies.get(_compat.number_of(handle))
             if weight and copy is not None and (value := self.flow.value_of(handle)):
-                pass_ = value.op.pass_ if value.op else "update"
+                is_trained = _compat.number_of(handle) in self._trained
+                pass_: Pass = "update" if is_trained else "forward"
                 raise _Found(value, pass_, weight.name_by(self._call.name_of))
+
+
+def _optimizer_state(call: Call) -> dict[int, Tensor]:
+    """Keeping it would cost two more copies of the weights, and it matters only to the update.
+
+    So that starts from the state after the step, less what the step has spoiled in it.
+    """
+    notes = map(notes_of, graphs.all_graphs(call.graph))
+    optimizers = {optimizer() for each in notes for optimizer in each.optimizers} - {None}
+    state = {}
+    for handle in handles_of(v for each in optimizers for v in each.variables):  # type: ignore[union-attr]
+        if is_float_variable(handle) and count_bad(value := _compat.read(handle)):
+            finite = tf.where(tf.math.is_finite(value), value, tf.zeros_like(value))
+            state[_compat.number_of(handle)] = finite
+    return state
 
 
 def explain(call: Call, step: int, first_step: int, pass_: Pass = "forward") -> Case:
@@ -181,7 +206,7 @@ def explain(call: Call, step: int, first_step: int, pass_: Pass = "forward") -> 
 
 def labels_of(graph: Graph) -> Iterator[tuple[Label, Tensor]]:
     """The outputs of layers and the gradients that a replay can give."""
-    for each in _graphs.all_graphs(graph):
+    for each in graphs.all_graphs(graph):
         for name, labels in notes_of(each).labels.items():
             yield from ((label, each.get_tensor_by_name(name)) for label in labels)
 
@@ -195,7 +220,7 @@ def recompute(
     def has_wanted(op: Operation) -> bool:
         labels = notes_of(op.graph).labels
         own = (label for each in op.outputs for label in labels.get(each.name, ()))
-        inner = (label for graph in _graphs.graphs_in(op) for label, _ in labels_of(graph))
+        inner = (label for graph in graphs.graphs_in(op) for label, _ in labels_of(graph))
         return any(map(is_wanted, own)) or any(map(is_wanted, inner))
 
     def visit(frame: Frame, node: Node, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
@@ -209,7 +234,7 @@ def recompute(
                     take(label, output)
 
     interpreter = Interpreter(call.before, call.saved, visit)
-    needed = set(_graphs.ancestors(filter(has_wanted, call.graph.get_operations())))
+    needed = set(graphs.ancestors(filter(has_wanted, call.graph.get_operations())))
     try:
         with _compat.stop_recording():
             interpreter.run(call.graph, call.args, call.frame(), needed)
@@ -225,7 +250,7 @@ class Replayer:
     """
 
     def __init__(self, function: Callable[..., Any], name_of: NameOf | None = None) -> None:
-        _hooks.install()
+        hooks.install()
         self._function = _compat.quiet_function(function)
         self._name_of = name_of
 
