@@ -144,6 +144,10 @@ class Driver:
         return self._is_on and self._course.policy != "continue"
 
     @property
+    def skips_spikes(self) -> bool:
+        return self._decider.skips_spikes
+
+    @property
     def has_vitals(self) -> bool:
         return self._historian is not None
 

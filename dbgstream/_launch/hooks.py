@@ -16,6 +16,7 @@ from .settings import Settings
 
 # A framework, and the module whose `start(settings)` finds its models.
 ADAPTERS = {
+    "jax": "dbgstream.jax._discover",
     "keras": "dbgstream.keras._discover",
     "tensorflow": "dbgstream.tensorflow._discover",
     "torch": "dbgstream.torch._discover",

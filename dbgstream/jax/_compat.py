@@ -7,17 +7,22 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from types import CodeType
 from typing import Any
 
 import jax
 import numpy as np
 
+from .._core.errors import Unsupported
+
 OLDEST, NEWEST = (0, 6), (0, 10)
+OLDEST_FOR_STEPS = 0, 8
 VERSION: tuple[int, ...] = jax.__version_info__[:2]
 
 Function = Callable[..., Any]
+
+jit: Function = jax.jit  # as it was before `dbgstream run` replaced it
 
 _BODIES = dict.fromkeys(("jit", "pjit", "checkpoint", "remat2"), "jaxpr")
 _BODIES |= dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr")
@@ -85,6 +90,30 @@ def define_linear_identity(name: str, *, transpose: Function) -> Function:
     return apply
 
 
+def define_mark(name: str, *, stage: Function, jvp: Function) -> Function:
+    """An identity with the parameters `mark` and `site`. It compiles to nothing without a site."""
+    from jax.extend.core import Primitive
+    from jax.interpreters import ad, batching, mlir
+
+    def lower(context: Any, operand: Any, *, mark: Any, site: Any) -> Any:
+        if site is None:
+            return [operand]
+        placement = _placement(context.module_context.axis_context)
+        return mlir.lower_fun(lambda x: stage(placement, x, site=site), False)(context, operand)
+
+    primitive = Primitive(name)
+    primitive.def_impl(lambda x, **_: x)
+    primitive.def_effectful_abstract_eval(
+        lambda x, *, mark, site: (x, _callback_effects() if site else frozenset())
+    )
+    ad.primitive_jvps[primitive] = jvp
+    ad.primitive_transposes[primitive] = lambda cotangent, *_, **__: [cotangent]
+    batching.defvectorized(primitive)
+    _register_uncached(primitive, lower)
+    apply: Function = primitive.bind
+    return apply
+
+
 def define_direct_callback(name: str) -> Function:
     """Returns an `io_callback` for one device, without its round trip through JAX arrays."""
     from jax.extend.core import Primitive
@@ -142,6 +171,152 @@ def bind(eqn: Any, operands: Sequence[Any]) -> list[Any]:
     with sources.user_context(eqn.source_info.traceback, name_stack=stack), eqn.ctx.manager:
         results = eqn.primitive.bind(*functions, *operands, **parameters)
     return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def evaluate(closed: Any, operands: Sequence[Any]) -> list[Any]:
+    return list(jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *operands))
+
+
+def jaxprs_in(eqn: Any) -> list[Any]:
+    """The open jaxprs among an equation's parameters."""
+    given = (each for value in eqn.params.values() for each in _several(value))
+    return [opened(each)[0] for each in given if _is_jaxpr(each)]
+
+
+def can_open(eqn: Any) -> bool:
+    """Whether tracing its body anew, in its place, gives the same program."""
+    if eqn.primitive.name not in ("jit", "pjit"):
+        return bool(eqn.primitive.name == "scan")
+    shardings = *eqn.params["in_shardings"], *eqn.params["out_shardings"]
+    return not any(isinstance(each, jax.sharding.Sharding) for each in shardings)
+
+
+def with_jaxprs(eqn: Any, change: Function) -> Any:
+    """The equation with each of its jaxprs changed, or itself if none has."""
+    changed = {}
+    for key, value in eqn.params.items():
+        new = [change(each) if _is_jaxpr(each) else each for each in _several(value)]
+        if [*map(id, new)] != [*map(id, _several(value))]:
+            changed[key] = tuple(new) if type(value) is tuple else new[0]
+    if not changed:
+        return eqn
+    eqn = eqn.replace(params=eqn.params | changed)
+    return eqn.replace(effects=_effects_of(jaxprs_in(eqn)))
+
+
+def with_equations(closed: Any, equations: list[Any]) -> Any:
+    jaxpr = opened(closed)[0].replace(eqns=equations, effects=_effects_of(equations))
+    return closed.replace(jaxpr=jaxpr) if hasattr(closed, "consts") else jaxpr
+
+
+def as_tap(mark: Any, site: Any) -> Any:
+    return mark.replace(params=mark.params | {"site": site}, effects=_callback_effects())
+
+
+def as_copy(eqn: Any) -> Any:
+    return eqn.replace(primitive=jax.lax.copy_p, params={}, effects=frozenset())
+
+
+def _effects_of(parts: Iterable[Any]) -> frozenset[Any]:
+    return frozenset(effect for each in parts for effect in each.effects)
+
+
+def _several(value: Any) -> tuple[Any, ...]:
+    return value if type(value) is tuple else (value,)
+
+
+def _is_jaxpr(value: Any) -> bool:
+    return hasattr(value, "eqns")
+
+
+def has_references(closed: Any) -> bool:
+    avals = (var.aval for var in (*closed.jaxpr.invars, *closed.jaxpr.constvars))
+    return any(hasattr(aval, "inner_aval") for aval in avals)
+
+
+def is_symbolic_zero(value: Any) -> bool:
+    return type(value).__name__ == "Zero"
+
+
+def is_outside_traces() -> bool:
+    is_clean: bool = jax._src.core.trace_state_clean()
+    return is_clean
+
+
+def wrap_vjp(wrapper: Function) -> None:
+    """Has `grad` and `value_and_grad` call `wrapper(vjp, function, *primals, **options)`."""
+    api = jax._src.api
+    name = "vjp" if "vjp" in _names_in(inspect.unwrap(api.value_and_grad).__code__) else "_vjp"
+    setattr(api, name, partial(wrapper, getattr(api, name)))
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    return {*code.co_names, *(name for each in inner for name in _names_in(each))}
+
+
+def check_version_for_steps() -> None:
+    if VERSION < OLDEST_FOR_STEPS:
+        raise Unsupported(
+            "the trap needs JAX {}.{} or later, and this is {}".format(*OLDEST_FOR_STEPS, jax.__version__)
+        )
+
+
+def is_jitted(function: Any) -> bool:
+    return hasattr(function, "_jit_info")
+
+
+def is_same_jit(first: Any, second: Any) -> bool:
+    return first._fun == second._fun and tuple(first._jit_info) == tuple(second._jit_info)
+
+
+def donates(jitted: Any) -> bool:
+    return bool(jitted._jit_info.donate_argnums or jitted._jit_info.donate_argnames)
+
+
+def options_of(jitted: Any) -> dict[str, Any]:
+    """What `jax.jit` was given."""
+    info = jitted._jit_info
+    if any(each is not None for each in (*info.in_layouts_leaves, *info.out_layouts_leaves)):
+        raise Unsupported("it is given layouts")
+    options = {
+        key: getattr(info, key) or None
+        for key in ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
+    }
+    options |= {key: getattr(info, key) for key in ("device", "backend", "keep_unused", "inline")}
+    options["compiler_options"] = dict(info.compiler_options_kvs) or None
+    options["out_shardings"] = info.out_shardings_treedef.unflatten(info.out_shardings_leaves)
+    if info.user_specified_in_shardings:
+        options["in_shardings"] = info.in_shardings_treedef.unflatten(info.in_shardings_leaves)
+    return options
+
+
+def traced_arguments(jitted: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Those that are not static."""
+    info = jitted._jit_info
+    if not (info.static_argnums or info.static_argnames):
+        return args, kwargs
+    static = {at + len(args) * (at < 0) for at in info.static_argnums}
+    return (
+        [None if at in static else each for at, each in enumerate(args)],
+        {key: each for key, each in kwargs.items() if key not in info.static_argnames},
+    )
+
+
+def named_arguments(jitted: Any, args: Any, kwargs: Any) -> list[tuple[str, Any]]:
+    """`traced_arguments` by the names of their parameters, in the order of their leaves."""
+    args, kwargs = traced_arguments(jitted, args, kwargs)
+    signature = jitted._jit_info.fun_signature
+    parameters = signature.parameters.values() if signature else ()
+    names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    names += [f"args/{at}" for at in range(len(args) - len(names))]
+    return [*zip(names, args, strict=False), *sorted(kwargs.items())]
+
+
+def in_shardings(traced: Any) -> list[Any | None]:
+    """By leaf, those that `jax.jit` was given."""
+    given = traced._params["in_shardings"]
+    return [each if isinstance(each, jax.sharding.Sharding) else None for each in given]
 
 
 def as_operand(value: Any, aval: Any) -> Any:

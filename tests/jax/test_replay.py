@@ -109,7 +109,7 @@ def finding_of(loss, x=X, w=None):
 
     from dbgstream._diagnose.blame import blame
     from dbgstream._diagnose.wording import describe
-    from dbgstream.jax.capture import layer_scope, record_step
+    from dbgstream.jax._capture import layer_scope, record_step
 
     def step(weights, data):
         def model(w):

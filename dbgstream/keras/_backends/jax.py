@@ -19,7 +19,7 @@ from ..._adapt import Case, explained, never_raises
 from ..._adapt.cases import Tensors
 from ..._core.refs import gradient_of
 from ...jax import tap
-from ...jax.capture import layer_scope, record_step
+from ...jax._capture import layer_scope, record_step
 from .._hooks import probed
 from .._names import Names, Site, data_of, leaves, with_data
 from .._outputs import Outputs, reduce

@@ -9,7 +9,7 @@ import numpy as np
 from ..._core.dtypes import Array
 from ..._core.finding import Exhibit, Operand
 from ..._diagnose.record import Op, Origin, Scope, Value
-from ._places import Place
+from .places import Place
 
 # What only moves or converts the operands of the op that a user called.
 PLUMBING = frozenset(

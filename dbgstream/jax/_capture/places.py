@@ -36,20 +36,21 @@ class Setting(NamedTuple):
     layer: Scope | None = None
     is_backward: bool = False
     is_differentiated: bool = False
+    is_recomputed: bool = False
     iterations: tuple[int, ...] = ()
 
     def enter(self, eqn: Any) -> "Setting":
-        layer, is_backward, is_differentiated, _ = self
+        layer, is_backward, is_differentiated, is_recomputed, _ = self
         for name, is_transformation in _compat.name_stack(eqn):
             if is_transformation and name == "transpose":
-                is_backward = True
+                is_backward, is_recomputed = True, False
             elif is_transformation and name == "jvp":
                 is_differentiated = True
             elif name == "rematted_computation":  # a checkpoint repeats its forward pass
-                is_backward = False
+                is_backward, is_recomputed = False, True
             elif found := _LAYER.fullmatch(name):
                 layer = Scope(unquote(found[1]), unquote(found[2]), is_model=bool(found[3]))
-        return Setting(layer, is_backward, is_differentiated, self.iterations)
+        return Setting(layer, is_backward, is_differentiated, is_recomputed, self.iterations)
 
 
 class Place(NamedTuple):

@@ -11,10 +11,10 @@ from ..._core.finding import Pass
 from ..._core.refs import is_gradient
 from ..._diagnose.record import Origin, StepRecord
 from .. import _compat
-from ._evaluate import Evaluator
-from ._flow import trail_of
-from ._places import Setting
-from ._tracer import Cell, Tracer
+from .evaluate import Evaluator
+from .flow import trail_of
+from .places import Setting
+from .tracer import Cell, Tracer
 
 Tensors = Mapping[str, Any]
 

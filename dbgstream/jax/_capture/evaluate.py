@@ -9,8 +9,8 @@ import numpy as np
 
 from ..._core.errors import Unsupported
 from .. import _compat
-from ._places import Place, Setting, is_jax_function, place_of
-from ._tracer import Cell, Tracer
+from .places import Place, Setting, is_jax_function, place_of
+from .tracer import Cell, Tracer
 
 _MOST_SECONDS = 120
 # These give back what they are given.

@@ -11,8 +11,8 @@ from ..._core import frameworks, limits
 from ..._core.dtypes import Array
 from ..._core.finding import Exhibit, Operand, Pass
 from ..._diagnose.record import LOSS, Op, Origin, Scope
-from ._flow import ELEMENTWISE, PLUMBING, Bad, Call, Code, codes_of
-from ._places import Place, Setting
+from .flow import ELEMENTWISE, PLUMBING, Bad, Call, Code, codes_of
+from .places import Place, Setting
 
 _OPERAND_BYTES = limits.GIB
 _MOST_OPERANDS = 4

@@ -1,0 +1,113 @@
+"""A failed step, as the driver needs it: its replay, its state, and the way back."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..._adapt import Case, Failure, Readings, explained, unexplained
+from ..._core.errors import Unsupported
+from ..._core.finding import Pass
+from ..._diagnose.record import LOSS, Origin, Scope
+from .._capture import Cell, Given, Replay
+from .checks import Report
+from .marks import Role
+from .plan import Plan
+
+
+class Fault:
+    """`arguments` are None if they are gone."""
+
+    def __init__(
+        self, plan: Plan, step: int, report: Report, arguments: list[Any] | None, first_step: int
+    ) -> None:
+        self._plan, self._step, self._report, self._first_step = plan, step, report, first_step
+        self._arguments = arguments
+        self._marked: dict[str, Any] = {}
+        self._data: dict[str, Any] = {}
+        self._state: dict[str, Any] = {}
+        for at, value in enumerate(arguments or ()):
+            named = self._data if at in plan.data else self._state
+            named[plan.argument_names[at]] = _on_host(value)
+
+    def failure(self, readings: Readings, had_bad_weights: bool) -> Failure:
+        """`had_bad_weights` is what earlier steps suggest, for when the weights are gone."""
+        report = self._report
+        if self._arguments is not None:
+            weights = (self._state[name] for name in self._plan.weights if name in self._state)
+            had_bad_weights = not all(np.isfinite(each).all() for each in weights)
+        return Failure(
+            self._step,
+            (id(self._plan), report.bad_loss, report.bad_gradient, report.bad_buffer),
+            self._explain,
+            readings,
+            had_bad_weights=had_bad_weights,
+            spoils_weights=bool(report.bad_update),
+            state=self._saved,
+            lookup=lambda name: (self._marked | self._data | self._state).get(name),
+        )
+
+    def _saved(self) -> dict[str, Any]:
+        if self._arguments is None:
+            raise Unsupported("the host has no copy of the state from before that step")
+        return self._state
+
+    def _explain(self) -> Case:
+        plan, report = self._plan, self._report
+        pass_: Pass = "backward" if report.bad_gradient else "update"
+        pass_ = "forward" if report.bad_loss or report.bad_buffer else pass_
+        scope = Scope("the optimizer" if pass_ == "update" else LOSS)
+        if self._arguments is None:
+            obstacle = "the update had already overwritten the state that it donates"
+            if pass_ != "update":
+                obstacle = "this host has no room for the state that it donates, or only a part"
+            return unexplained(self._step, pass_, scope, obstacle=obstacle)
+        given = [
+            Given(name, value, Origin.DATA if at in plan.data else Origin.PARAMETER)
+            for at, (name, value) in enumerate(zip(plan.argument_names, self._arguments, strict=True))
+        ]
+        try:
+            replay = Replay(plan.closed, given)
+        except Unsupported as error:
+            return unexplained(self._step, pass_, scope, data=self._data, obstacle=str(error))
+        self._marked = {mark.name: cell.value for mark, cell in replay.marks}
+        record = replay.record(self._matters(replay), self._step, self._first_step)
+        if record is None:
+            return unexplained(self._step, pass_, scope, data=self._data, is_compiled=True)
+        return explained(record, data=self._data, weights=self._state)
+
+    def _matters(self, replay: Replay) -> Iterator[tuple[str, Cell]]:
+        plan, report = self._plan, self._report
+        if report.bad_loss:
+            yield from ((m.name, cell) for m, cell in replay.marks if m.role is Role.LOSS)
+            if plan.returned_loss is not None:
+                yield LOSS, replay.outputs[plan.returned_loss]
+        yield from ((m.name, cell) for m, cell in replay.marks if m.role is Role.GRADIENT)
+        for at in (*plan.new_weights.values(), *plan.learned, *plan.buffers):
+            name = plan.argument_names[plan.state[at]]
+            if at not in plan.buffers or np.isfinite(self._state[name]).all():
+                yield name, replay.outputs[at]
+        yield from (("/".join(("result", *plan.results[at])), replay.outputs[at]) for at in plan.handed_out)
+
+
+def restored(plan: Plan, results: Any, arguments: Sequence[Any]) -> Any:
+    """What the step would have returned had it left its update out."""
+    leaves = plan.result_tree.flatten_up_to(results)
+    for at, argument in plan.changed.items():
+        leaves[at] = _in_place_of(leaves[at], arguments[argument])
+    for at in plan.handed_out:
+        leaves[at] = _in_place_of(leaves[at], np.zeros(leaves[at].shape, leaves[at].dtype))
+    return plan.result_tree.unflatten(leaves)
+
+
+def _in_place_of(new: Any, old: Any) -> Any:
+    """Typed and placed as `new` is, so that the next step need not be compiled again."""
+    if new.weak_type:
+        return jax.numpy.full_like(new, old)
+    return jax.device_put(jax.numpy.asarray(old, new.dtype), new.sharding if new.committed else None)
+
+
+def _on_host(value: Any) -> Any:
+    is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(value) if is_key else value)
