@@ -258,7 +258,9 @@ def _names_in(code: CodeType) -> set[str]:
 def check_version_for_steps() -> None:
     if VERSION < OLDEST_FOR_STEPS:
         raise Unsupported(
-            "the trap needs JAX {}.{} or later, and this is {}".format(*OLDEST_FOR_STEPS, jax.__version__)
+            "the trap needs JAX {}.{} or later, and this is {}".format(
+                *OLDEST_FOR_STEPS, jax.__version__
+            )
         )
 
 

@@ -55,7 +55,7 @@ def trap(
     # A function of its own, since JAX may have a trace of this one that has no marks.
     @functools.wraps(inner, updated=())
     def function(*args: Any, **kwargs: Any) -> Any:
-        return inner.__wrapped__(*args, **kwargs)
+        return cast(Any, inner).__wrapped__(*args, **kwargs)
 
     trapped = Jitted(_compat.jit(function, **_compat.options_of(inner)), lambda: driver)
     if inner is step:

@@ -1,7 +1,10 @@
 """What is compiled into a step: its check, a copy of a failed step's arguments, and the skip.
 
-The check comes between the gradients and the update. Only so can a step that donates its state
-still have the old one at a fault, with no second copy.
+- The check comes between the gradients and the update. Only so can a step that donates its state
+  still have the old one at a fault, with no second copy.
+- Nothing is put into the job's arithmetic: even a `where` that changes no value has XLA round
+  differently. What happens at a fault is in loops that otherwise run zero times, since XLA gives a
+  loop its operands in place, and copies those of a `cond`.
 """
 
 import functools
@@ -13,6 +16,7 @@ import jax
 import jax.numpy as jnp
 
 from .._capture import Setting
+from .copies import Copier
 from .marks import Role, mark_of
 from .plan import Plan
 from .walk import Walk, holds
@@ -38,22 +42,25 @@ class Report(NamedTuple):
         return cls._make([*numbers[:fixed], numbers[fixed:]])
 
 
-# Squares of float32 overflow from 1e19. Scaled by this they last to 1e28, and down to 1e-10.
-_SHRINK = 2.0**-30
-
-
 def wide(x: Any) -> Any:
     x = abs(x) if jnp.iscomplexobj(x) else jnp.asarray(x)
     return x if x.dtype.itemsize > 2 else x.astype(jnp.float32)
 
 
+def row(*numbers: Any) -> Any:
+    return jnp.stack([jnp.asarray(each).astype(jnp.float32) for each in numbers])
+
+
 def _squares(x: Any) -> Any:
-    return jnp.sum(jnp.square(wide(x) * _SHRINK)).astype(jnp.float32)
+    """On the processor a dot is twice as fast as a sum, but it would gather a sharded array."""
+    x = wide(x)
+    total = jnp.vdot(x, x) if jax.typeof(x).sharding.mesh.empty else jnp.sum(x * x)
+    return total.astype(jnp.float32)
 
 
 def _is_bad(values: Sequence[Any]) -> Any:
-    """`x * 0` is NaN exactly where `x` is not finite, and sums are what XLA does fastest."""
-    return jnp.isnan(sum((jnp.sum(wide(x) * 0).astype(jnp.float32) for x in values), 0.0))
+    """A sum is three times as fast as `isfinite`, and overflows only where its terms nearly do."""
+    return ~jnp.isfinite(sum((jnp.sum(wide(x)) for x in values), 0.0))
 
 
 def _any(*flags: Any) -> Any:
@@ -71,44 +78,37 @@ def _observe(eqn: Any, results: list[Any], _: Setting) -> tuple[Role, Any]:
 
 
 class CheckedStep:
-    """Traces one step. `keep(alarm)` copies its arguments at an alarm, and returns tickets."""
+    """Traces one step. With a `copier`, it copies its arguments to the host at a fault."""
 
     def __init__(
-        self,
-        plan: Plan,
-        closed: Any,
-        arguments: Sequence[Any],
-        skips: bool,
-        keep: Callable[[Any], Any] | None,
+        self, plan: Plan, closed: Any, arguments: Sequence[Any], skips: bool, copier: Copier | None
     ) -> None:
-        self._plan, self._arguments, self._skips, self._keep = plan, list(arguments), skips, keep
+        self._plan, self._arguments = plan, list(arguments)
         is_checked = _is_checked if plan.is_marked else lambda _: False
         self._walk = walk = Walk(closed, arguments, _observe, is_checked)
         equations = walk.jaxpr.eqns
         marked = [at for at, e in enumerate(equations) if is_checked(e) or holds(e, is_checked)]
-        # What the job makes of bad gradients is known only after its update.
-        is_early = plan.is_marked and not (skips and plan.survey.repairs_gradient)
-        cut = marked[-1] + 1 if is_early else len(equations)
+        cut = marked[-1] + 1 if marked else len(equations)
         walk.run(equations[:cut])
-        loss, norm, scale, bad_loss, bad_gradient = self._read_pass()
-        bad_buffer = self._spoils_buffers()
-        if is_early:
-            drops = alarm = _any(bad_loss, bad_gradient, bad_buffer)
-            tickets = self._take_copy(alarm)
-            self._update(equations[cut:], drops)
-            bad_update = self._spoils_update()
-        else:
-            bad_update = self._spoils_update()
-            drops = _any(bad_loss, bad_buffer, bad_update)
-            tickets = self._take_copy(drops | bad_gradient)
+        loss, norm, scale, bad_loss, squares = self._read_pass()
+        is_done = all(walk.has(walk.jaxpr.outvars[at]) for at in plan.checked)
+        alarm = _any(bad_loss, ~jnp.isfinite(squares), self._spoils_buffers())
+        alarm |= is_done and self._spoils_update()
+        tickets = self._copy_out(copier, alarm) if copier else jnp.zeros(0, jnp.int32)
+        walk.run(equations[cut:])
         self.results = walk.results()
+        bad_buffer, bad_update = self._spoils_buffers(), self._spoils_update()
+        # The squares of finite gradients overflow too.
+        bad_gradient = jnp.isnan(squares) | jnp.isinf(squares) & (bad_update | plan.survey.tests_gradient)
+        drops: Any = False
         if skips:
-            self._put_back(drops)
+            is_left = not plan.survey.repairs_gradient
+            drops = _any(bad_loss, bad_buffer, bad_update, is_left and bad_gradient)
+            drops = self._put_back(drops, copier if copier and copier.fits else None, tickets)
         rate = next((r for r in map(plan.rate_of, plan.weights) if r is not None), None)
         rate = jnp.nan if rate is None else abs(walk.read(rate))
-        numbers = [loss, norm, scale, rate, bad_loss, bad_gradient, bad_buffer, bad_update]
-        numbers += [drops & skips, *tickets]
-        self.report = jnp.stack([jnp.asarray(each).astype(jnp.float32) for each in numbers])
+        numbers = loss, norm, scale, rate, bad_loss, bad_gradient, bad_buffer, bad_update, drops
+        self.report = jnp.concatenate([row(*numbers), tickets.astype(jnp.float32)])
 
     def _read_pass(self) -> tuple[Any, Any, Any, Any, Any]:
         plan, walk = self._plan, self._walk
@@ -117,60 +117,69 @@ class CheckedStep:
         if not plan.is_marked and plan.returned_loss is not None:
             losses = [walk.read(walk.jaxpr.outvars[plan.returned_loss])]
         total, scale = jnp.asarray(sum(squares, 0.0)), jnp.nan
-        norm = jnp.sqrt(total) / _SHRINK
+        norm = jnp.sqrt(total)
         if plan.scaling and plan.is_marked:
             scale, losses[0] = map(walk.read, plan.scaling)
             norm /= wide(scale)
         loss = losses[0] if losses else jnp.nan
-        return loss, norm, scale, _is_bad(losses), ~jnp.isfinite(total)
+        return loss, norm, scale, _is_bad(losses), total
 
     def _spoils_buffers(self) -> Any:
         """A buffer may hold infinities on purpose, as the best loss so far does at first."""
         plan, walk = self._plan, self._walk
-        known = [at for at in plan.buffers if walk.jaxpr.outvars[at] in walk.values]
+        known = [at for at in plan.buffers if walk.has(walk.jaxpr.outvars[at])]
         old = [self._arguments[plan.state[at]] for at in known]
         new = [walk.read(walk.jaxpr.outvars[at]) for at in known]
         pairs = zip(old, new, strict=True)
         return _is_bad([jnp.where(jnp.isfinite(a), b, 0) for a, b in pairs])
 
     def _spoils_update(self) -> Any:
-        """Bad moments spoil the weights in the same step, and so need no look of their own."""
+        return _is_bad([self._walk.read(self._walk.jaxpr.outvars[at]) for at in self._plan.checked])
+
+    def _copy_out(self, copier: Copier, alarm: Any) -> Any:
+        places = [self._plan.state[at] for at in self._plan.learned]
+
+        def copy(one: Any, carried: Any) -> Any:
+            arguments = list(self._arguments)
+            for at, value in zip(places, carried[1], strict=True):
+                arguments[at] = value
+            tickets = copier.stage_copy(arguments, one)
+            # No ticket is negative. Not knowing that, XLA has the update wait for the copy.
+            return tickets, [jax.lax.select(tickets[0] < 0, -each, each) for each in carried[1]]
+
+        carried = jnp.zeros(copier.devices, jnp.int32), [self._arguments[at] for at in places]
+        tickets, values = _once_if(alarm, copy, carried)
+        for at, value in zip(places, values, strict=True):
+            self._walk.values[self._walk.jaxpr.invars[at]] = value
+        return tickets
+
+    def _put_back(self, drops: Any, copier: Copier | None, tickets: Any) -> Any:
+        """Returns whether it did. Without a `copier`, the old state stays on the device."""
         plan = self._plan
-        results = list(plan.new_weights.values()) or [*plan.learned, *plan.handed_out]
-        return _is_bad([self._walk.read(self._walk.jaxpr.outvars[at]) for at in results])
+        places = [*plan.changed, *plan.handed_out]
 
-    def _take_copy(self, alarm: Any) -> Sequence[Any]:
-        if self._keep is None:
-            return ()
-        tickets = self._keep(alarm)
-        # XLA copies an argument that it cannot show to be read before it is overwritten. This
-        # choice is never taken, and makes the update wait for the copy to the host.
-        for at in map(self._plan.state.__getitem__, self._plan.learned):
-            var, value = self._walk.jaxpr.invars[at], self._arguments[at]
-            value = jax.lax.select(tickets[0] < 0, jnp.zeros_like(value), value)
-            self._walk.values[var] = self._arguments[at] = value
-        return list(tickets)
+        def restore(one: Any, new: list[Any]) -> list[Any]:
+            wanted = list(plan.changed.values())
+            old = (
+                copier.stage_fetch(tickets * one, wanted)
+                if copier
+                else [self._arguments[at] for at in wanted]
+            )
+            old += [0] * len(plan.handed_out)
+            return [jnp.full_like(like, each) for like, each in zip(new, old, strict=True)]
 
-    def _update(self, equations: Sequence[Any], drops: Any) -> None:
-        """Each new value is chosen before anything reads it, which lets XLA update in place."""
-        walk, plan = self._walk, self._plan
-        waiting = {walk.jaxpr.outvars[at]: at for at in plan.learned} if self._skips else {}
-        self._chosen: set[int] = set()
-        for eqn in equations:
-            walk.run([eqn])
-            for var in waiting.keys() & eqn.outvars:
-                walk.values[var] = self._old_if(drops, waiting[var], walk.values[var])
-                self._chosen.add(waiting[var])
+        if copier:
+            drops &= tickets.min() > 0
+        values = _once_if(drops, restore, [self.results[at] for at in places])
+        for at, value in zip(places, values, strict=True):
+            self.results[at] = value
+        return drops
 
-    def _put_back(self, drops: Any) -> None:
-        for at in self._plan.changed.keys() - getattr(self, "_chosen", ()):
-            self.results[at] = self._old_if(drops, at, self.results[at])
-        for at in self._plan.handed_out:
-            new = self.results[at]
-            self.results[at] = jax.lax.select(drops, jnp.zeros_like(new), new)
 
-    def _old_if(self, drops: Any, result: int, new: Any) -> Any:
-        old = self._arguments[self._plan.state[result]]
-        if old.dtype != new.dtype:
-            old = old.astype(new.dtype)
-        return jax.lax.select(drops, old, new)
+def _once_if(condition: Any, body: Callable[[Any, Any], Any], carried: Any) -> Any:
+    """`body` is also given a 1. What does not depend on that, XLA may move out of the loop."""
+
+    def step(pair: Any) -> Any:
+        return pair[0] - 1, body(*pair)
+
+    return jax.lax.while_loop(lambda pair: pair[0] > 0, step, (jnp.int32(condition), carried))[1]

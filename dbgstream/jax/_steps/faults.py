@@ -1,6 +1,7 @@
 """A failed step, as the driver needs it: its replay, its state, and the way back."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -23,24 +24,31 @@ class Fault:
         self, plan: Plan, step: int, report: Report, arguments: list[Any] | None, first_step: int
     ) -> None:
         self._plan, self._step, self._report, self._first_step = plan, step, report, first_step
-        self._arguments = arguments
+        self.arguments = arguments
         self._marked: dict[str, Any] = {}
-        self._data: dict[str, Any] = {}
-        self._state: dict[str, Any] = {}
-        for at, value in enumerate(arguments or ()):
-            named = self._data if at in plan.data else self._state
-            named[plan.argument_names[at]] = _on_host(value)
+
+    @cached_property
+    def _data(self) -> dict[str, Any]:
+        return self._named(is_data=True)
+
+    @cached_property
+    def _state(self) -> dict[str, Any]:
+        return self._named(is_data=False)
+
+    def _named(self, is_data: bool) -> dict[str, Any]:
+        plan, given = self._plan, enumerate(self.arguments or ())
+        return {plan.argument_names[at]: _on_host(x) for at, x in given if (at in plan.data) == is_data}
 
     def failure(self, readings: Readings, had_bad_weights: bool) -> Failure:
         """`had_bad_weights` is what earlier steps suggest, for when the weights are gone."""
         report = self._report
-        if self._arguments is not None:
-            weights = (self._state[name] for name in self._plan.weights if name in self._state)
-            had_bad_weights = not all(np.isfinite(each).all() for each in weights)
+        if self.arguments is not None:
+            weights = (self.arguments[at] for at in self._plan.weights.values() if at is not None)
+            had_bad_weights = not all(np.isfinite(np.asarray(each)).all() for each in weights)
         return Failure(
             self._step,
             (id(self._plan), report.bad_loss, report.bad_gradient, report.bad_buffer),
-            self._explain,
+            lambda: self._case,
             readings,
             had_bad_weights=had_bad_weights,
             spoils_weights=bool(report.bad_update),
@@ -49,23 +57,29 @@ class Fault:
         )
 
     def _saved(self) -> dict[str, Any]:
-        if self._arguments is None:
+        if self.arguments is None:
             raise Unsupported("the host has no copy of the state from before that step")
         return self._state
 
-    def _explain(self) -> Case:
+    def shows_in_replay(self) -> bool:
+        return bool(self._case.finding.reproduced)
+
+    @cached_property
+    def _case(self) -> Case:
         plan, report = self._plan, self._report
         pass_: Pass = "backward" if report.bad_gradient else "update"
         pass_ = "forward" if report.bad_loss or report.bad_buffer else pass_
         scope = Scope("the optimizer" if pass_ == "update" else LOSS)
-        if self._arguments is None:
+        if self.arguments is None:
             obstacle = "the update had already overwritten the state that it donates"
             if pass_ != "update":
                 obstacle = "this host has no room for the state that it donates, or only a part"
             return unexplained(self._step, pass_, scope, obstacle=obstacle)
         given = [
             Given(name, value, Origin.DATA if at in plan.data else Origin.PARAMETER)
-            for at, (name, value) in enumerate(zip(plan.argument_names, self._arguments, strict=True))
+            for at, (name, value) in enumerate(
+                zip(plan.argument_names, self.arguments, strict=True)
+            )
         ]
         try:
             replay = Replay(plan.closed, given)
@@ -88,7 +102,9 @@ class Fault:
             name = plan.argument_names[plan.state[at]]
             if at not in plan.buffers or np.isfinite(self._state[name]).all():
                 yield name, replay.outputs[at]
-        yield from (("/".join(("result", *plan.results[at])), replay.outputs[at]) for at in plan.handed_out)
+        yield from (
+            ("/".join(("result", *plan.results[at])), replay.outputs[at]) for at in plan.handed_out
+        )
 
 
 def restored(plan: Plan, results: Any, arguments: Sequence[Any]) -> Any:
@@ -105,9 +121,13 @@ def _in_place_of(new: Any, old: Any) -> Any:
     """Typed and placed as `new` is, so that the next step need not be compiled again."""
     if new.weak_type:
         return jax.numpy.full_like(new, old)
-    return jax.device_put(jax.numpy.asarray(old, new.dtype), new.sharding if new.committed else None)
+    return jax.device_put(
+        jax.numpy.asarray(old, new.dtype), new.sharding if new.committed else None
+    )
 
 
 def _on_host(value: Any) -> Any:
-    is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(
+        value.dtype, jax.dtypes.prng_key
+    )
     return np.asarray(jax.random.key_data(value) if is_key else value)

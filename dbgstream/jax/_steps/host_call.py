@@ -9,6 +9,7 @@ import ctypes
 import math
 from collections.abc import Callable, Sequence
 from ctypes import POINTER, c_int, c_int64, c_size_t, c_void_p
+from functools import partial
 from typing import Any
 
 import jax
@@ -60,25 +61,31 @@ class _Frame(ctypes.Structure):
 
 
 class HostCall:
-    """`function` gets each array's bytes, which last until it returns. It must not raise."""
+    """`function(arguments, results)` gets the bytes of each array, and fills in the results.
 
-    def __init__(self, name: str, function: Callable[[list[Array]], int]) -> None:
+    They last until it returns. It must not raise.
+    """
+
+    def __init__(self, name: str, function: Callable[[list[Array], list[Array]], object]) -> None:
         self._name, self._function = name, function
         self._handler: Any = None
 
-    def __call__(self, arrays: Sequence[Any]) -> Any:
-        """Traces a call, and returns its int32. The arrays must be of whole bytes: see `fits`."""
-        result = jax.ShapeDtypeStruct((), np.int32)
+    def __call__(self, results: Sequence[Any], arguments: Sequence[Any]) -> Any:
+        """Traces a call. `results` are shapes and dtypes, and all dtypes must pass `fits`."""
         if jax.default_backend() != "cpu":
-            return jax.pure_callback(self._call_back, result, *arrays)
+            return jax.pure_callback(partial(self._call_back, results), results, *arguments)
         if self._handler is None:
             self._handler = ctypes.CFUNCTYPE(c_void_p, POINTER(_Frame))(self._handle)
             jax.ffi.register_ffi_target(self._name, jax.ffi.pycapsule(self._handler), "cpu")
-        return jax.ffi.ffi_call(self._name, result)(*arrays)
+        return jax.ffi.ffi_call(self._name, results)(*arguments)
 
-    def _call_back(self, *arrays: Any) -> Any:
-        flat = [np.ascontiguousarray(each).reshape(-1).view(np.uint8) for each in arrays]
-        return np.int32(self._function(flat))
+    def _call_back(self, like: Sequence[Any], *arguments: Any) -> list[Array]:
+        def flat(arrays: Sequence[Any]) -> list[Array]:
+            return [np.asarray(each).reshape(-1).view(np.uint8) for each in arrays]
+
+        results = [np.zeros(each.shape, each.dtype) for each in like]
+        self._function(flat(arguments), flat(results))
+        return results
 
     def _handle(self, pointer: Any) -> None:
         frame = pointer.contents
@@ -87,8 +94,7 @@ class HostCall:
             metadata.major, metadata.minor = _API_VERSION
             metadata.traits = 0
             return
-        arrays = [_bytes_of(each.contents) for each in frame.arguments.items[: frame.arguments.count]]
-        _bytes_of(frame.results.items[0].contents).view(np.int32)[0] = self._function(arrays)
+        self._function(_arrays_in(frame.arguments), _arrays_in(frame.results))
 
 
 def fits(dtype: np.dtype[Any]) -> bool:
@@ -96,6 +102,11 @@ def fits(dtype: np.dtype[Any]) -> bool:
     return dtype.itemsize > 1 or dtype.name in ("bool", "int8", "uint8")
 
 
-def _bytes_of(buffer: _Buffer) -> Array:
-    size = math.prod(buffer.dims[: buffer.rank]) * _WIDTHS[buffer.dtype]
-    return np.frombuffer((ctypes.c_char * size).from_address(buffer.data) if size else b"", np.uint8)
+def _arrays_in(buffers: _Buffers) -> list[Array]:
+    arrays = []
+    for pointer in buffers.items[: buffers.count]:
+        buffer = pointer.contents
+        size = math.prod(buffer.dims[: buffer.rank]) * _WIDTHS[buffer.dtype]
+        memory = (ctypes.c_uint8 * size).from_address(buffer.data) if size else b""
+        arrays.append(np.frombuffer(memoryview(memory), np.uint8))
+    return arrays

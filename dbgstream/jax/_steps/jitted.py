@@ -67,7 +67,9 @@ class Jitted:
         """With other arguments than at first, it takes a gradient after all."""
         if self._is_examined:
             self._is_examined = False
-            self._driver().missed(f"The first gradient of {self.original.__name__} was not checked.")
+            self._driver().missed(
+                f"The first gradient of {self.original.__name__} was not checked."
+            )
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(vars(self)["original"], name) if "original" in vars(self) else None

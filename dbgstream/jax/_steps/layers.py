@@ -97,12 +97,12 @@ def _linen_call(method: Callable[..., Any], args: Any, kwargs: Any, context: Any
     return _call(name, module, call, (args, kwargs), context.method_name == "__call__")
 
 
-def _wrap_nnx_classes(base: type) -> None:
+def _wrap_nnx_classes(base: Any) -> None:
     """nnx has no interceptor. Outside `marking` a wrapper only passes the call on."""
     for kind in base.__subclasses__():
         method = vars(kind).get("__call__")
         if method is not None and callable(method) and not hasattr(method, "_marks_layer"):
-            kind.__call__ = _nnx_call(method)  # type: ignore[method-assign]
+            kind.__call__ = _nnx_call(method)
         _wrap_nnx_classes(kind)
 
 

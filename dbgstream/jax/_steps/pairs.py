@@ -38,7 +38,9 @@ def pair_up(
     # What is replaced whole, such as a recurrent state, has its place beside the rest.
     by_path = {path: at for at, path in enumerate(arguments) if at not in taken}
     for result, path in enumerate(results):
-        places = ((*containers[path[:n]], *path[n:]) for n in range(len(path)) if path[:n] in containers)
+        places = (
+            (*containers[path[:n]], *path[n:]) for n in range(len(path)) if path[:n] in containers
+        )
         place = next((each for each in places if each in by_path), None)
         if result not in pairs and place is not None and fits(result, by_path[place]):
             pairs[result] = by_path.pop(place)

@@ -87,6 +87,13 @@ class Plan:
         return [at for at in reached if at not in self.state and self.is_float(at)]
 
     @cached_property
+    def checked(self) -> list[int]:
+        """The results of the update that are looked at. Bad moments spoil the weights at once."""
+        learned = set(self.learned)
+        weights = [at for at in self.new_weights.values() if at in learned]
+        return weights or [*self.learned, *self.handed_out]
+
+    @cached_property
     def is_marked(self) -> bool:
         """Whether the loss and all the gradients can be read inside the step."""
         found = [e for e in self.survey.marks if e.mark.role in (Role.LOSS, Role.GRADIENT)]
@@ -138,7 +145,10 @@ class Plan:
     @cached_property
     def argument_names(self) -> list[str]:
         weights = {at: name for name, at in self.weights.items()}
-        return [weights.get(at) or "/".join(path) for at, path in enumerate(self.arguments)]
+        layers = {each.mark.name for each in self.survey.marks}
+        names = ["/".join(path) for path in self.arguments]
+        names = [f"input/{name}" if name in layers else name for name in names]
+        return [weights.get(at, name) for at, name in enumerate(names)]
 
     def offered(self) -> list[Name]:
         """What can be watched."""
@@ -146,7 +156,9 @@ class Plan:
         for mark, aval, _, _ in self.survey.marks:
             kind = PARAMETER_KIND if mark.role in (Role.WEIGHT, Role.GRADIENT) else mark.kind
             if mark.role is not Role.LOSS:
-                names[mark.name] = Name(mark.name, 0, dtype=aval.dtype.name, shape=aval.shape, kind=kind)
+                names[mark.name] = Name(
+                    mark.name, 0, dtype=aval.dtype.name, shape=aval.shape, kind=kind
+                )
         return list(names.values())
 
     def is_float(self, result: int) -> bool:

@@ -13,7 +13,7 @@ from ..._diagnose.symptoms.samples import Activation, Layer, Weight
 from .. import _compat
 from .._capture import Setting, place_of
 from .aside import without_effects
-from .checks import wide
+from .checks import row, wide
 from .layers import MODEL
 from .marks import Mark, Role, mark_of
 from .names import layer_of
@@ -101,7 +101,9 @@ class Sampler:
         mark = mark_of(eqn)
         return mark.role in (Role.LAYER, Role.GRADIENT) if mark else bool(_activation_of(eqn))
 
-    def _observe(self, eqn: Any, results: list[Any], setting: Setting) -> tuple[Hashable, Any] | None:
+    def _observe(
+        self, eqn: Any, results: list[Any], setting: Setting
+    ) -> tuple[Hashable, Any] | None:
         mark, value = mark_of(eqn), results[0]
         if mark and mark.role is Role.GRADIENT:
             self._gradients[primal_of(mark.name)] = eqn.outvars[0]
@@ -147,11 +149,7 @@ class Sampler:
                 stuck = jnp.sum(is_pushed & (change == 0)) / jnp.sum(is_pushed)
         epsilon = float(jnp.finfo(dtype).eps)
         self._weights.append(Weight(name, layer_of(name), 0, dtype.name, epsilon, has_run=has_run))
-        return _row(norm, rms, rate, ratio, stuck)
-
-
-def _row(*numbers: Any) -> Any:
-    return jnp.stack([jnp.asarray(each).astype(jnp.float32) for each in numbers])
+        return row(norm, rms, rate, ratio, stuck)
 
 
 def _sizes(value: Any, activation: Activation | None) -> Any:
@@ -160,7 +158,7 @@ def _sizes(value: Any, activation: Activation | None) -> Any:
         is_flat = x == 0 if activation is Activation.RECTIFIER else abs(x) >= 1 - _NEAR
         shares = jnp.mean(is_flat, tuple(range(x.ndim - 1)), jnp.float32)
         flat, dead = shares.mean(), jnp.mean(shares > 1 - 1e-6, dtype=jnp.float32)
-    return _row(jnp.sqrt(jnp.mean(jnp.square(x))), x.min(), x.max(), flat, dead)
+    return row(jnp.sqrt(jnp.mean(jnp.square(x))), x.min(), x.max(), flat, dead)
 
 
 def _over_calls(calls: Any) -> Any:

@@ -78,7 +78,9 @@ class Step:
         step = verdicts.begin_step(self._trains)
         watches.poll()
         wants_sample = self._trains and verdicts.wants_sample()
-        sample = self._look_first(args, kwargs, wants_sample) if wants_sample or watches.open else None
+        sample = (
+            self._look_first(args, kwargs, wants_sample) if wants_sample or watches.open else None
+        )
         taps = watches.open if watches.pausing or self._watches_inside else frozenset[str]()
         # A healthy step may be undone too: as a spike, or from a breakpoint.
         keeps_all = driver.acts and bool(taps or driver.skips_spikes)
@@ -193,7 +195,9 @@ class Step:
             if len(self._variants) >= _MOST_VARIANTS:
                 del self._variants[next(iter(self._variants))]
             results = self._options["out_shardings"], None, None
-            self._variants[variant] = _compat.jit(traced, **self._options | {"out_shardings": results})
+            self._variants[variant] = _compat.jit(
+                traced, **self._options | {"out_shardings": results}
+            )
         return self._variants[variant]
 
     def _trace(self, variant: Variant, args: Any, kwargs: Any) -> Any:
@@ -201,14 +205,19 @@ class Step:
         plan = plan_of(self._jitted, args, kwargs, self._plans)
         self._offer(plan)
         publisher = self._driver.publisher
-        closed, arguments = tapped(plan, plan.closed, self._leaves(args, kwargs), variant.taps, publisher)
+        closed, arguments = tapped(
+            plan, plan.closed, self._leaves(args, kwargs), variant.taps, publisher
+        )
         if not (plan.trains and variant.checks):
-            return plan.result_tree.unflatten(_compat.evaluate(closed, arguments)), None, (plan, None)
-        copier, keep = None, None
+            return (
+                plan.result_tree.unflatten(_compat.evaluate(closed, arguments)),
+                None,
+                (plan, None),
+            )
+        copier = None
         if variant.copies:
             actual = [getattr(each, "sharding", None) for each in self._leaves(*_call.arguments)]
             shardings = [a or b for a, b in zip(plan.in_shardings, actual, strict=True)]
-            copier = Copier(plan.closed.in_avals, shardings)
-            keep = functools.partial(copier.stage, arguments)
-        checked = CheckedStep(plan, closed, arguments, variant.skips, keep)
+            copier = Copier(plan.closed.in_avals, shardings, is_needed=variant.skips)
+        checked = CheckedStep(plan, closed, arguments, variant.skips, copier)
         return plan.result_tree.unflatten(checked.results), checked.report, (plan, copier)

@@ -77,9 +77,13 @@ class Survey:
         is_reachable &= _compat.can_open(eqn)
         body = _compat.called_jaxpr(eqn)
         if name in ("scan", "shard_map") or body is not None:
-            return self._read(given["jaxpr"] if body is None else body, operands, setting, is_reachable)
+            return self._read(
+                given["jaxpr"] if body is None else body, operands, setting, is_reachable
+            )
         if name == "while":
-            return self._read(given["body_jaxpr"], operands[given["cond_nconsts"] :], setting, False)
+            return self._read(
+                given["body_jaxpr"], operands[given["cond_nconsts"] :], setting, False
+            )
         if name == "cond":
             cases = [self._read(each, operands[1:], setting, False) for each in given["branches"]]
             return [_joined(each) for each in zip(*cases, strict=True)]
@@ -90,7 +94,9 @@ class Survey:
 
     def _result(self, eqn: Any, operands: list[Facts], aval: Any) -> Facts:
         name, atoms = eqn.primitive.name, eqn.invars
-        alike = [f for atom, f in zip(atoms, operands, strict=True) if _size(atom.aval) == _size(aval)]
+        alike = [
+            f for atom, f in zip(atoms, operands, strict=True) if _size(atom.aval) == _size(aval)
+        ]
         facts = _joined(alike, steps=1)
         facts = replace(facts, from_gradient=any(each.from_gradient for each in operands))
         if facts.from_gradient:

@@ -22,6 +22,7 @@ from .sampling import Sampler
 _MOST_AHEAD = 32  # as far as JAX itself runs
 _FIXED_SAMPLES = 256
 _SHORTEST_GAP = 4
+_HUGE_GRADIENTS = 3  # each takes a replay
 
 
 @dataclass(slots=True)
@@ -48,7 +49,7 @@ class Verdicts:
         self._waiting: deque[Run] = deque()
         self._last_step: int | None = None
         self._last_time: float | None = None
-        self._trained = self._sampled = 0
+        self._trained = self._sampled = self._huge_gradients = 0
         self._has_bad_weights = False
         self._stopped: Stopped | None = None
         driver.on_settle(self._settle_quietly)
@@ -129,28 +130,37 @@ class Verdicts:
                 cost, is_scaled = 2 * (run.seconds or 0), bool(plan.scaling)
                 driver.sample(run.step, layers, weights, seconds=cost, is_scaled=is_scaled)
             readings = _readings(run, report)
-            if report.bad_loss or report.bad_gradient or report.bad_buffer or report.bad_update:
-                self._judge_alarm(run, report, readings)
-                return
+            is_bad = report.bad_loss or report.bad_gradient or report.bad_buffer or report.bad_update
+            if is_bad or math.isinf(report.gradient_norm):
+                arguments = run.copier.claim(report.tickets) if run.copier else None
+                if not any(each is None for each in run.arguments):
+                    arguments = run.arguments
+                fault = Fault(plan, run.step, report, arguments, driver.first_step)
+                if is_bad or self._has_spoiled_moments(plan, fault):
+                    self._judge_alarm(run, report, readings, fault)
+                    return
             self._has_bad_weights = False
             if driver.healthy(run.step, readings):
                 _undo(run, run.arguments)
 
-    def _judge_alarm(self, run: Run, report: Report, readings: Readings) -> None:
-        driver, plan = self.driver, run.plan
-        arguments = run.copier.claim(report.tickets) if run.copier else None
-        if not any(each is None for each in run.arguments):
-            arguments = run.arguments
+    def _has_spoiled_moments(self, plan: Plan, fault: Fault) -> bool:
+        """After a huge gradient. Adam's square of it may be infinite while the weights are not."""
+        self._huge_gradients += 1
+        has_moments = len(plan.learned) > len(plan.checked)
+        return has_moments and self._huge_gradients <= _HUGE_GRADIENTS and fault.shows_in_replay()
+
+    def _judge_alarm(self, run: Run, report: Report, readings: Readings, fault: Fault) -> None:
+        driver, plan, arguments = self.driver, run.plan, fault.arguments
         is_tested = plan.survey.tests_gradient and not (report.bad_update or report.was_skipped)
         is_scaled = is_tested and plan.scaling is not None
-        if not (report.bad_loss or report.bad_buffer or report.bad_update or report.was_skipped):
+        is_harmless = not (report.bad_loss or report.bad_buffer or report.bad_update)
+        if report.bad_gradient and is_harmless and not report.was_skipped:
             if is_scaled and not driver.scaler_skipped(run.step, report.loss_scale, report.loss):
                 return
             if not is_tested and plan.survey.repairs_gradient:
                 readings.gradient_norm = None
                 driver.healthy(run.step, readings)
                 return
-        fault = Fault(plan, run.step, report, arguments, driver.first_step)
         failure = fault.failure(readings, self._has_bad_weights)
         failure.dropped_by = ("scaler" if is_scaled else "job") if is_tested else None
         if not report.was_skipped:

@@ -32,6 +32,9 @@ class Walk:
     def read(self, atom: Any) -> Any:
         return atom.val if _compat.is_literal(atom) else self.values[atom]
 
+    def has(self, atom: Any) -> bool:
+        return _compat.is_literal(atom) or atom in self.values
+
     def run(self, equations: Iterable[Any]) -> None:
         for eqn in equations:
             operands, setting = [*map(self.read, eqn.invars)], self._setting.enter(eqn)

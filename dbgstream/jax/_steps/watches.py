@@ -16,9 +16,9 @@ from ..._core.events import IDENTITY, Name
 from ..._core.rules import STRENGTH
 from ..._publish import SyncPublisher
 from .. import _compat
+from .._capture import Setting
 from .._primitives import tap_leaf
 from .._site import Site
-from .._capture import Setting
 from .aside import without_effects
 from .marks import mark_of
 from .plan import Plan

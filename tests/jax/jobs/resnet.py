@@ -82,7 +82,9 @@ for step in range(10):
     if step == 6:
         labels[2] = 0
     if step not in left_out:
-        batch = jax.device_put({"image": images, "label": labels}, NamedSharding(mesh, PartitionSpec("data")))
+        batch = jax.device_put(
+            {"image": images, "label": labels}, NamedSharding(mesh, PartitionSpec("data"))
+        )
         old = state.params["stem"]["kernel"]
         state, metrics = train_step(state, batch)
         assert old.is_deleted()
