@@ -99,7 +99,9 @@ class CheckedStep:
         self.results = walk.results()
         bad_buffer, bad_update = self._spoils_buffers(), self._spoils_update()
         # The squares of finite gradients overflow too.
-        bad_gradient = jnp.isnan(squares) | jnp.isinf(squares) & (bad_update | plan.survey.tests_gradient)
+        bad_gradient = jnp.isnan(squares) | jnp.isinf(squares) & (
+            bad_update | plan.survey.tests_gradient
+        )
         drops: Any = False
         if skips:
             is_left = not plan.survey.repairs_gradient

@@ -37,13 +37,16 @@ class Fault:
 
     def _named(self, is_data: bool) -> dict[str, Any]:
         plan, given = self._plan, enumerate(self.arguments or ())
-        return {plan.argument_names[at]: _on_host(x) for at, x in given if (at in plan.data) == is_data}
+        return {
+            plan.argument_names[at]: _on_host(x) for at, x in given if (at in plan.data) == is_data
+        }
 
     def failure(self, readings: Readings, had_bad_weights: bool) -> Failure:
         """`had_bad_weights` is what earlier steps suggest, for when the weights are gone."""
         report = self._report
         if self.arguments is not None:
-            weights = (self.arguments[at] for at in self._plan.weights.values() if at is not None)
+            places = (at for name, at in self._plan.weights.items() if name not in self._plan.masks)
+            weights = (self.arguments[at] for at in places if at is not None)
             had_bad_weights = not all(np.isfinite(np.asarray(each)).all() for each in weights)
         return Failure(
             self._step,
@@ -98,9 +101,9 @@ class Fault:
             if plan.returned_loss is not None:
                 yield LOSS, replay.outputs[plan.returned_loss]
         yield from ((m.name, cell) for m, cell in replay.marks if m.role is Role.GRADIENT)
-        for at in (*plan.new_weights.values(), *plan.learned, *plan.buffers):
-            name = plan.argument_names[plan.state[at]]
-            if at not in plan.buffers or np.isfinite(self._state[name]).all():
+        for at in (*plan.checked, *plan.learned, *plan.buffers):
+            name = plan.argument_names[plan.state[at]] if at in plan.state else ""
+            if name and (at not in plan.buffers or np.isfinite(self._state[name]).all()):
                 yield name, replay.outputs[at]
         yield from (
             ("/".join(("result", *plan.results[at])), replay.outputs[at]) for at in plan.handed_out

@@ -51,7 +51,7 @@ class Jitted:
         try:
             plan = plan_of(self.original, args, kwargs, plans)
             if plan.trains or plan.survey.marks:
-                self.step = Step(self.original, self._driver(), plans)
+                self.step = Step(self.original, self._driver(), plans, args, kwargs)
         except Exception as error:
             # If the error is the job's own, its call raises it again.
             self._is_examined = False

@@ -36,6 +36,8 @@ class Plan:
             for each in survey.marks
             if each.mark.role is Role.WEIGHT
         }
+        # The weights that held -inf from the start, as the forbidden transitions of a CRF do.
+        self.masks: frozenset[str] = frozenset()
 
     @cached_property
     def results(self) -> list[Path]:
@@ -69,7 +71,7 @@ class Plan:
     @cached_property
     def buffers(self) -> list[int]:
         """The rest of the state that can hold NaN, such as running statistics."""
-        learned = set(self.learned)
+        learned = set(self.learned) - {self.new_weights.get(name) for name in self.masks}
         return [at for at in self.changed if at not in learned and self.is_float(at)]
 
     @cached_property
@@ -89,9 +91,9 @@ class Plan:
     @cached_property
     def checked(self) -> list[int]:
         """The results of the update that are looked at. Bad moments spoil the weights at once."""
-        learned = set(self.learned)
+        learned = set(self.learned) - set(self.buffers)
         weights = [at for at in self.new_weights.values() if at in learned]
-        return weights or [*self.learned, *self.handed_out]
+        return weights or [*sorted(learned), *self.handed_out]
 
     @cached_property
     def is_marked(self) -> bool:

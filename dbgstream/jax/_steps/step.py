@@ -55,8 +55,25 @@ def plan_of(jitted: Any, args: Any, kwargs: Any, known: dict[Any, Plan]) -> Plan
     return known[traced.jaxpr]
 
 
+def _masks_among(plan: Plan, arguments: list[Any]) -> frozenset[str]:
+    weights = {name: arguments[at] for name, at in plan.weights.items() if at is not None}
+    weights = {name: x for name, x in weights.items() if np.size(x) > 1 and np.isrealobj(x)}
+    with jax.transfer_guard("allow"), jax.debug_infs(False):
+        lowest = jax.device_get(_lowest(weights))
+    return frozenset(name for name, each in lowest.items() if each == -np.inf)
+
+
+@_compat.jit
+def _lowest(arrays: dict[str, Any]) -> dict[str, Any]:
+    return {name: each.min() for name, each in arrays.items()}
+
+
 class Step:
-    def __init__(self, jitted: Any, driver: Driver, plans: dict[Any, Plan]) -> None:
+    """`plans` has that of the first call, which is about to be made with `args` and `kwargs`."""
+
+    def __init__(
+        self, jitted: Any, driver: Driver, plans: dict[Any, Plan], args: Any, kwargs: Any
+    ) -> None:
         self.name: str = getattr(jitted, "__name__", "the step")
         self._jitted, self._driver, self._plans = jitted, driver, plans
         self._options = _compat.options_of(jitted)
@@ -66,8 +83,9 @@ class Step:
         self._samplers: dict[Plan, Sampler | None] = {}
         self._offered: set[Plan] = set()
         self._trains = self._is_broken = self._watches_inside = False
-        for plan in plans.values():
-            self._offer(plan)
+        (plan,) = plans.values()
+        self._masks = _masks_among(plan, self._leaves(args, kwargs))
+        self._offer(plan)
 
     def __call__(self, args: Any, kwargs: Any) -> Any:
         driver, verdicts, watches = self._driver, self._verdicts, self._watches
@@ -183,6 +201,7 @@ class Step:
         if plan not in self._offered:
             self._offered.add(plan)
             self._trains |= plan.trains
+            plan.masks = self._masks
             self._watches.offer(plan.offered())
 
     def _compiled(self, variant: Variant) -> Callable[..., Any]:

@@ -130,7 +130,9 @@ class Verdicts:
                 cost, is_scaled = 2 * (run.seconds or 0), bool(plan.scaling)
                 driver.sample(run.step, layers, weights, seconds=cost, is_scaled=is_scaled)
             readings = _readings(run, report)
-            is_bad = report.bad_loss or report.bad_gradient or report.bad_buffer or report.bad_update
+            is_bad = (
+                report.bad_loss or report.bad_gradient or report.bad_buffer or report.bad_update
+            )
             if is_bad or math.isinf(report.gradient_norm):
                 arguments = run.copier.claim(report.tickets) if run.copier else None
                 if not any(each is None for each in run.arguments):
