@@ -53,6 +53,20 @@ def test_the_service_alerts_on_the_plain_loop(example, tmp_path):
     assert kept == [("features", 40), ("logits", 40), ("loss", 40)]
 
 
+async def test_the_reader_lists_events_inside_and_outside_requests(example, tmp_path):
+    async with dbgstream.Listener(port=0, record=tmp_path / "runs") as listener:
+        async with dbgstream.Publisher(listener.url) as publisher:
+            await publisher.publish("weights", np.float32([[1, 2], [3, 4]]))
+            with publisher.request("a"):
+                await publisher.publish("ids", np.int8([1, 3]))
+    reader = example("read_recording.py", tmp_path / "runs")
+    assert reader.wait() == 0
+    assert reader.text.splitlines() == [
+        "step 0: weights float32[2, 2], mean 2.5, 16 bytes",
+        "step 1: ids int8[2], mean 2.0, 2 bytes",
+    ]
+
+
 @pytest.mark.peer("tensorflow")
 def test_serve_shows_a_tensorflow_program(example, serve):
     server = serve("--watch", "*")

@@ -1,6 +1,6 @@
 """`version_1` was written once, from `kept_items`. It must open for ever: never rewrite it."""
 
-import re
+import runpy
 import shutil
 import sqlite3
 from contextlib import closing
@@ -72,11 +72,8 @@ def test_version_1_can_be_added_to(kept):
     assert list(map(described, got)) == list(map(described, expected_events() + added))
 
 
-def test_the_reader_in_the_docs_reads_both_the_kept_recording_and_a_new_one(kept, tmp_path):
-    page = (HERE.parents[1] / "docs/format.md").read_text()
-    source = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1].partition("\nfor name")[0]
-    scope = {}
-    exec(source, scope)
+def test_the_example_reader_reads_both_the_kept_recording_and_a_new_one(kept, tmp_path):
+    scope = runpy.run_path(HERE.parents[1] / "examples/read_recording.py")
     record(tmp_path / "new", kept_items(), max_bytes=CAP)
     expected = [
         (e.name, e.dtype, e.step, None if e.value is None else to_bytes(e.value) or None)
