@@ -69,7 +69,7 @@ async def attach(
             reply = await _ask(process, request | {"run": name, "launch": launch_id})
             warn(f"dbgstream: attached to process {process.pid}, as the run {name}.")
             if not reply["has_framework"]:
-                warn("It has not imported PyTorch. Is this the process that trains?")
+                warn("It has imported no framework. Is this the process that trains?")
         if not hosting.listener:
             return
         if not await _wait_for_end(processes):

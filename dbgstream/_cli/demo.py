@@ -98,7 +98,7 @@ async def _in_the_terminal(socket: str) -> None:
             say(f"Steps lost to a NaN: {bad}. Tensors dropped: {publisher.counters().dropped}.")
     say()
     say("Try it yourself in the browser with ", ("dbgstream demo --web", "bold"), ",")
-    say("or on your own PyTorch script with ", ("dbgstream run train.py", "bold"), ".")
+    say("or on your own training script with ", ("dbgstream run train.py", "bold"), ".")
 
 
 async def _repair(listener: "Listener", pause: "Pause") -> None:

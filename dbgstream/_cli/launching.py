@@ -141,7 +141,7 @@ def _conclude(launch: "Launch", hosting: "Hosting", options: JobOptions) -> None
             runs = [info for info in runs if info.launch.partition(".restart")[0] == launch.id]
         if not runs and options.trap:
             warn(
-                f"dbgstream: nothing was recorded as {launch.run}: the program called no PyTorch "
+                f"dbgstream: nothing was recorded as {launch.run}: the program ran no "
                 "model, or it took the name of another node. `dbgstream status` lists the runs."
             )
         for info in runs:

@@ -48,7 +48,7 @@ async def run(
     uncompile: launching.Uncompile = False,
     compiled_watches: launching.CompiledWatches = False,
 ) -> None:
-    """Run a program with its PyTorch models attached, and exit with its code."""
+    """Run a program with its models attached, and exit with its code."""
     from .._launch import identity
     from .._launch.signals import Relay
     from .hosting import Launch, hosted

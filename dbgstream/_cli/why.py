@@ -14,7 +14,7 @@ from .terminal import print_json, say, warn
 if TYPE_CHECKING:
     from .._core.source import Source
 
-_NO_TRAP = "The trap is set when the program first calls a PyTorch model."
+_NO_TRAP = "The trap is set when the program first runs a model."
 
 
 def why(
@@ -62,9 +62,7 @@ def why(
         )
     if finding is None:
         if not verdict.trapped and request is None:
-            warn(
-                "`dbgstream run` checks each step of a PyTorch model; `watch` records more tensors."
-            )
+            warn("`dbgstream run` checks each training step; `watch` records more tensors.")
         raise typer.Exit(Code.NO)
 
 

@@ -156,7 +156,7 @@ def test_the_script_runs_as_it_would_under_python(tmp_path):
 def test_a_trap_with_no_model_says_so():
     said = cli("run", "--trap", "-c", "pass").stderr
     assert "no step is known to have been checked" in said
-    assert "when the program first calls a PyTorch model" in said
+    assert "when the program first runs a model" in said
 
 
 def test_a_module_and_a_program_can_be_run():
