@@ -8,6 +8,7 @@ import sys
 
 GROUPS = ["streaming", "taps", "latency", "scaling", "recording", "executor", "training"]
 GROUPS += ["trap", "jax_tap", "keras_trap", "tensorflow_trap", "page", "overview", "vitals"]
+GROUPS += ["serving"]
 
 parser = argparse.ArgumentParser()
 parser.add_argument("groups", nargs="*")

@@ -38,9 +38,9 @@ def figure(title, samples, unit, *, at_least=None, at_most=None, detail=""):
 
 
 @contextmanager
-def listener_process(home):
+def listener_process(home, *arguments):
     command = [sys.executable, "-c", "from dbgstream._cli import main; main()", "serve"]
-    command += ["--port", "0", "--no-web", "--log-level", "error"]
+    command += ["--port", "0", "--no-web", "--log-level", "error", *arguments]
     environment = os.environ | {"DBGSTREAM_HOME": home}
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
         try:

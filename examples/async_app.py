@@ -15,11 +15,12 @@ weights = rng.normal(size=(16, 3))
 
 
 async def score(publisher: dbgstream.Publisher, request: int, features: np.ndarray) -> int:
-    # Requests overlap, so each names its own step. Use what `tap` returns: it may be an edit.
-    logits = await publisher.tap("scorer/logits", features @ weights, step=request)
-    # Work that only a listener needs can be skipped while its gate is closed.
-    if publisher.is_open("scorer/contributions"):
-        await publisher.tap("scorer/contributions", features[:, None] * weights, step=request)
+    with publisher.request(request):
+        # Use what `tap` returns: it may be an edit.
+        logits = await publisher.tap("scorer/logits", features @ weights)
+        # Work that only a listener needs can be skipped while its gate is closed.
+        if publisher.is_open("scorer/contributions"):
+            await publisher.tap("scorer/contributions", features[:, None] * weights)
     return int(logits.argmax())
 
 

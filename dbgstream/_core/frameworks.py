@@ -71,6 +71,13 @@ def why_symbolic(value: object) -> str | None:
     return None
 
 
+def is_on_device(value: object) -> bool:
+    """Whether reading the value takes a large transfer. Never raises."""
+    with suppress(Unsupported, RuntimeError, TypeError, ValueError):
+        return _framework_of(value).is_on_device(value)
+    return False
+
+
 def device_stats(value: object) -> Stats | None:
     """Statistics from the value's device, or None if they are better taken from `to_array`."""
     # Also if the device has no memory to spare, or no kernel for the dtype.

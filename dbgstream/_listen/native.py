@@ -187,7 +187,7 @@ class NativeService:
     async def _read_batches(self, stream: Stream, lane: Lane, decoder: Decoder) -> None:
         intake = self._hub.intake
         while (message := await stream.receive()) is not None:
-            intake.submit(lane, *decoder.decode(message))
+            intake.submit(lane, *await decoder.decode_in_turns(message))
             del message
             await intake.take_turn(lane)
         if not decoder.is_between_entries:

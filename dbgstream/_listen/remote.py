@@ -151,7 +151,7 @@ class Remote(Control):
             stream.end()
             decoder = Decoder()
             while (message := await self._answer(stream)) is not None:
-                names, items = decoder.decode(message)
+                names, items = await decoder.decode_in_turns(message)
                 for item in names or items:
                     yield item
 
@@ -220,7 +220,8 @@ class Remote(Control):
         decoder = Decoder()
         while (message := await stream.receive()) is not None:
             dropped = decoder.dropped
-            events = [item for item in decoder.decode(message)[1] if isinstance(item, TensorEvent)]
+            _, items = await decoder.decode_in_turns(message)
+            events = [item for item in items if isinstance(item, TensorEvent)]
             subscription.dropped += decoder.dropped - dropped
             subscription._push(events, weigh(events))
             await asyncio.sleep(0)

@@ -1,5 +1,6 @@
 """What a framework's adapter may ask of a publisher, beyond the public methods."""
 
+from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -17,6 +18,7 @@ from .emitter import Call, Emitter, complete
 from .hold import Hold, Lookup
 from .link import Link
 from .links import LinkSet, State
+from .requests import call_in
 
 _SAVE_SECONDS = 10.0
 _HOLD_END_SECONDS = 1.0
@@ -69,6 +71,24 @@ class Adapter:
             return False
         return not key.shut and any(map(gates.may_fire_somewhere, key.gates))
 
+    @property
+    def has_watched_requests(self) -> bool:
+        """Whether the job has ever opened a request, and some gate may be open."""
+        gates = self._links.gates
+        return gates.last_request_step > 0 and any(source.has_rules for source in gates.sources)
+
+    def count_in_request(self, key: object) -> int | None:
+        """How often the current request has counted `key` before. None outside requests.
+
+        Requests overlap, so a count that starts again with each new step would mix them up.
+        """
+        request = self._links.gates.request()
+        if request is None:
+            return None
+        counts = request._counts = request._counts or Counter()
+        counts[key] += 1
+        return counts[key] - 1
+
     def triggers(self, name: str, slot: int) -> list[tuple[int, Trigger]]:
         """What each URL's rules ask of a name, with the URL's position. Declares no name."""
         return [
@@ -101,7 +121,7 @@ class Adapter:
         ready = self._flush(listening, _SAVE_SECONDS)
         dropped = {link: link.outbox.dropped for link in ready}
         call = Call(name, 0, EVIDENCE, "", None, None, step, gated=False, urls=None, waits=False)
-        complete(self._emitter.tap(call, array))
+        call_in(self._links.gates.requests_at(step), complete, self._emitter.tap(call, array))
         answered = self._flush(ready, _SAVE_SECONDS)
         for link in listening:
             if link not in answered and link.outbox.queued_bytes:

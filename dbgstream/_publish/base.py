@@ -1,6 +1,7 @@
 """What the async and the blocking publisher share: the methods that never wait."""
 
 from collections.abc import Coroutine, Iterable, Mapping
+from functools import partial
 from ssl import SSLContext
 from typing import Any, TypeVar
 
@@ -19,7 +20,7 @@ from .link import Link
 from .links import LinkSet, State
 from .options import OnFull, Options, Protocol, Urls, parse_urls
 from .outbox import Counters
-from .requests import Request
+from .requests import Request, call_in
 
 T = TypeVar("T")
 _RUN = Header(NoteKind.RUN, form=NOTE)
@@ -155,7 +156,11 @@ class BasePublisher:
             step = None if step is None else check_index("step", step, 0, 62)
             packed = pack_note(data, bytes(blob))
             describes_job = kind in (NoteKind.NOTICE, NoteKind.MODULES)
-            self._links.send_note(kind, packed, step, repr(data) if describes_job else None)
+            send = partial(self._links.send_note, kind, packed, step)
+            if kind == NoteKind.TRAP and step is not None:
+                call_in(self._gates.requests_at(step), send)
+            else:
+                send(repr(data) if describes_job else None)
         except Exception as error:
             self._links.warn(f"dropped a note of kind {kind!r:.200}: {error}")
 

@@ -1,7 +1,8 @@
 """From a tap to the queues: gate, snapshot, enqueue, pause. Shared by both faces.
 
 Everything here runs in the caller's thread. Whatever must wait on the event loop goes
-through `on_loop`, which awaits in the async face and blocks in the other.
+through `on_loop`, which awaits in the async face and blocks in the other. The async face hands
+the copying and the statistics of a large value to a thread, and waits for them.
 """
 
 import math
@@ -19,15 +20,16 @@ from .._core.arrays import Bytes
 from .._core.dtypes import Array
 from .._core.errors import Closed, Error, InvalidArgument
 from .._core.events import EVIDENCE, IDENTITY, check_index, check_text
-from .._core.frameworks import restore
+from .._core.frameworks import is_on_device, restore
 from .._core.notes import NoteKind
-from .._core.rules import BREAK, CLOSED, VALUES, Gate
+from .._core.rules import BREAK, CLOSED, STATS, VALUES, Gate
 from .._core.stats import summarize
 from .._wire.native.entries import NOTE, VALUE, Entry, Header, pack_note
 from .._wire.native.ring import SMALLEST, RingSpan
 from .errands import Errands
 from .gates import Key
 from .hold import refusal_of
+from .large import is_large
 from .link import Link
 from .links import LinkSet, State
 from .nan_rush import NanRush
@@ -67,6 +69,7 @@ class _Stamp(NamedTuple):
     flags: int
     waits: bool
     request: str | None
+    spares_loop: bool  # the value is large, and the caller can await
 
     def entry(self, header: Header, seq: int, data: Bytes | RingSpan) -> Entry:
         return Entry(header, seq, self.step, self.iteration, self.wall_time, data, self.request)
@@ -151,7 +154,7 @@ class Emitter:
         for link in links:
             link.outbox.drop(self._gates.now()[0])
 
-    def _stamp(self, call: Call, strict: bool) -> _Stamp:
+    def _stamp(self, call: Call, strict: bool, value: object) -> _Stamp:
         if call.device != "":
             check_text("device", call.device)
         step, request = self._gates.now()
@@ -165,17 +168,20 @@ class Emitter:
             raise InvalidArgument(f"wall_time must be a number of seconds, not {seconds!r}")
         flags = STRICT * strict | UNGATED * (not call.gated)
         waits = strict or (self._waits and call.waits)
-        return _Stamp(call.device, step, number, seconds, flags, waits, request)
+        spares_loop = not self.blocks and call.waits and is_large(value)
+        return _Stamp(call.device, step, number, seconds, flags, waits, request, spares_loop)
 
     async def _emit(self, call: Call, value: Any, strict: bool) -> Any:
         key = self._gates.key_for_tap(call.name, call.slot, call.op, call.device, value)
         if key.shut and call.gated and not strict:
             return value
-        stamp, sample = self._stamp(call, strict), Sample(value, strict)
+        stamp, sample = self._stamp(call, strict, value), Sample(value, strict)
         links = self._links.select(call.urls)
         if strict:
             if call.urls and not links:
                 raise InvalidArgument(f"the publisher has none of the URLs {call.urls!r}")
+            if not call.gated and stamp.spares_loop:
+                await sample.load()
             if not call.gated:
                 sample.array()  # a bad value is refused before any wait
         failure: Error | None = None
@@ -238,6 +244,11 @@ class Emitter:
         Adds the link to `rushed` if it has queued a NaN that could be delivered now.
         """
         strength = gate.fixed
+        if stamp.spares_loop:
+            if strength in (STATS, VALUES) and not (stamp.waits or link.outbox.has_room()):
+                link.outbox.drop(stamp.step)
+                return sample
+            await self._work_ahead(gate, sample, stamp)
         if strength is None:
             strength = gate.decide(stamp.step, sample.stats, stamp.request)
         if stamp.flags & UNGATED:
@@ -251,7 +262,8 @@ class Emitter:
         if strength == BREAK and not may_wait:
             return None
         header, size = sample.describe(key.name, stamp.device, strength)
-        while not (seq := self._enqueue(link, key, sample, header, size, stamp)):
+        enqueue = partial(self._enqueue, link, key, sample, header, size, stamp)
+        while not (seq := await sample.in_thread(enqueue) if stamp.spares_loop else enqueue()):
             if not stamp.waits:
                 link.outbox.drop(stamp.step)
                 break
@@ -260,10 +272,21 @@ class Emitter:
             sample.prepare_to_wait()
             await self.on_loop(link.wait_for_room())
         if strength != BREAK:
-            if seq and link.session.flushes_midway and self._rush.finds_in(sample, header):
-                rushed.append(link)
+            if seq and link.session.flushes_midway:
+                search = partial(self._rush.finds_in, sample, header)
+                if await sample.in_thread(search) if stamp.spares_loop else search():
+                    rushed.append(link)
             return sample
         return await self._pause(link, gate, key, sample, header, seq, stamp)
+
+    async def _work_ahead(self, gate: Gate, sample: Sample, stamp: _Stamp) -> None:
+        """Has the sample convert and summarize a large value, as far as this gate will ask."""
+        triggers = [t for t in gate.triggers if t.applies(stamp.step, stamp.request)]
+        # A device's stream belongs to the caller's thread, so its tensors are read there.
+        if (triggers or stamp.flags & UNGATED) and not is_on_device(sample.value):
+            await sample.load()
+            if any(trigger.condition for trigger in triggers):
+                await sample.in_thread(sample.stats)
 
     async def _pause(
         self,
@@ -295,7 +318,10 @@ class Emitter:
             link.outbox.put_note(_EDIT, stamp.step, pack_note(where), stamp.request)
             return None
 
-        entry = stamp.entry(header, seq, sample.snapshot(header))
+        copy = partial(sample.snapshot, header)
+        entry = stamp.entry(
+            header, seq, await sample.in_thread(copy) if stamp.spares_loop else copy()
+        )
         rules = gate.breaking_rules(stamp.step, sample.stats, stamp.request)
         skip = self._links.trap.on_skip_request
         at = Breakpoint(
@@ -336,6 +362,10 @@ class Emitter:
         try:
             if outbox.reserve(sample, size):
                 data = sample.snapshot(header, session.ring)
+                if sample.is_abandoned:  # the copy may be torn
+                    if isinstance(data, RingSpan):
+                        data.ring.release(data)
+                    return 0
                 if not session.accepts_any_entry:
                     session.check(stamp.entry(header, 0, data))
                 when = stamp.step, stamp.iteration, stamp.wall_time

@@ -8,6 +8,7 @@
 
 import math
 import threading
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -19,7 +20,9 @@ from .._core.errors import InvalidArgument, LimitExceeded
 from .._core.events import IDENTITY, Name, check_index, check_text
 from .._core.rules import SHUT, Gate, Trigger
 from .._wire.native.entries import Header
-from .requests import CURRENT, Request, follow_into_threads
+from .requests import CURRENT, Request, Requests, follow_into_threads
+
+_RECENT_REQUESTS = 1024
 
 
 class Key:
@@ -52,6 +55,8 @@ class GateSource:
 
     # Whether a gate's answer depends on the step.
     periodic = False
+    # Whether any gate may be open.
+    has_rules = False
     # One trigger for each way in which its gates tell steps and requests apart.
     selective: tuple[Trigger, ...] = ()
     # Whether entries may be queued for it unchecked.
@@ -76,6 +81,7 @@ class GateTable:
         self.step = 0
         self.newest_step = 0  # the one that began last, in a request or not
         self.last_request_step = 0
+        self._recent: deque[tuple[int, str]] = deque(maxlen=_RECENT_REQUESTS)
         self.version = 0  # changes with the gates
         self.epoch = 0  # changes with the gates, and with the step where that matters to one
         self.lock = threading.RLock()
@@ -121,11 +127,19 @@ class GateTable:
             step = self.newest_step = self.last_request_step = self._unused_step()
             for source in self.sources:
                 source.on_step()
+        self._recent.append((step, request_id))
         return Request(self, request_id, step)
 
     def request(self) -> Request | None:
         """That of the calling task or thread."""
         return CURRENT.get().get(self)
+
+    def requests_at(self, step: int) -> Requests:
+        """The context for a trap's report on `step`, which it may make during a later request."""
+        if self.now()[0] == step:
+            return CURRENT.get()
+        request_id = dict(self._recent.copy()).get(step)
+        return {self: Request(self, request_id, step)} if request_id else {}
 
     def now(self) -> tuple[int, str | None]:
         """The step and the request id of the calling task or thread."""

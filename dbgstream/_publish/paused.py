@@ -23,7 +23,7 @@ class PausedRequests:
         """Gives the reason why the request must not pause, or None."""
         if request is None:
             yield None
-        elif blocks and request._caller and request._caller.loop_thread == threading.get_ident():
+        elif blocks and _is_on_servers_loop(request):
             yield (
                 "a request was not paused, since a blocking tap on the server's event loop would "
                 "hold them all: call it in a thread"
@@ -48,6 +48,11 @@ class PausedRequests:
             self._pauses[request] -= 1
             if not self._pauses[request]:
                 del self._pauses[request]
+
+
+def _is_on_servers_loop(request: Request) -> bool:
+    caller = request._caller
+    return request._is_blocking_loop or bool(caller and caller.loop_thread == threading.get_ident())
 
 
 async def while_awaited(

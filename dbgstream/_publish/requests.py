@@ -1,14 +1,16 @@
 """A request, and how a task or thread knows which one it works for.
 
-Nothing is kept about a request but in the contexts that are inside it, so ids cost no memory.
+A request lives in the contexts that are inside it, so ids do not add up in memory.
 Tasks inherit a context by themselves. Threads do not, so from the first request on, `Thread.start`
 and `ThreadPoolExecutor.submit` are wrapped to hand over this one variable.
 """
 
 import functools
 import threading
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from contextvars import ContextVar, Token
 from typing import Any, Protocol, Self, TypeVar
 
@@ -35,17 +37,20 @@ class Caller(Protocol):
 class Request:
     """One unit of a server's work. Get one from `Publisher.request`, and use it in `with`."""
 
-    __slots__ = ("_caller", "_lent", "_owner", "_token", "_view", "id", "step")
+    # Most requests set none of these, and a server makes thousands a second.
+    _caller: Caller | None = None
+    _is_blocking_loop = False  # the loop's thread waits for another, which taps
+    _counts: Counter[object] | None = None
+    _token: Token[Requests] | None = None
+    # The contexts of daemon threads, which lose the request when it ends.
+    _lent: tuple[Requests, ...] = ()
+    # A version of the gates, and which of its selective triggers apply here.
+    _view = -1, 0
 
     def __init__(self, owner: object, id: str, step: int) -> None:
-        self.id, self.step = id, step
+        self.id = id
+        self.step = step
         self._owner = owner
-        self._caller: Caller | None = None
-        self._token: Token[Requests] | None = None
-        # The contexts of daemon threads, which lose the request when it ends.
-        self._lent: tuple[Requests, ...] = ()
-        # A version of the gates, and which of its selective triggers apply here.
-        self._view = -1, 0
 
     def __enter__(self) -> Self:
         if self._token is not None:
@@ -57,7 +62,6 @@ class Request:
         token, self._token = self._token, None
         for requests in self._lent:
             requests.pop(self._owner, None)
-        self._lent = ()
         try:  # noqa: SIM105
             CURRENT.reset(token)  # type: ignore[arg-type]
         except ValueError:  # a generator that is finished in another context than it began in
@@ -79,6 +83,20 @@ def call_in(requests: Requests, function: Callable[..., T], /, *args: Any, **kwa
         return function(*args, **kwargs)
     finally:
         CURRENT.reset(token)
+
+
+@contextmanager
+def blocking_this_thread() -> Iterator[None]:
+    """For a wait on taps that another thread makes for the current request."""
+    thread, requests = threading.get_ident(), CURRENT.get().values()
+    on_loop = [each for each in requests if each._caller and each._caller.loop_thread == thread]
+    try:
+        for request in on_loop:
+            request._is_blocking_loop = True
+        yield
+    finally:
+        for request in on_loop:
+            request._is_blocking_loop = False
 
 
 def _lend(requests: Requests) -> Requests:

@@ -1,10 +1,12 @@
 """A tapped value, converted and summarized at most once, and only if some gate needs it."""
 
-from typing import Any
+import asyncio
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
-from .._core import arrays, frameworks, limits
+from .._core import arrays, dtypes, frameworks, limits
 from .._core.arrays import Bytes
 from .._core.dtypes import Array
 from .._core.errors import Unsupported
@@ -14,10 +16,16 @@ from .._core.stats import Stats, summarize
 from .._wire.native import entries
 from .._wire.native.entries import Header
 from .._wire.native.ring import SMALLEST, Ring, RingSpan
+from .large import copy_in_slices
+
+T = TypeVar("T")
 
 
 class Sample:
-    __slots__ = ("_array", "_bytes", "_dtype", "_stats", "_strict", "problem", "value")
+    __slots__ = (
+        *("_array", "_bytes", "_dtype", "_is_private", "_stats", "_strict"),
+        *("is_abandoned", "problem", "value"),
+    )
 
     def __init__(self, value: Any, strict: bool) -> None:
         self.value, self._strict = value, strict
@@ -25,6 +33,8 @@ class Sample:
         self._stats: Stats | None = None
         self._bytes: Bytes | None = None
         self._dtype = self.problem = ""
+        self._is_private = False  # whether `_array` is a copy that nobody else has
+        self.is_abandoned = False  # its caller has gone on, and may be changing the value
 
     def array(self) -> Array | None:
         """None for a value that cannot travel, unless the call is strict."""
@@ -43,7 +53,27 @@ class Sample:
         array = self._array
         # NumPy keeps its own memory alive. Other libraries can free theirs in place.
         if array is not None and not (array.flags.owndata or isinstance(self.value, np.ndarray)):
-            self._array = array.copy()
+            self._array, self._is_private = array.copy(), True
+
+    async def load(self) -> None:
+        """`array`, for a large value on an event loop. Afterwards any thread may work on it."""
+        if self._array is not None or self.problem:
+            return
+        if isinstance(self.value, np.ndarray | list | tuple):
+            is_plain = type(self.value) is np.ndarray and self.value.dtype in dtypes.PLAIN
+            if not is_plain:
+                await self.in_thread(self.array)
+        view = self.array()
+        if view is not None and not (view.flags.owndata or isinstance(self.value, np.ndarray)):
+            self._array = None
+            self._array, self._is_private = await copy_in_slices(self.value, view), True
+
+    async def in_thread(self, function: Callable[..., T], *arguments: object) -> T:
+        try:
+            return await asyncio.to_thread(function, *arguments)
+        except asyncio.CancelledError:
+            self.is_abandoned = True
+            raise
 
     def stats(self) -> Stats | None:
         self._ask_device()
@@ -92,5 +122,8 @@ class Sample:
             return span
         if self._bytes is None:
             # NumPy's own copy gets huge pages, and lets go of the interpreter meanwhile.
-            self._bytes = arrays.byte_view(array.copy()) if large else arrays.to_bytes(array)
+            if large:
+                self._bytes = arrays.byte_view(array if self._is_private else array.copy())
+            else:
+                self._bytes = arrays.to_bytes(array)
         return self._bytes

@@ -345,6 +345,30 @@ def line_number(code: CodeType, offset: int) -> int:
     return next(lines, code.co_firstlineno)
 
 
+def wrap_calls_with_callbacks(around: Callable[[Callable[[], Any]], Any]) -> None:
+    """Has `around(call)` make each call of compiled code that has host callbacks.
+
+    JAX keeps such code off its C++ path, so all these calls pass through one method.
+    """
+    from jax._src.interpreters.pxla import ExecuteReplicated
+
+    plain = ExecuteReplicated.__call__
+
+    def call(program: Any, *arguments: Any) -> Any:
+        if not program.has_host_callbacks:
+            return plain(program, *arguments)
+        return around(lambda: plain(program, *arguments))
+
+    ExecuteReplicated.__call__ = call
+
+
+def tokens_of_last_call() -> list[Any]:
+    """Of this thread's. Each has `block_until_ready`, and holds none of the results."""
+    from jax._src.dispatch import runtime_tokens
+
+    return list(runtime_tokens.output_runtime_tokens.values())
+
+
 def _placement(axis_context: Any) -> Placement:
     axes = dict(axis_context.mesh.shape) if hasattr(axis_context, "mesh") else {}
     return Placement(

@@ -57,7 +57,7 @@ def stage_tap(placement: Placement, x: Any, *, site: Site) -> Any:
             value = crossed.reshape(-1).view(dtype).reshape(shape)
         else:
             value = crossed.astype(dtype, copy=False)
-        result = site.dbg.tap(site.name, value, int(slot), iteration=int(number))
+        result = site.send(value, int(slot), int(number))
         if wide:
             return result.reshape(-1).view(np.uint32).reshape(crossed.shape)
         return result.astype(crossed.dtype, copy=False)

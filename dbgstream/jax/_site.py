@@ -1,16 +1,28 @@
 """The host's half of a tap."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from .._core.notes import NoteKind
 from .._publish import SyncPublisher
+from .._publish.requests import Requests, call_in
+from ._callers import calling_requests, tapping
 
 SHUT = -1
 
 # By publisher, name and slot: the step of the last call, and its number within that step.
 _calls: WeakKeyDictionary[SyncPublisher, dict[tuple[str, int], tuple[int, int]]] = (
     WeakKeyDictionary()
+)
+# Between a callback that asks and the one that sends: the requests, and the number of the call.
+_tickets: dict[int, tuple[Requests, int]] = {}
+_ticket_numbers = itertools.count()
+_TICKETS = 1 << 16
+_UNLABELLED = (
+    "A tap in compiled JAX code could not tell its request, and went without one. That can happen "
+    "as a rule arrives, and while another request is paused in such code."
 )
 
 
@@ -22,17 +34,35 @@ class Site:
     dbg: SyncPublisher
 
     def count_call(self, slot: int) -> int:
+        in_request = self.dbg.adapter.count_in_request((self.name, slot))
+        if in_request is not None:
+            return in_request
         calls, step = _calls.setdefault(self.dbg, {}), self.dbg.current_step
         last_step, last = calls.get((self.name, slot), (None, 0))
-        # Compiled code holds the number in 32 bits.
-        number = (last + 1) % (1 << 31) if last_step == step else 0
+        number = last + 1 if last_step == step else 0
         calls[self.name, slot] = step, number
         return number
 
     def ask(self, slot: int) -> int:
-        """The number of this call within the step, or SHUT if nobody wants it."""
+        """In a callback: a ticket for `send`, or SHUT if nobody wants this call."""
+        adapter = self.dbg.adapter
+        requests = calling_requests() if adapter.has_watched_requests else {}
+        if requests is None and adapter.is_wanted(self.name, slot):
+            self.dbg.note(NoteKind.NOTICE, {"text": _UNLABELLED})
+        return call_in(requests, self._ask, slot, requests) if requests else self._ask(slot, {})
+
+    def _ask(self, slot: int, requests: Requests) -> int:
         number = self.count_call(slot)
-        return number if self.dbg.is_open(self.name, slot) else SHUT
+        if not self.dbg.is_open(self.name, slot):
+            return SHUT
+        ticket = next(_ticket_numbers) % _TICKETS
+        _tickets[ticket] = requests, number
+        return ticket
+
+    def send(self, value: Any, slot: int, ticket: int) -> Any:
+        requests, number = _tickets.pop(ticket, ({}, None))
+        with tapping():
+            return call_in(requests, self.dbg.tap, self.name, value, slot, iteration=number)
 
     def tap(self, value: Any) -> Any:
         return self.dbg.tap(self.name, value, iteration=self.count_call(0))

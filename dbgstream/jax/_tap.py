@@ -10,6 +10,7 @@ import jax
 from .._core.errors import InvalidArgument
 from .._core.events import check_text
 from .._publish import SyncPublisher, connect_sync
+from ._callers import follow_calls, publishers
 from ._compat import NEWEST, OLDEST, VERSION
 from ._site import Site
 
@@ -35,6 +36,7 @@ def tap(name: str, x: T, dbg: SyncPublisher) -> T:
         return x
     # Compiled code runs after its call has returned, and must not see the next step's number.
     dbg.add_barrier(jax.effects_barrier)
+    publishers.add(dbg)
 
     def tap_at(path: tuple[Any, ...], leaf: Any) -> Any:
         below = jax.tree_util.keystr(path, simple=True, separator="/")
@@ -54,6 +56,7 @@ def _load_primitives() -> Callable[[Site, Any], Any] | None:
     try:
         from ._primitives import tap_leaf
 
+        follow_calls()
         if VERSION > NEWEST:
             _compile_a_trial(tap_leaf)
             log.warning("%s: trying it", found)

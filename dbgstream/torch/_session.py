@@ -211,9 +211,14 @@ class Session:
             self.watches.begin_pass(self.parameters)
             self.idle.begin_call()
         if not call.recomputed:
-            call.number = site.count_call(self._step)
+            call.number = self.count_call(site)
         call.first_node = _compat.next_node_number()
         return call
+
+    def count_call(self, site: Site) -> int:
+        number = site.count_call(self._step)
+        in_request = self.publisher.adapter.count_in_request(site)
+        return number if in_request is None else in_request
 
     def begin_outermost(self, site: Site | None) -> None:
         """Of a module, or else of a compiled function."""
@@ -307,7 +312,8 @@ class Session:
             thread.end_step(will_train=self.clock.has_trained)
         if self.vitals is not None:
             self.vitals.end_step(self._step)
-        self.idle.end_step(self._step)
+        if self.publisher.current_request is None:  # requests overlap, so none has ended here
+            self.idle.end_step(self._step)
         self.watches.begin_step()
         self._step = step
 

@@ -18,7 +18,7 @@ _LAST_FILE_SECONDS = 0.5
 
 
 class FileSession(Session):
-    wants_every_run = flushes_midway = True
+    wants_every_run = flushes_midway = has_rules = True
 
     def __init__(self, link: Link) -> None:
         self._link = link

@@ -118,7 +118,7 @@ class NativeSession(Session):
         if update.rules_version is None:
             return False
         self._rules, self._rules_version = RuleSet(self._by_id.values()), update.rules_version
-        self.periodic = self._rules.periodic
+        self.periodic, self.has_rules = self._rules.periodic, bool(self._by_id)
         may_step = any(rule.mode == "break" for rule in self._rules.rules)
         self._set_stepping(self._stepping if may_step else ())
         self._link.hurry()

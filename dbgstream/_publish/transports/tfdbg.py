@@ -42,7 +42,7 @@ _OPEN, _BREAKING = Gate([Trigger(VALUES)]), Gate([Trigger(BREAK)])
 
 
 class TfdbgSession(Session):
-    wants_every_run = True
+    wants_every_run = has_rules = True
 
     def __init__(self, link: Link, connection: Connection) -> None:
         self._link, self._connection = link, connection

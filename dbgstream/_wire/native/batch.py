@@ -1,5 +1,6 @@
 """`dbgstream.v1.Batch`, encoded and decoded by hand: betterproto needs 140 us a tensor."""
 
+import asyncio
 import math
 import mmap
 import operator
@@ -11,6 +12,7 @@ import numpy as np
 
 from ..._core import arrays, dtypes, limits
 from ..._core.arrays import Bytes, Shape
+from ..._core.dtypes import Array
 from ..._core.errors import LimitExceeded, ProtocolError
 from ..._core.events import Name, Note, TensorEvent
 from .. import proto
@@ -21,6 +23,8 @@ from .ring import RingSpan
 # Below grpcio's 4 MiB limit, and small enough that rules and acks get a turn.
 PAYLOAD_BYTES = limits.MIB + 64 * limits.KIB
 ENTRIES = 4096
+# Larger values are copied a slice at a time, between the turns of other tasks.
+_COPY_BYTES = 4 * limits.MIB
 Message = list[Bytes]  # to be joined
 Origin = tuple[str, int, str]  # run, rank, publisher
 
@@ -171,7 +175,10 @@ class Decoder:
         self._table: list[tuple[Header, int, Any, tuple[Any, ...]]] = []
         self._unfinished: Entry | None = None
         self._pieces: list[Bytes] = []
-        self._lacking = 0
+        self._lacking = self._received = 0
+        self._whole: Array | None = None
+        # During `decode_in_turns`: what is left to fill, each with its offset in the ring.
+        self._copies: list[tuple[Array, int]] | None = None
 
     @property
     def is_between_entries(self) -> bool:
@@ -193,6 +200,18 @@ class Decoder:
         self._table += map(self._read_header, found.get(2, ()))
         names = list(map(self._read_name, found.get(3, ())))
         return names, self._read_entries(found, payload)
+
+    async def decode_in_turns(self, message: Bytes) -> tuple[list[Name], list[TensorEvent | Note]]:
+        """`decode`, which lets other tasks run while it copies a large array from the ring."""
+        copies = self._copies = list[tuple[Array, int]]()
+        try:
+            decoded = self.decode(message)
+        finally:
+            self._copies = None
+        for target, offset in copies:
+            target[:] = self._in_ring(offset, target.size)
+            await asyncio.sleep(0)
+        return decoded
 
     def _read_header(self, data: Bytes) -> tuple[Header, int, Any, tuple[Any, ...]]:
         found = proto.read(bytes(data), _HEADER, "header", limits.TENSOR_RANK)
@@ -274,7 +293,7 @@ class Decoder:
                 data: Bytes = source[start : start + size]
                 start += size
             else:
-                data = self._copy_from_ring(offset, size)
+                data = self._copy_from_ring(offset, size, is_array=size == needs)
             if size == needs:
                 number = None if iteration < 0 else iteration
                 value = ndarray(header.shape, storage, data)
@@ -284,26 +303,44 @@ class Decoder:
                 items.append(from_entry((header, seq, step, iteration, wall_time, data, request)))
         return items
 
-    def _copy_from_ring(self, offset: int, size: int) -> Bytes:
+    def _in_ring(self, offset: int, size: int) -> Array:
         if self._ring is None or offset + size > len(self._ring):
             raise ProtocolError("malformed batch: an entry lies outside the shared ring")
-        # Not a slice: that holds the interpreter lock, which the recording's threads need.
-        copy = np.frombuffer(self._ring, np.uint8, size, offset).copy()
+        return np.frombuffer(self._ring, np.uint8, size, offset)
+
+    def _copy_from_ring(self, offset: int, size: int, is_array: bool) -> Bytes:
+        if is_array and size > _COPY_BYTES and self._copies is not None:
+            copy = np.empty_like(self._in_ring(offset, size))
+            starts = range(0, size, _COPY_BYTES)
+            self._copies += [(copy[at : at + _COPY_BYTES], offset + at) for at in starts]
+        else:
+            # Not a slice: that holds the interpreter lock, which the recording's threads need.
+            copy = self._in_ring(offset, size).copy()
         copy.flags.writeable = False
         return copy.data
 
     def _continue(self, entry: Entry, payload: Bytes) -> list[TensorEvent | Note]:
-        # Pieces are kept as they come, so that a claimed size allocates nothing.
+        # A claimed size allocates nothing until some MiB have come. From then on each piece
+        # goes straight to its place, since joining them at the end would stall the event loop.
         self._lacking -= len(payload)
         if self._lacking < 0:
             raise ProtocolError(f"length of {entry.header.name!r} disagrees with its size")
         if payload:
             self._pieces.append(payload)
+            self._received += len(payload)
+        if self._whole is None and (not self._lacking or self._received > _COPY_BYTES):
+            # NumPy asks for huge pages, which fill several times faster than those of `bytes`.
+            self._whole = np.empty(self._received + self._lacking, np.uint8)
+        data, end = self._whole, self._received
+        if data is None:
+            return []
+        while self._pieces:
+            piece = np.frombuffer(self._pieces.pop(), np.uint8)
+            data[end - piece.size : end] = piece
+            end -= piece.size
         if self._lacking:
             return []
-        pieces, self._pieces, self._unfinished = self._pieces, [], None
-        # NumPy asks for huge pages, which fill several times faster than those of `bytes`.
-        data = np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces])
+        self._unfinished, self._whole, self._received = None, None, 0
         data.flags.writeable = False
         return [from_entry(entry._replace(data=data.data))]
 

@@ -115,7 +115,8 @@ class Points:
         if not _compat.in_backward():  # else checkpointing repeats it
             if slot == 0:
                 site.count_call(session.publisher.current_step)
-            number = max(site.calls - 1, 0)
+            in_request = session.publisher.adapter.count_in_request((site, slot))
+            number = max(site.calls - 1, 0) if in_request is None else in_request
             watches.offer_compiled(name, site.name, slot, tensor, number)
         self._last_ticket += 1
         self._tickets[self._last_ticket] = _Ticket(site, name, slot, number)
@@ -167,7 +168,7 @@ def _session_of(site: Site | None) -> Session | None:
 
 def _any_may_be_open() -> bool:
     for session in list(runtime.sessions.values()):
-        if session.watches.open or session.epoch != session.publisher.gate_epoch:
+        if session.watches.open or session.epoch != session.publisher.adapter.epoch:
             return True
     return False
 

@@ -44,7 +44,7 @@ class _ParameterHook(NamedTuple):
 
 
 class Watches:
-    """`open` has the names whose gates are open. `poll` brings it up to date."""
+    """`open` has the names that are open in the job or in any request. `poll` updates it."""
 
     def __init__(
         self, publisher: SyncPublisher, idle: IdleWatchReporter, poll: Callable[[], None]
@@ -66,7 +66,7 @@ class Watches:
         outputs = {name for site in sites for name in self._open_outputs(site)}
         self.open = outputs | self._open_among(each.name for each in references)
         arguments = (name for site in sites for name in site.arguments)
-        self.open.update(filter(self._publisher.is_open, arguments))
+        self.open.update(filter(self._publisher.adapter.is_wanted, arguments))
         self._sent_parameters &= self.open
         self._outputs_open = bool(outputs)
         self._gradients_open = any(is_gradient(name) for name in outputs)
@@ -100,11 +100,19 @@ class Watches:
             return
         self.hook_parameters(references)
         for reference in references:
-            if reference.name in self.open and reference.name not in self._sent_parameters:
-                parameter = reference.get()
-                if parameter is not None and not torch.nn.parameter.is_lazy(parameter):
-                    self._sent_parameters.add(reference.name)
-                    self.tap_in_place(reference.name, parameter, None)
+            parameter = reference.get() if reference.name in self.open else None
+            if parameter is None or torch.nn.parameter.is_lazy(parameter):
+                continue
+            if self._is_first_in_step(reference.name):
+                self.tap_in_place(reference.name, parameter, None)
+
+    def _is_first_in_step(self, name: str) -> bool:
+        in_request = self._publisher.adapter.count_in_request(("parameter", name))
+        if in_request is not None:
+            return in_request == 0
+        is_first = name not in self._sent_parameters
+        self._sent_parameters.add(name)
+        return is_first
 
     def hook_parameters(self, references: list[ParameterRef]) -> None:
         for reference, (parameter, handle) in list(self._parameter_hooks.items()):
@@ -154,7 +162,7 @@ class Watches:
             # `why` takes an Input for data, which what another module has computed is not.
             kind = "Input" if site.is_model and tensor.grad_fn is None else "Argument"
             self._publisher.declare(names_of(name, kind, tensor)[:1])
-            if self._publisher.is_open(name):
+            if self._publisher.adapter.is_wanted(name):
                 self.open.add(name)
 
     def _remember_edit(self, name: str, original: Tensor, result: Tensor) -> None:
@@ -231,7 +239,7 @@ class Watches:
         self.begin_step()
 
     def _open_among(self, names: Iterable[str]) -> set[str]:
-        is_open = self._publisher.is_open
+        is_open = self._publisher.adapter.is_wanted
         return {text for name in names for text in (name, gradient_of(name)) if is_open(text)}
 
     def _open_outputs(self, site: Site) -> set[str]:
@@ -241,7 +249,7 @@ class Watches:
         return self._open_among(site.outputs) | by_slot
 
     def _triggers(self, name: str, slot: int) -> list[tuple[int, Trigger]]:
-        """Unlike `is_open`, this tells rules apart and declares no name."""
+        """Unlike `is_wanted`, this tells rules apart and declares no name."""
         return self._publisher.adapter.triggers(name, slot)
 
     def _expect(self) -> None:
