@@ -89,10 +89,16 @@ class Source(Protocol):
         With `limit` it is thinned to about that many values, which hides no extreme or NaN.
         """
         wanted = Selection(name=name, run=run, rank=rank, steps=step_range(step), limit=limit)
-        found = self.select_vitals(replace(wanted, limit=0))
-        if found:
-            job_run, job_rank = main_job(found)
-            found = self.select_vitals(replace(wanted, run=job_run, rank=job_rank))
+        found = vitals_of_main_job(self, wanted)
         if not found:
             raise no_such_series(name, self.vital_names(run=run, rank=rank))
         return found[0]
+
+
+def vitals_of_main_job(source: Source, wanted: Selection) -> list[Vitals]:
+    """The selected series of the newest run and the lowest rank that have any."""
+    found = source.select_vitals(replace(wanted, limit=0))
+    if not found:
+        return []
+    run, rank = main_job(found)
+    return source.select_vitals(replace(wanted, run=run, rank=rank))

@@ -18,6 +18,7 @@ from .._query.questions import (
     AskEvent,
     AskHealthMap,
     AskHistory,
+    AskMainVitals,
     AskNeighbours,
     AskProblems,
     AskRequests,
@@ -37,6 +38,7 @@ METHODS: dict[type[Question[Any]], str] = {
     AskHealthMap: "HealthMap",
     AskNeighbours: "Neighbours",
     AskVitals: "Vitals",
+    AskMainVitals: "MainVitals",
     AskProblems: "Problems",
     AskRequests: "Requests",
 }

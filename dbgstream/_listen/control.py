@@ -4,7 +4,6 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
-from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
 from .._core import limits
@@ -15,7 +14,7 @@ from .._core.rules import ActiveRule, Mode, Rule
 from .._core.runs import full_name
 from .._core.selection import Selection, step_range
 from .._core.status import Status, TrapAnswer
-from .._core.vitals import VitalName, Vitals, main_job, no_such_series
+from .._core.vitals import VitalName, Vitals, no_such_series
 from .._query.health import HealthMap
 from .._query.history import History
 from .._query.naming import pattern_for, tensor_meant
@@ -25,6 +24,7 @@ from .._query.questions import (
     AskEvent,
     AskHealthMap,
     AskHistory,
+    AskMainVitals,
     AskNeighbours,
     AskRequests,
     AskVitals,
@@ -248,10 +248,7 @@ class Control(ABC):
     ) -> Vitals:
         """As `Recording.vitals`."""
         wanted = Selection(name=name, run=run, rank=rank, steps=step_range(step), limit=limit)
-        found = await self._ask(AskVitals(replace(wanted, limit=0)))
-        if found:
-            job_run, job_rank = main_job(found)
-            found = await self._ask(AskVitals(replace(wanted, run=job_run, rank=job_rank)))
+        found = await self._ask(AskMainVitals(wanted))
         if not found:
             raise no_such_series(name, await self.vital_names(run=run, rank=rank))
         return found[0]

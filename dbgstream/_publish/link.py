@@ -56,6 +56,8 @@ class Link:
         self.ring: Ring | None = None
         self.failure: Error | None = None
         self.tried = self.closing = self.ended = False
+        self.last_finding = 0  # its seq
+        self._has_connected = False
         # The sender waits on `work`, and everyone else on `changed`.
         self.work, self.changed = Signal(), Signal()
         self.news = Signal()  # for changes of `trap`, apart from the stream of acknowledgements
@@ -90,7 +92,7 @@ class Link:
 
     def connect(self, session: Session) -> None:
         with self.gates.lock:
-            self.session, self.tried = session, True
+            self.session, self.tried, self._has_connected = session, True, True
             self.gates.set_source(self.position, session)
             if self.outbox.acknowledged == self.outbox.seq:
                 self._stuck_since = self.failure = None
@@ -167,6 +169,13 @@ class Link:
         self.closing = True
         await self.session.say_goodbye()
 
+    def _can_go_unsent(self) -> bool:
+        """At the close, no note waits for a listener, but a finding for one that was there."""
+        if self.vitals.is_all_that_waits():
+            return True
+        owes_finding = self._has_connected and self.last_finding > self.outbox.acknowledged
+        return self.closing and self.tried and not (self.outbox.queued_tensors or owes_finding)
+
     async def flush(self, while_connected: bool = False) -> None:
         self.outbox.mark_gap()
         self.vitals.send(self.session, self.gates.step, at_once=True)
@@ -178,7 +187,7 @@ class Link:
             nonlocal session, is_done
             if session is not self.session and self.outbox.acknowledged < target:
                 session, is_done = self.session, self.session.start_flush()
-            if not (self.connected or self.ended) and self.vitals.is_all_that_waits():
+            if not (self.connected or self.ended) and self._can_go_unsent():
                 return True
             settled = session is not self.session or is_done()
             return settled and self.outbox.acknowledged >= target and not self.ended

@@ -107,8 +107,13 @@ class LinkSet:
         self, links: list[Link], header: Header, step: int, data: bytes, request: str | None
     ) -> None:
         for link in links:
-            if self.state is State.OPEN and not link.outbox.put_note(header, step, data, request):
+            if self.state is not State.OPEN:
+                return
+            seq = link.outbox.put_note(header, step, data, request)
+            if not seq:
                 self.warn(f"dropped a note of kind {header.name!r}: {link.address.url} is behind")
+            elif header.name == NoteKind.TRAP:
+                link.last_finding = seq
 
     def retain_note(self, header: Header, about: str, data: bytes) -> bool:
         """Keeps a note for connections to come. False if it is nothing new."""

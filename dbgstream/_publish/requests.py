@@ -128,7 +128,7 @@ def follow_into_threads() -> None:
     @functools.wraps(plain_submit)  # type: ignore[arg-type]
     def submit(pool: Any, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         requests = CURRENT.get()
-        # A pool of interpreters would have to pickle the request.
+        # A pool of interpreters shares no objects with this one.
         if not requests or type(pool).__module__ == "concurrent.futures.interpreter":
             return plain_submit(pool, function, *args, **kwargs)
         # The job belongs to the request. A worker that is started for it does not.

@@ -6,7 +6,7 @@ from typing import Generic, Protocol, TypeVar, cast
 
 from .._core.events import check_index
 from .._core.selection import Selection
-from .._core.source import Source
+from .._core.source import Source, vitals_of_main_job
 from .._core.vitals import Vitals
 from .._store import Recording
 from .health import HealthMap, health_map
@@ -64,6 +64,11 @@ class AskNeighbours(Question[Neighbourhood]):
 class AskVitals(Question[list[Vitals]]):
     def answer(self, recording: Recording) -> list[Vitals]:
         return recording.select_vitals(self.selection)
+
+
+class AskMainVitals(AskVitals):
+    def answer(self, recording: Recording) -> list[Vitals]:
+        return vitals_of_main_job(recording, self.selection)
 
 
 class AskRequests(Question[RequestPage]):

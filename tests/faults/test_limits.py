@@ -79,7 +79,7 @@ def refused_batches():
     yield note(b"[" * 1_000_000), "nesting limit"
     yield note(b" " * limits.NOTE_BYTES + b"{}"), "note limit"
     yield batch(b"\xff" * 80, {"form": STATS, "missing": "stats only"}), "impossible"
-    yield b"\x78\x00" * 1_000_000, "unknown field limit"
+    yield b"\xf8\x07\x00" * 1_000_000, "unknown field limit"
     yield b"\x12\x00" * (limits.HEADERS + 1), "header limit"
     yield b"\x1a\x00" * 20_000_000, "field limit"
     yield proto.blob(3, b"\x5a\x00" * 20_000_000), "field limit"

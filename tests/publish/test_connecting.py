@@ -1,12 +1,13 @@
 import asyncio
 import logging
 
+import anyio
 import numpy as np
 import pytest
 
 import dbgstream
 from dbgstream import Listener, Publisher, Rule
-from tests.support import eventually, free_port, names_so_far, soon, take
+from tests.support import DEADLINE, eventually, free_port, names_so_far, soon, take
 
 
 async def test_with_nothing_listening_publish_times_out_and_closing_succeeds(protocol):
@@ -186,3 +187,24 @@ async def test_two_urls_of_one_listener_lose_nothing():
                 await pub.publish(url, 1.0, urls=[url])
                 await pub.flush()
         assert [event.name for event in await take(events, 2)] == urls
+
+
+async def test_notes_alone_do_not_keep_the_close_waiting_for_a_listener():
+    async with asyncio.timeout(DEADLINE):
+        async with Publisher(f"grpc://127.0.0.1:{free_port()}", close_timeout=300) as pub:
+            pub.note("mine", {})
+            pub.note("trap", {})
+
+
+async def test_a_finding_waits_at_the_close_for_a_listener_that_restarts():
+    port = free_port()
+    async with Listener(port) as listener:
+        pub = await Publisher(listener.url, close_timeout=300).__aenter__()
+        await pub.ready()
+    await eventually(lambda: not pub.connected)
+    pub.note("trap", {})
+    closing = asyncio.create_task(pub.__aexit__(None, None, None))
+    await anyio.wait_all_tasks_blocked()
+    async with Listener(port, history=1 << 20) as listener:
+        await soon(closing)
+        assert len(await listener.notes("trap")) == 1

@@ -174,7 +174,7 @@ class Decoder:
         # Per header: itself; and for a plain array its size, dtype and its events' first fields.
         self._table: list[tuple[Header, int, Any, tuple[Any, ...]]] = []
         self._unfinished: Entry | None = None
-        self._pieces: list[Bytes] = []
+        self._pieces: list[tuple[int, Bytes]] = []  # each with its offset
         self._lacking = self._received = 0
         self._whole: Array | None = None
         # During `decode_in_turns`: what is left to fill, each with its offset in the ring.
@@ -320,24 +320,23 @@ class Decoder:
         return copy.data
 
     def _continue(self, entry: Entry, payload: Bytes) -> list[TensorEvent | Note]:
-        # A claimed size allocates nothing until some MiB have come. From then on each piece
-        # goes straight to its place, since joining them at the end would stall the event loop.
         self._lacking -= len(payload)
         if self._lacking < 0:
             raise ProtocolError(f"length of {entry.header.name!r} disagrees with its size")
         if payload:
-            self._pieces.append(payload)
+            self._pieces.append((self._received, payload))
             self._received += len(payload)
-        if self._whole is None and (not self._lacking or self._received > _COPY_BYTES):
+        if self._whole is None:
+            # A claimed size allocates nothing until an eighth of it has come.
+            if self._lacking > 7 * self._received:
+                return []
             # NumPy asks for huge pages, which fill several times faster than those of `bytes`.
             self._whole = np.empty(self._received + self._lacking, np.uint8)
-        data, end = self._whole, self._received
-        if data is None:
-            return []
-        while self._pieces:
-            piece = np.frombuffer(self._pieces.pop(), np.uint8)
-            data[end - piece.size : end] = piece
-            end -= piece.size
+        # A few pieces with each message: joining all at the end would stall the event loop.
+        data = self._whole
+        for _ in range(min(2, len(self._pieces)) if self._lacking else len(self._pieces)):
+            start, piece = self._pieces.pop()
+            data[start : start + len(piece)] = np.frombuffer(piece, np.uint8)
         if self._lacking:
             return []
         self._unfinished, self._whole, self._received = None, None, 0
