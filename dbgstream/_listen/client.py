@@ -18,6 +18,7 @@ from .._core.status import Status
 from .._query.questions import Question
 from .._store import Recording
 from .._wire.addresses import chosen_url, default_url, parse_urls
+from .._wire.workers import Workers
 from . import discovery, merging
 from .control import Control
 from .discovery import Member
@@ -25,7 +26,6 @@ from .faults import TrapService
 from .pauses import Breakpoints
 from .remote import Remote
 from .subscriptions import OnFull, Subscription, next_page
-from .workers import Workers
 
 T = TypeVar("T")
 

@@ -19,10 +19,10 @@ from .._core.events import Item, Name, Note, TensorEvent
 from .._core.refs import TensorRef
 from .._store.recorder import Batch, Recorder
 from .._wire.tasks import Signal
+from .._wire.workers import Workers
 from .jobs import Job, Jobs
 from .losses import Losses
 from .subscriptions import OVERHEAD, Subscription, weigh
-from .workers import Workers
 
 log = logging.getLogger("dbgstream")
 _UNWRITTEN_BYTES = 64 * limits.MIB

@@ -29,6 +29,7 @@ from .._wire.addresses import DEFAULT_PORT, Address, check_token, is_loopback, n
 from .._wire.grpc.server import Handler, Server
 from .._wire.native import calls
 from .._wire.tfdbg.service import SERVICE
+from .._wire.workers import Workers
 from .access import require_own_user, require_token
 from .control import Control
 from .control_service import ControlService
@@ -40,7 +41,6 @@ from .native import NativeService
 from .pauses import Breakpoints, Pause
 from .subscriptions import OnFull, Subscription, next_page
 from .tfdbg.service import tfdbg_handlers
-from .workers import Workers
 
 _GRACE_SECONDS = 2.0
 

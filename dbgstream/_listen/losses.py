@@ -12,8 +12,8 @@ from .._core.notes import NoteKind
 from .._store.catalog import Account
 from .._store.recorder import Batch, Recorder
 from .._wire.tfdbg.metadata import whole_number
+from .._wire.workers import Workers
 from .jobs import Job
-from .workers import Workers
 
 _MOST_JOBS = 10_000
 

@@ -79,7 +79,7 @@ class Emitter:
     def __init__(self, links: LinkSet) -> None:
         self._links, self._gates = links, links.gates
         self._waits = links.options.on_full == "wait"
-        self._rush = NanRush()
+        self._rush, self._copiers = NanRush(), links.copiers
         self._paused = PausedRequests(links.options.max_paused_requests)
         self.on_loop: OnLoop = lambda coroutine, errands=None: coroutine
         self.blocks = False  # whether `on_loop` does
@@ -181,7 +181,7 @@ class Emitter:
             if call.urls and not links:
                 raise InvalidArgument(f"the publisher has none of the URLs {call.urls!r}")
             if not call.gated and stamp.spares_loop:
-                await sample.load()
+                await sample.load(self._copiers)
             if not call.gated:
                 sample.array()  # a bad value is refused before any wait
         failure: Error | None = None
@@ -263,7 +263,9 @@ class Emitter:
             return None
         header, size = sample.describe(key.name, stamp.device, strength)
         enqueue = partial(self._enqueue, link, key, sample, header, size, stamp)
-        while not (seq := await sample.in_thread(enqueue) if stamp.spares_loop else enqueue()):
+        while not (
+            seq := await self._spare_loop(sample, enqueue) if stamp.spares_loop else enqueue()
+        ):
             if not stamp.waits:
                 link.outbox.drop(stamp.step)
                 break
@@ -274,19 +276,27 @@ class Emitter:
         if strength != BREAK:
             if seq and link.session.flushes_midway:
                 search = partial(self._rush.finds_in, sample, header)
-                if await sample.in_thread(search) if stamp.spares_loop else search():
-                    rushed.append(link)
+                try:
+                    if await self._spare_loop(sample, search) if stamp.spares_loop else search():
+                        rushed.append(link)
+                except Closed:  # it is queued, and so counted
+                    pass
             return sample
-        return await self._pause(link, gate, key, sample, header, seq, stamp)
+        with suppress(Closed):
+            sample = await self._pause(link, gate, key, sample, header, seq, stamp)
+        return sample
+
+    def _spare_loop(self, sample: Sample, work: Callable[[], T]) -> Awaitable[T]:
+        return sample.in_thread(self._copiers, work)
 
     async def _work_ahead(self, gate: Gate, sample: Sample, stamp: _Stamp) -> None:
         """Has the sample convert and summarize a large value, as far as this gate will ask."""
         triggers = [t for t in gate.triggers if t.applies(stamp.step, stamp.request)]
         # A device's stream belongs to the caller's thread, so its tensors are read there.
         if (triggers or stamp.flags & UNGATED) and not is_on_device(sample.value):
-            await sample.load()
+            await sample.load(self._copiers)
             if any(trigger.condition for trigger in triggers):
-                await sample.in_thread(sample.stats)
+                await self._spare_loop(sample, sample.stats)
 
     async def _pause(
         self,
@@ -320,7 +330,7 @@ class Emitter:
 
         copy = partial(sample.snapshot, header)
         entry = stamp.entry(
-            header, seq, await sample.in_thread(copy) if stamp.spares_loop else copy()
+            header, seq, await self._spare_loop(sample, copy) if stamp.spares_loop else copy()
         )
         rules = gate.breaking_rules(stamp.step, sample.stats, stamp.request)
         skip = self._links.trap.on_skip_request

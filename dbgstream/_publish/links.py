@@ -24,6 +24,7 @@ from .._core.notes import NoteKind
 from .._wire import tasks
 from .._wire.addresses import Address, parse_url
 from .._wire.native.entries import NOTE, Header
+from .._wire.workers import Workers
 from . import sender
 from .gates import GateTable
 from .hold import TrapState
@@ -55,6 +56,7 @@ class LinkSet:
         self.options, self.warn = options, Warner()
         self.gates = GateTable(len(addresses), self.warn)
         self.trap = TrapState()
+        self.copiers = Workers(2, "publisher")  # for the large values of the async face
         self.vitals = VitalsLog(self.warn)
         self._retained: RetainedNotes = {}
         shared = self.gates, self._retained, self.trap, self.vitals, self.warn
@@ -248,6 +250,7 @@ class LinkSet:
                 unsent = link.outbox.abandon()
                 if unsent:
                     log.warning("dbgstream: %d tensor(s) unsent to %s", unsent, link.address.url)
+            await self.copiers.close()
 
     def _disown(self) -> None:
         self.state, self.live = State.FORKED, []

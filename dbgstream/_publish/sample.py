@@ -9,13 +9,14 @@ import numpy as np
 from .._core import arrays, dtypes, frameworks, limits
 from .._core.arrays import Bytes
 from .._core.dtypes import Array
-from .._core.errors import Unsupported
+from .._core.errors import Closed, Unsupported
 from .._core.events import STATS_ONLY, UNSUPPORTED, Name
 from .._core.rules import STATS
 from .._core.stats import Stats, summarize
 from .._wire.native import entries
 from .._wire.native.entries import Header
 from .._wire.native.ring import SMALLEST, Ring, RingSpan
+from .._wire.workers import Workers
 from .large import copy_in_slices
 
 T = TypeVar("T")
@@ -55,24 +56,27 @@ class Sample:
         if array is not None and not (array.flags.owndata or isinstance(self.value, np.ndarray)):
             self._array, self._is_private = array.copy(), True
 
-    async def load(self) -> None:
+    async def load(self, copiers: Workers) -> None:
         """`array`, for a large value on an event loop. Afterwards any thread may work on it."""
         if self._array is not None or self.problem:
             return
         if isinstance(self.value, np.ndarray | list | tuple):
             is_plain = type(self.value) is np.ndarray and self.value.dtype in dtypes.PLAIN
             if not is_plain:
-                await self.in_thread(self.array)
+                await self.in_thread(copiers, self.array)
         view = self.array()
         if view is not None and not (view.flags.owndata or isinstance(self.value, np.ndarray)):
             self._array = None
             self._array, self._is_private = await copy_in_slices(self.value, view), True
 
-    async def in_thread(self, function: Callable[..., T], *arguments: object) -> T:
+    async def in_thread(self, copiers: Workers, function: Callable[[], T]) -> T:
         try:
-            return await asyncio.to_thread(function, *arguments)
+            return await copiers.run(function)
         except asyncio.CancelledError:
             self.is_abandoned = True
+            task = asyncio.current_task()
+            if task and not task.cancelling():  # the copy was cancelled, and not its caller
+                raise Closed("the publisher is closed") from None
             raise
 
     def stats(self) -> Stats | None:

@@ -43,7 +43,7 @@ async def test_every_layout_arrives_as_it_was_when_tapped(listener, events, shar
 @pytest.mark.parametrize("array", [BASE, BASE.T, BASE.ravel(), BASE.reshape(2, -1)[:, ::2]])
 async def test_another_librarys_memory_is_copied_between_turns(array):
     sample, turns = Sample(Foreign(array), strict=True), 0
-    loading = asyncio.create_task(sample.load())
+    loading = asyncio.create_task(sample.load(copiers=None))
     while not loading.done():
         await asyncio.sleep(0)
         turns += 1
@@ -54,7 +54,7 @@ async def test_another_librarys_memory_is_copied_between_turns(array):
 async def test_memory_that_moves_meanwhile_is_read_from_its_new_place():
     value = Foreign(BASE)
     sample = Sample(value, strict=True)
-    loading = asyncio.create_task(sample.load())
+    loading = asyncio.create_task(sample.load(copiers=None))
     await asyncio.sleep(0)
     value.array = BASE[1] + 1
     await loading
@@ -78,3 +78,15 @@ async def test_a_tap_that_is_cancelled_during_its_copy_sends_nothing(pub, events
     go_on.set()
     await eventually(lambda: not pub.counters().queued_bytes)
     assert await names_so_far(pub, events) == []
+
+
+async def test_taps_that_the_close_overtakes_return_and_are_counted(listener):
+    await listener.watch("x", mode="values")
+    async with Publisher(listener.url) as pub:
+        await pub.ready()
+        pub._next_turn = np.inf  # so that each tap gets as far as its copy in one turn
+        taps = [asyncio.create_task(pub.tap("x", BASE)) for _ in range(6)]
+        await asyncio.sleep(0)
+    assert all(value is BASE for value in await soon(asyncio.gather(*taps)))
+    counters = pub.counters()
+    assert (counters.sent + counters.dropped, counters.queued_bytes) == (6, 0)

@@ -11,10 +11,10 @@ from ..._store.recording import Recording
 from ..._wire.grpc.stream import Stream
 from ..._wire.tfdbg.metadata import text_field, whole_number
 from ..._wire.tfdbg.service import Key
+from ..._wire.workers import Workers
 from ..hub import Hub
 from ..intake import Lane
 from ..jobs import Job
-from ..workers import Workers
 from .gates import JobGates
 
 

@@ -13,9 +13,9 @@ from ..._wire import proto
 from ..._wire.grpc.server import Handler
 from ..._wire.grpc.stream import Stream
 from ..._wire.tfdbg.service import SERVICE
+from ..._wire.workers import Workers
 from ..hub import Hub
 from ..intake import Lane
-from ..workers import Workers
 from .event_stream import EventStream
 from .jobs import TfdbgJobs
 

@@ -1,4 +1,4 @@
-"""Threads that a listener owns, so that none outlives it."""
+"""Threads that a listener or a publisher owns, so that none outlives it."""
 
 import asyncio
 from collections.abc import Callable
@@ -13,7 +13,8 @@ T = TypeVar("T")
 
 
 class Workers:
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, owner: str = "listener") -> None:
+        self._owner = owner
         self._pool = ThreadPoolExecutor(count, "dbgstream")
         self._running: set[Future[Any]] = set()
 
@@ -22,7 +23,7 @@ class Workers:
         try:
             future = self._pool.submit(function, *arguments)
         except RuntimeError:
-            raise Closed("the listener is closed") from None
+            raise Closed(f"the {self._owner} is closed") from None
         self._running.add(future)
         future.add_done_callback(self._running.discard)
         return await asyncio.wrap_future(future)
