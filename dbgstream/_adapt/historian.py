@@ -85,6 +85,8 @@ def _series_of(sample: Sample, is_scaled: bool) -> dict[str, float]:
                 values[series.layer_series(layer.name, series.RMS)] = layer.rms
         if layer.activation is not None:
             values[series.layer_series(layer.name, series.DEAD)] = layer.dead
+    for name, gap in sample.logits.items():
+        values[series.layer_series(name, series.ATTENTION_LOGIT)] = gap
     for weight in sample.weights:
         if weight.gradient is not None and (math.isfinite(weight.gradient) or not is_scaled):
             name = series.layer_series(weight.layer, series.GRADIENT_NORM)

@@ -26,7 +26,8 @@ RMS = "rms"  # of the layer's output
 ABSMAX = "absmax"
 DEAD = "dead"  # the share of its units, from 0 to 1
 UPDATE_RATIO = "update_ratio"  # the norm of the update over that of the weights
-MEASURES = (RMS, ABSMAX, DEAD, GRADIENT_NORM, UPDATE_RATIO)
+ATTENTION_LOGIT = "attention_logit"  # how far a query's top logit is above the mean of its logits
+MEASURES = (RMS, ABSMAX, DEAD, GRADIENT_NORM, UPDATE_RATIO, ATTENTION_LOGIT)
 
 
 def numbered(name: str, position: int) -> str:

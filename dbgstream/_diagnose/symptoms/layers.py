@@ -17,6 +17,7 @@ class LayerRules:
         self.has_suspect = False
         self._flat: dict[str, Streak] = {}
         self._growth: dict[str, Growth] = {}
+        self._logits: dict[str, Growth] = {}
         self._told: set[str] = set()
 
     def see(self, sample: Sample, has_learned: bool) -> Iterator[Symptom]:
@@ -54,14 +55,25 @@ class LayerRules:
     def _diverging(self, sample: Sample, layers: list[Layer]) -> Iterator[Symptom]:
         grown = []
         for layer in layers:
-            if layer.is_training and math.isfinite(layer.rms):
+            if layer.is_training:
                 growth = self._growth.setdefault(layer.name, Growth())
-                growth.see(sample.step, layer.rms)
-                if growth.has_passed(layer.rms, _SMALLEST_DIVERGED):
+                if self._has_diverged(growth, sample.step, layer.rms):
                     grown.append(wording.layer_diverging(sample.step, layer, growth))
-                elif growth.rungs and layer.rms > max(100 * growth.base, _SMALLEST_DIVERGED):
-                    self.has_suspect = True
+        for name, gap in sample.logits.items():
+            growth = self._logits.setdefault(name, Growth())
+            if self._has_diverged(growth, sample.step, gap):
+                grown.append(wording.logits_diverging(sample.step, name, gap, growth))
         yield from grown[:1]
+
+    def _has_diverged(self, growth: Growth, step: int, size: float) -> bool:
+        if not math.isfinite(size):
+            return False
+        growth.see(step, size)
+        if growth.has_passed(size, _SMALLEST_DIVERGED):
+            return True
+        if growth.rungs and size > max(100 * growth.base, _SMALLEST_DIVERGED):
+            self.has_suspect = True
+        return False
 
 
 def _is_dead(layer: Layer, has_learned: bool) -> bool:

@@ -60,6 +60,8 @@ class Sample:
     age: int
     layers: list[Layer] = field(default_factory=list)
     weights: list[Weight] = field(default_factory=list)
+    # By attention layer: how far the top logit of a query is above the mean of its logits.
+    logits: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(slots=True)

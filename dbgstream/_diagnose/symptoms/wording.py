@@ -126,6 +126,15 @@ def layer_diverging(step: int, layer: Layer, growth: Growth) -> Symptom:
     return Symptom("diverging", (layer.name,), growth.step, summary, advice)
 
 
+def logits_diverging(step: int, layer: str, gap: float, growth: Growth) -> Symptom:
+    summary = (
+        f"The attention logits of `{layer}` grew steadily, from {growth.base:.3g} to {gap:.3g} "
+        f"above their mean, in {steps_text(growth.step, step)}. A query then sees only one key."
+    )
+    advice = "Check their scale, normalize the queries and keys, or lower the learning rate."
+    return Symptom("diverging", (layer,), growth.step, summary, advice)
+
+
 def loss_diverging(step: int, task: Task) -> Symptom:
     summary = (
         f"The loss's magnitude grew steadily, from {task.growth.base:.3g} to {task.level:.3g}, "

@@ -11,6 +11,7 @@ from ..._diagnose.symptoms.samples import Sample, Weight
 from .. import _compat
 from .._sites import Call, Model
 from ..capture._rescue import parameters_of
+from ._attention import Attention
 from ._outputs import Outputs
 from ._usage import Usage, can_trace
 from ._weights import Elements, Tracked, Weights, is_measurable
@@ -26,6 +27,7 @@ class Sampling:
         self.seconds = 0.0  # that it has taken
         self.weights: Weights | None = None
         self.is_scaled = False
+        self.attention = Attention()
         self._models, self._elements = models, elements
         self._outputs = Outputs()
         self._calls = {True: 0, False: 0}
@@ -43,6 +45,7 @@ class Sampling:
         return self._calls[is_training] <= _MOST_CALLS[is_training]
 
     def see_output(self, call: Call, tensors: list[tuple[str, Tensor]]) -> None:
+        self.attention.leave(call)
         is_training = torch.is_grad_enabled() or _compat.in_function_forward()
         self._outputs.see(call.site, tensors, is_training)
         if call.parent is None:
@@ -103,12 +106,13 @@ class Sampling:
             each.weight.has_run = each.site in outputs.trained
             if usage is not None and each.weight.layer in usage.layers:
                 each.weight.is_used = each.weight.layer in usage.used
-        is_scaled = self.is_scaled
+        is_scaled, gaps = self.is_scaled, self.attention.gaps
 
         def read(numbers: Iterator[float], scale: float) -> Sample:
             sample = Sample(step, age, outputs.layers(numbers))
+            sample.logits = {site.name: next(numbers) for site in gaps}
             if weights is not None:
                 sample.weights = weights.weights(numbers, scale if is_scaled else 1.0)
             return sample
 
-        return outputs.scalars() + (weights.scalars() if weights else []), read
+        return [*outputs.scalars(), *gaps.values(), *(weights.scalars() if weights else ())], read

@@ -116,10 +116,16 @@ class Vitals(Historian):
             for key, value in (*enumerate(args), *kwargs.items()):
                 if type(value) is str and value.isidentifier():  # a task's name, and no prompt
                     self._task.add(value)
-                elif len(self._inputs) < _MOST_SERIES and isinstance(value, Tensor | dict):
+                elif len(self._inputs) < _MOST_SERIES and isinstance(value, (Tensor, dict)):
                     named = leaves(value, f"{site.input_name}/{key}", 1)
                     self._inputs += [(name, weakref.ref(each)) for name, each in named]
         return self.sampling is not None and self.sampling.looks_into_call()
+
+    @_guarded
+    def before_sampled_call(self, call: Call) -> None:
+        # Before a first step, nobody knows whether this is about to be compiled.
+        if self.sampling is not None and (self.age or not _compat.has_compilable()):
+            self.sampling.attention.enter(call)
 
     @_guarded
     def after_call(self, call: Call, tensors: list[tuple[str, Tensor]]) -> None:
