@@ -35,6 +35,7 @@ class Block(nn.Module):
 
 class Job:
     steps = 6
+    clips = False
 
     def loss(self):
         raise NotImplementedError
@@ -43,6 +44,8 @@ class Job:
         loss = self.loss()
         self.optimizer.zero_grad()
         loss.backward()
+        if self.clips:
+            nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         self.optimizer.step()
 
     def timer(self, setting):
@@ -74,6 +77,12 @@ class Transformer(Job):
     def loss(self):
         logits = self.run(self.tokens)
         return nn.functional.cross_entropy(logits.flatten(0, 1), self.targets.ravel())
+
+
+class ClippedTransformer(Transformer):
+    """Its code touches the gradients, so the trap must read the weights after every update."""
+
+    clips = True
 
 
 class Llama(Job):

@@ -13,7 +13,7 @@ import dbgstream
 import dbgstream.torch
 
 from .harness import figure, listener_process, ratio
-from .models import WARM_UP, Deep, Llama, Mixture, Transformer, now
+from .models import WARM_UP, ClippedTransformer, Deep, Llama, Mixture, Transformer, now
 
 ROWS = 32768
 STRETCHES, TURN = 10, 5
@@ -22,6 +22,7 @@ JOBS = {
     "transformer": (Transformer, 1000, 1.04),
     "llama": (Llama, 1000, 1.08),
     "compiled": (lambda device: Transformer(device, compiled=True), 300, 1.05),
+    "clipped": (ClippedTransformer, 300, None),
     "mixture": (Mixture, 200, 2),
 }
 ATTACHED = {
@@ -72,6 +73,8 @@ def time_of(name, device, url):
     if steps == 1000:  # vitals sample most densely at the start, so all of these count
         regulars.append("trap and vitals")
         guests += ["trap, on_fault=skip", HISTOGRAMS]
+    # Otherwise each process finds its own thresholds, and some fault in fresh pages on every step.
+    os.environ |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
     context, pipes, workers = multiprocessing.get_context("spawn"), {}, []
     for label in regulars + guests:
         pipes[label], theirs = context.Pipe()
@@ -130,7 +133,8 @@ def peak_of(kind, device, url):
 
 
 def memory(device, url):
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that resident memory follows live tensors
+    # So that resident memory follows live tensors.
+    os.environ |= {"MALLOC_MMAP_THRESHOLD_": "65536", "MALLOC_TRIM_THRESHOLD_": "131072"}
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for kind in ("plain", "checkpointed", "no_grad"):
             without, within = (pool.apply(peak_of, (kind, device, each)) for each in (None, url))

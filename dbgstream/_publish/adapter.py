@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, Protocol
 
 import anyio
 
@@ -28,6 +28,10 @@ P = ParamSpec("P")
 
 # Runs a coroutine on the senders' loop and waits for it, or raises `Closed`.
 Block = Callable[[Coroutine[Any, Any, Any]], Any]
+
+
+class Epoch(Protocol):
+    epoch: int
 
 
 class Adapter:
@@ -60,6 +64,11 @@ class Adapter:
     def epoch(self) -> int:
         """Changes whenever an answer of `is_wanted` may have. The same in every request."""
         return self._links.gates.epoch
+
+    @property
+    def gates(self) -> Epoch:
+        """Has `epoch` as a plain attribute, for code that cannot afford a call."""
+        return self._links.gates
 
     def is_wanted(self, name: str, slot: int = 0) -> bool:
         """`is_open`, in the job or in any request: for answers that all threads share."""

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from .._diagnose.record import Origin
 from . import _compat
 from ._guard import never_raises
-from ._runtime import runtime
-from ._session import KEEP_BYTES, Session
+from ._runtime import Quiet, runtime
+from ._session import KEEP_BYTES
 from ._sites import Call, Model, Site, unwrapped
 from ._tree import leaves
 from .capture._probes import Probes
@@ -29,7 +29,7 @@ from .watch._watches import Arguments
 
 @dataclass(slots=True)
 class Frame:
-    outer_quiet: tuple[Session, int] | None
+    outer_quiet: Quiet | None
     call: Call | None = None
     trap: Trap | None = None
     edited_arguments: Arguments | None = None
@@ -85,7 +85,7 @@ def _enter(frame: Frame, module: nn.Module, args: Any, kwargs: Any) -> None:
         # The points of compiled watches ask whose call they are in.
         is_busy = session.watches.open or session.idle.compiled_watches or call.survey
         is_quiet = not (is_busy or thread.looks_inside) and len(runtime.sessions) == 1
-        place.quiet = (session, session.epoch) if is_quiet else None
+        place.quiet = Quiet(session.gates, session.epoch, thread) if is_quiet else None
     if thread.looks_inside:
         thread.enter(module, call, args, kwargs)
         frame.is_probed = call is not None and thread.probes is not None
@@ -105,7 +105,7 @@ def _find(module: nn.Module, parent: Call | None) -> None:
 
 def _enter_without_entry(frame: Frame, module: nn.Module, site: Site | None) -> None:
     """The ops of a module without weights, such as a loss, are recorded one by one."""
-    if site is None and next(module.parameters(), None) is None:
+    if site is None and _compat.first_parameter(module) is None:
         for _, trap in runtime.traps():
             trap.see_loose_module(module)
         return
@@ -118,14 +118,16 @@ def _begin_entry(
     frame: Frame, trap: Trap | None, function: Any, models: Sequence[Model], args: Any, kwargs: Any
 ) -> Entry | None:
     """None inside reentrant checkpointing, which is an entry of its own."""
-    thread, habits = runtime.thread(), Habits()
+    thread = runtime.thread()
     may_be_checkpointed = thread.recorder.is_wanted and not torch.is_grad_enabled()
     if may_be_checkpointed and thread.tape.enter_function():
         if trap is not None:
             trap.trainees.called(thread, models)
         return None
     thread.tape.keep_bytes = KEEP_BYTES
-    if trap is not None:
+    if trap is None:
+        habits = Habits()
+    else:
         with trap.lock:
             trap.before_call(thread, function, models)
             habits = trap.suspects.habits_of(function)
@@ -184,10 +186,12 @@ def _end_entry(thread: Thread, trap: Trap | None, output: Any, error: BaseExcept
     entry = thread.entry
     assert entry is not None
     results = thread.end(output, is_finished=error is None)
-    thread.last_results = [thread.tape.find(tensor) for tensor in results]
-    if any(tensor.requires_grad for tensor in results):
-        thread.recorder.has_graph = True
-        thread.recorder.want(True)
+    thread.last_results = list(map(thread.tape.find, results))
+    for tensor in results:
+        if tensor.requires_grad:
+            thread.recorder.has_graph = True
+            thread.recorder.want(True)
+            break
     if trap is not None:
         with trap.lock:
             trap.after_call(thread, entry, output, error)

@@ -58,6 +58,8 @@ class Clock:
         """Whether a group is about to be updated again, which shows that others are not coming."""
         if optimizer in self.optimizers:  # its closure may run the model on changed weights
             self._has_ticked, self._versions = True, None
+        if not self._updated:
+            return False
         again = self._updated.get(optimizer, set()) & _with_gradients(optimizer)
         if not again or not self._has_new_gradients:
             return False
@@ -71,6 +73,9 @@ class Clock:
         self._has_ticked, self._versions = True, None
         if self.has_trained and not self._has_new_gradients and not self._updated:
             return False
+        if len(self.optimizers) == 1 and len(optimizer.param_groups) == 1:
+            self.end_step()
+            return True
         self._updated.setdefault(optimizer, set()).update(_with_gradients(optimizer))
         for each, groups in self._expected.items():
             present = {at for at in groups if at < len(each.param_groups)}
@@ -81,7 +86,8 @@ class Clock:
 
     def end_step(self) -> None:
         self._has_ticked, self._versions, self._has_new_gradients = True, None, False
-        self._updated.clear()
+        if self._updated:
+            self._updated.clear()
 
     def gradients_computed(self, parameters: list[ParameterRef]) -> None:
         self.has_trained = self._has_new_gradients = True

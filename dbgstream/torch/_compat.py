@@ -145,6 +145,17 @@ def own_children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def first_parameter(module: nn.Module) -> Any:
+    """Or None. `parameters()` would set up three generators for it."""
+    for parameter in module._parameters.values():
+        if parameter is not None:
+            return parameter
+    for child in module._modules.values():
+        if child is not None and (parameter := first_parameter(child)) is not None:
+            return parameter
+    return None
+
+
 def is_built(module: nn.Module) -> bool:
     return "_modules" in vars(module)
 
@@ -229,6 +240,9 @@ without_function_modes: Callable[[], AbstractContextManager[Any]] = _C.DisableTo
 
 
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
+without_autocast: Callable[[], AbstractContextManager[Any]] = _C._DisableAutocast
+# A tenth of the cost of `no_grad`.
+set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
 
 
 @contextmanager
@@ -262,17 +276,20 @@ def add_function_mode(mode: TorchFunctionMode) -> None:
         if hasattr(_C._get_function_stack_at(function_modes() - 1), "old_device"):
             break  # that of `set_default_device`, which insists on the bottom
         above.append(_C._pop_torch_function_stack())
-    for each in (mode, *reversed(above)):
-        _C._push_on_torch_function_stack(each)
+    _C._push_on_torch_function_stack(mode)
+    while above:
+        _C._push_on_torch_function_stack(above.pop())
 
 
 def remove_function_mode(mode: TorchFunctionMode) -> bool:
     """False if it was not there, as it is not while it handles a call."""
-    stack = [_C._pop_torch_function_stack() for _ in range(function_modes())]
-    for each in reversed(stack):
-        if each is not mode:
-            _C._push_on_torch_function_stack(each)
-    return any(each is mode for each in stack)
+    above, was_there = [], False
+    while function_modes() and not was_there:
+        if not (was_there := (top := _C._pop_torch_function_stack()) is mode):
+            above.append(top)
+    while above:
+        _C._push_on_torch_function_stack(above.pop())
+    return was_there
 
 
 # The arguments that PyTorch forgets when it hands these functions to a mode.
@@ -478,6 +495,14 @@ LOADER_RESET = _BaseDataLoaderIter, "_reset"
 
 
 HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
+_optimizers: Any = importlib.import_module("torch.optim.optimizer")
+
+
+def step_hooks(optimizer: Any) -> int:
+    """How many functions run before and after its `step`."""
+    own = len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
+    shared = _optimizers._global_optimizer_pre_hooks, _optimizers._global_optimizer_post_hooks
+    return own + len(shared[0]) + len(shared[1])
 
 
 def collator_of(iterator: Any) -> Any:

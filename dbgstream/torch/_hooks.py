@@ -25,7 +25,6 @@ from ._compat import not_compiled
 from ._guard import never_raises
 from ._patches import Patches
 from ._runtime import Finder, runtime
-from ._session import Session
 from .capture._replay import Finished
 from .watch._compiled import add_points, points
 
@@ -80,11 +79,16 @@ def uninstall_if_idle() -> None:
 
 def _around_module(original: Any) -> Any:
     def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if _is_dynamo_compiling() and points.is_on:
+        if _is_dynamo_compiling():
             output = original(module, *args, **kwargs)
-            add_points(module, output)
+            if points.is_on:
+                add_points(module, output)
             return output
-        if _is_compiling() or _is_quiet(_place.quiet):
+        # Nearly every call ends here, so this calls nothing.
+        quiet = _place.quiet
+        if quiet is not None and quiet.gates.epoch == quiet.epoch and quiet.thread.replay is None:
+            return original(module, *args, **kwargs)
+        if _is_compiling() or is_taken_over():
             return original(module, *args, **kwargs)
         thread = _place.thread
         if thread is not None and thread.replay is not None:
@@ -105,14 +109,7 @@ def _around_module(original: Any) -> Any:
     return __call__
 
 
-def _is_quiet(quiet: tuple[Session, int] | None) -> bool:
-    if quiet is None or quiet[0].publisher.gate_epoch != quiet[1]:
-        return is_taken_over()
-    thread = _place.thread
-    return thread is None or thread.replay is None
-
-
-not_compiled(_is_quiet, callees=True)
+not_compiled(is_taken_over)
 
 
 def _around_compile(original: Any) -> Any:
@@ -291,6 +288,7 @@ def _begin_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     @not_compiled
     def checked() -> Any:
         """The gradients exist only once the closure has run, as under Lightning."""
+        runtime.thread().recorder.is_undisturbed = False
         loss = closure()
         _training.before_update(optimizer)
         return loss

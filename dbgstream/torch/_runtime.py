@@ -1,12 +1,14 @@
 """The state of this process: what is attached, and where each thread is."""
 
 import threading
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
 from .._adapt.guard import is_taken_over
+from .._publish.adapter import Epoch
 from ._guard import never_raises
 from ._session import Session
 from ._sites import Call, Site
@@ -37,11 +39,20 @@ class Finder:
         pass
 
 
+@dataclass(slots=True)
+class Quiet:
+    """Inner calls need no attention while the gates stay at this epoch and nothing is replayed."""
+
+    gates: Epoch
+    epoch: int
+    thread: Thread
+
+
 class Place(threading.local):
-    """Where a thread is. While `quiet` has a session's epoch, inner calls need no attention."""
+    """Where a thread is."""
 
     call: Call | None = None
-    quiet: tuple[Session, int] | None = None
+    quiet: Quiet | None = None
     thread: Thread | None = None
     updates = 0  # calls of any optimizer
 

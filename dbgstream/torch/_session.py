@@ -51,7 +51,7 @@ class Session:
         self.directory: str | None = None  # where a stopped job saves its state
         self.first_step = publisher.current_step
         self.home = threading.get_ident()
-        self.epoch = -1
+        self.gates, self.epoch = publisher.adapter.gates, -1
         self._registry, self._thread = registry, thread
         self._unregistered: weakref.WeakSet[type] = weakref.WeakSet()
         self._step = publisher.current_step
@@ -179,7 +179,7 @@ class Session:
     # Modules
 
     def follow_gates(self) -> None:
-        epoch = self.publisher.gate_epoch
+        epoch = self.gates.epoch
         if epoch != self.epoch and self.models:
             self.epoch = epoch
             self.rescan()
@@ -212,6 +212,8 @@ class Session:
             self.idle.begin_call()
         if not call.recomputed:
             call.number = self.count_call(site)
+            if call.is_sampled and self.vitals:
+                self.vitals.before_sampled_call(call)
         call.first_node = _compat.next_node_number()
         return call
 

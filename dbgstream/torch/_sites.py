@@ -13,6 +13,8 @@ from .._diagnose.record import Scope
 from . import _compat
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_INNER = (_compat.COMPILED_CHILD, *_compat.HIDDEN_CHILDREN)
 
 
 class Site:
@@ -216,9 +218,9 @@ def takes_hooks(parameter: Any) -> bool:
 def unwrapped(module: nn.Module) -> nn.Module:
     """The model inside the wrappers that PyTorch puts around one."""
     children = _compat.own_children(module)
-    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+    if isinstance(module, _PARALLEL):
         return unwrapped(children["module"])
-    for child in (_compat.COMPILED_CHILD, *_compat.HIDDEN_CHILDREN):
+    for child in _INNER:
         if child in children:
             return unwrapped(children[child])
     return module

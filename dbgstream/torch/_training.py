@@ -32,14 +32,17 @@ def before_backward(roots: Any, gradients: Any, is_training: bool) -> Computatio
             outer.gradient_probes.hook(tensors, thread.probed)
             thread.probed = []
         return None
-    for vitals in runtime.vitals() if is_training and not _compat.transform() else ():
+    if not is_training or _compat.transform():
+        return None
+    for vitals in runtime.vitals():
         vitals.before_backward(tensors)
-    if not is_training or _compat.transform() or not (concerned := _concerned()):
+    if not (concerned := _concerned()):
         return None
     thread.recorder.tested.clear()
     for session, trap in concerned:
-        with trap.lock:
-            trap.updates.notice_dropped(session.optimizers(), trap.updates.passes)
+        if trap.suspects.current is not None:
+            with trap.lock:
+                trap.updates.notice_dropped(session.optimizers(), trap.updates.passes)
     if thread.probed:
         thread.gradient_probes, runtime.probing = GradientProbes(), thread
         thread.gradient_probes.hook(tensors, thread.probed)
@@ -60,6 +63,8 @@ def before_backward(roots: Any, gradients: Any, is_training: bool) -> Computatio
 def _concerned() -> list[tuple[Session, Trap]]:
     """Those whose models have run. If none has, Python cannot have seen whose did."""
     traps, me = runtime.traps(), threading.get_ident()
+    if len(traps) == 1 and traps[0][0].home == me:
+        return traps
     called = [(s, trap) for s, trap in traps if runtime.thread() in trap.trainees.callers]
     return called or [(session, trap) for session, trap in traps if session.home == me]
 

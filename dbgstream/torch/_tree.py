@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum
 from types import FunctionType, ModuleType
@@ -14,12 +15,13 @@ from . import _compat
 
 DEPTH = 8
 _HEAP_TYPE = 1 << 9
+_ATOMS = {type(None), bool, int, float, str, torch.dtype, torch.device}
 _HAS_NO_PARTS = (nn.Module, Tensor, type, Enum, FunctionType, ModuleType)
 
 
 def parts(value: Any) -> Iterable[tuple[Any, Any]] | None:
     """The keys and items of a container, or None for anything else."""
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         return enumerate(value)
     if isinstance(value, Mapping):
         return value.items()
@@ -30,13 +32,18 @@ def parts(value: Any) -> Iterable[tuple[Any, Any]] | None:
 
 def is_plain_object(value: Any) -> bool:
     """Whether all that there is to it is its `__dict__`, as with a distribution or a cache."""
-    if isinstance(value, _HAS_NO_PARTS) or not type(value).__dictoffset__:
+    return _is_plain_class(type(value))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=256)
+def _is_plain_class(kind: type) -> bool:
+    if issubclass(kind, _HAS_NO_PARTS) or not kind.__dictoffset__:
         return False
     return all(
         base.__flags__ & _HEAP_TYPE
         and not vars(base).get("__slots__")
         and "__del__" not in vars(base)
-        for base in type(value).__mro__[:-1]
+        for base in kind.__mro__[:-1]
     )
 
 
@@ -51,7 +58,8 @@ def leaves(
         if items is None and objects and is_plain_object(value):
             items, objects = list(vars(value).items()), objects - 1
         for key, item in items or ():
-            yield from leaves(item, f"{name}/{key}", depth - 1, objects=objects)
+            if type(item) not in _ATOMS:
+                yield from leaves(item, f"{name}/{key}", depth - 1, objects=objects)
 
 
 def arguments_of(name: str, args: Any, kwargs: Any) -> list[tuple[str, Tensor]]:

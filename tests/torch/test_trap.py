@@ -412,8 +412,10 @@ def test_without_a_listener_the_finding_is_logged(caplog):
     assert "No listener confirmed" in record.message
 
 
-@pytest.mark.parametrize(("trap", "reads"), [(False, 0), (True, 2)])
-def test_the_host_waits_twice_a_step_however_many_tensors_there_are(rig, monkeypatch, trap, reads):
+@pytest.mark.parametrize(
+    ("trap", "clips", "reads"), [(False, False, 0), (True, False, 1), (True, True, 2)]
+)
+def test_the_host_waits_at_most_twice_a_step(rig, monkeypatch, trap, clips, reads):
     def counted(original):
         return lambda tensor: calls.append(original) or original(tensor)
 
@@ -422,12 +424,14 @@ def test_the_host_waits_twice_a_step_however_many_tensors_there_are(rig, monkeyp
     model = models.Net()
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     rig.attach(model, optimizer=optimizer, trap=trap)
-    models.train(model, optimizer, 1)
+    models.train(model, optimizer, 4)
     for name in ("item", "tolist", "numpy", "__bool__", "__float__", "__int__"):
         monkeypatch.setattr(torch.Tensor, name, counted(getattr(torch.Tensor, name)), raising=False)
     for _ in range(3):
         for _ in range(4):
             model(models.batch()).square().mean().backward()
+        if clips:
+            torch.nn.utils.clip_grad_value_(model.parameters(), 1.0)
         optimizer.step()
     assert len(calls) == 3 * reads
 

@@ -85,8 +85,8 @@ def test_a_layers_measures(rig):
         assert list(rig.listener.recording.vitals(name).values) == pytest.approx([value])
 
 
-@pytest.mark.parametrize(("trap", "most"), [(False, 1), (True, 2)])
-def test_vitals_add_no_read_to_the_traps(rig, monkeypatch, trap, most):
+@pytest.mark.parametrize("trap", [False, True])
+def test_vitals_add_no_read_to_the_traps(rig, monkeypatch, trap):
     def counted(original):
         return lambda tensor: calls.append(original) or original(tensor)
 
@@ -100,12 +100,13 @@ def test_vitals_add_no_read_to_the_traps(rig, monkeypatch, trap, most):
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     monkeypatch.setattr("dbgstream.torch.capture._checks.reads_are_free", lambda scalars: False)
     rig.attach(model, optimizer=optimizer, trap=trap, vitals=True)
-    step()
+    for _ in range(3):
+        step()
     for name in ("item", "tolist", "numpy", "__bool__", "__float__", "__int__"):
         monkeypatch.setattr(torch.Tensor, name, counted(getattr(torch.Tensor, name)), raising=False)
     for _ in range(9):
         step()
-    assert len(calls) == 9 * most
+    assert len(calls) == 9
 
 
 def test_sampling_compiles_nothing_again(rig):

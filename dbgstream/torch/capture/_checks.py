@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from .._tree import numbers_of
 
 _NORMED = {torch.float32, torch.float64, torch.bfloat16}
 _PLAIN = {Tensor, nn.Parameter}
-_ORDINARY = {(kind, dtype, torch.strided) for kind in _PLAIN for dtype in _NORMED}
+_dtype, _layout, _is_cpu = attrgetter("dtype"), attrgetter("layout"), attrgetter("is_cpu")
 
 
 class Badness(NamedTuple):
@@ -58,12 +59,20 @@ def peak(tensor: Tensor) -> Tensor | None:
     return None if numbers is None else numbers.amax()
 
 
+def are_ordinary(tensors: Sequence[Tensor]) -> bool:
+    """Whether there are some, and all are plain, dense, and as wide in range as float32."""
+    if not tensors or not _PLAIN.issuperset(map(type, tensors)) or tensors[0].is_meta:
+        return False
+    return _NORMED.issuperset(map(_dtype, tensors)) and {*map(_layout, tensors)} == {torch.strided}
+
+
 def total_norms(tensors: Sequence[Tensor]) -> list[Tensor]:
     """One norm for each device. It is finite only if all is, but can also overflow by itself."""
+    if not tensors:
+        return []
     ordinary: list[Tensor] = []
     halves: list[Tensor] = []
-    kinds = {(type(tensor), tensor.dtype, tensor.layout) for tensor in tensors}
-    if kinds <= _ORDINARY and not (tensors and tensors[0].is_meta):
+    if are_ordinary(tensors):
         ordinary, tensors = list(tensors), []
     for tensor in tensors:
         is_plain = type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_meta
@@ -71,17 +80,27 @@ def total_norms(tensors: Sequence[Tensor]) -> list[Tensor]:
             ordinary.append(tensor)
         elif (numbers := real_numbers(tensor)) is not None:
             (halves if numbers.dtype is torch.float16 else ordinary).append(numbers)
-    with torch.no_grad():
+    had_grad = torch.is_grad_enabled()
+    try:
+        _compat.set_grad_enabled(False)
         norms = list(_compat.foreach_norm(ordinary)) if ordinary else []
         if halves:
             norms += _compat.foreach_norm(halves, 2, dtype=torch.float32)
-        return [torch.linalg.vector_norm(torch.stack(each)) for each in _by_device(norms)]
+    finally:
+        _compat.set_grad_enabled(had_grad)
+    if len(norms) > 1 and reads_are_free(norms):  # stacking them takes five times as long
+        each = list(map(Tensor.item, norms))
+        total = math.nan if math.isnan(sum(each)) else math.hypot(*each)  # which prefers inf
+        return [torch.scalar_tensor(total, dtype=torch.float64, device="cpu")]
+    if len(norms) <= 1:
+        return norms
+    return [torch.linalg.vector_norm(torch.stack(each)) for each in _by_device(norms)]
 
 
 def read(scalars: Sequence[Tensor]) -> list[float]:
     """One transfer, and so one wait, however many devices of a kind there are."""
-    if not scalars:
-        return []
+    if not scalars or reads_are_free(scalars):
+        return list(map(float, map(Tensor.item, scalars)))
     device = next((scalar.device for scalar in scalars if not scalar.is_cpu), None)
     if device is not None:
         scalars = [scalar.to(device, non_blocking=True) for scalar in scalars]
@@ -91,7 +110,7 @@ def read(scalars: Sequence[Tensor]) -> list[float]:
 
 def reads_are_free(scalars: Sequence[Tensor]) -> bool:
     """On an accelerator a read makes the host wait, so reads are put off and made together."""
-    return all(scalar.is_cpu for scalar in scalars)
+    return all(map(_is_cpu, scalars))
 
 
 def _by_device(scalars: list[Tensor]) -> list[list[Tensor]]:

@@ -4,9 +4,10 @@ Each check is a few scalars. They are read at once where that is free, and other
 before the update. Until then a check holds what a replay of its pass would need.
 """
 
+import itertools
 import math
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -117,26 +118,28 @@ class Lookout:
         self.observer: Observer | None = None
         self.loose_state: dict[nn.Module, TensorState] = {}  # as the step began
         self.with_gradients: list[Any] = []  # the weights that had any after the last pass
+        self.gradient_norm = math.inf  # theirs, once it has been read
         self.buffers: dict[Model, Buffers] = {}
         self.passes: list[BackwardPass] = []
         self.outputs: list[Output] = []
-        self.run_up: dict[str, deque[tuple[int, float]]] = {}
+        self.run_up: dict[str, deque[tuple[int, float]]]
+        self.run_up = defaultdict(lambda: deque(maxlen=RUN_UP_STEPS))
 
     def see_output(
         self, step: int, thread: Thread, entry: Entry, habits: Habits, output: Any, is_lazy: bool
     ) -> None:
         name = entry.site.name if entry.site else "output"
-        every = leaves(output, name, objects=0 if _is_container(output) else 1)
-        named = [(k, t) for k, t in every if t.is_floating_point() and id(t) not in entry.given]
-        if any(tensor.requires_grad for _, tensor in named):
-            habits.metrics.update(key for key, tensor in named if not tensor.requires_grad)
-        named = [(key, tensor) for key, tensor in named if key not in habits.metrics] or named
-        self.outputs = [each for each in self.outputs if each.is_final or each.thread is not thread]
+        if type(output) is Tensor and output.requires_grad and not entry.given:
+            named = [(name, output)] if output.is_floating_point() else []
+        else:
+            named = _results_among(output, name, entry, habits)
+        if self.outputs:
+            self.outputs = [e for e in self.outputs if e.is_final or e.thread is not thread]
         if named:
             tensors = [
                 (key, thread.tape.find(t), weakref.ref(t))
                 for key, t in named
-                if not isinstance(t, nn.Parameter)
+                if type(t) is Tensor or not isinstance(t, nn.Parameter)
             ]
             self.outputs.append(Output(step, thread, entry, tensors, [], []))
             if not is_lazy:
@@ -144,6 +147,8 @@ class Lookout:
 
     def due_outputs(self, thread: Thread, is_training: bool) -> list[Output]:
         """Those that no backward pass is likely to follow."""
+        if len(self.outputs) == 1 and is_training and self.outputs[0].entry.modes.grad:
+            return []
         own = [each for each in self.outputs if each.thread is thread and each.is_final]
         if len(own) > _MOST_UNREAD_OUTPUTS:
             return own[:-1]
@@ -151,11 +156,19 @@ class Lookout:
         return [each for each in final if checks.reads_are_free(each.scalars)]
 
     def see_backward(self, backward: BackwardPass) -> None:
-        self.with_gradients = [each for each in backward.parameters if each.grad is not None]
-        norms = checks.total_norms(gradients_of([*self.with_gradients, *backward.sent]))
+        self.with_gradients, self.gradient_norm = [], math.inf
+        gradients: list[Tensor] = []
+        buffers: list[Tensor] = []
+        for parameter in backward.parameters:
+            if (gradient := parameter.grad) is not None:
+                self.with_gradients.append(parameter)
+                gradients.append(gradient)
+        if backward.sent:
+            gradients += gradients_of(backward.sent)
+        norms = checks.total_norms(gradients)
         loss = [] if backward.loss is None else [backward.loss]
-        saved = (each for each in self.buffers.values() if each.is_current)
-        buffers = [tensor for each in saved for tensor in each.to_check()]
+        for saved in self.buffers.values():
+            buffers += saved.to_check() if saved.is_current else ()
         ranges = backward.probes.own_ranges() if backward.probes else []
         backward.scalars = [*loss, *norms, *checks.total_norms(buffers), *ranges]
         backward.gradient_norms, backward.own_ranges = len(norms), len(ranges)
@@ -169,10 +182,11 @@ class Lookout:
                 self.forget_outputs([output])
 
     def outputs_of(self, thread: Thread) -> list[Output]:
-        return [each for each in self.outputs if each.thread is thread]
+        return [each for each in self.outputs if each.thread is thread] if self.outputs else []
 
     def forget_outputs(self, outputs: list[Output]) -> None:
-        self.outputs = [each for each in self.outputs if all(each is not e for e in outputs)]
+        for output in outputs:
+            self.outputs = [each for each in self.outputs if each is not output]
 
     def save_buffers(self, models: Sequence[Model], every_one: bool) -> None:
         """Once in a step, before they can change."""
@@ -193,26 +207,45 @@ class Lookout:
         """All passes and these outputs, in one transfer with the scalars `extra`."""
         passes, self.passes = self.passes, []
         self.forget_outputs(outputs)
+        scalars: list[Tensor] = []
         for output in outputs:
             output.measure()
-        scalars = [scalar for each in outputs for scalar in each.scalars]
-        scalars += [scalar for each in passes for scalar in each.scalars]
+            scalars += output.scalars
+        for backward in passes:
+            scalars += backward.scalars
         riders = self.observer.riders() if self.observer and (scalars or extra) else []
         numbers = iter(checks.read([*riders, *scalars, *extra]))
         if self.observer and riders:
             self.observer.deliver([next(numbers) for _ in riders])
-        sightings = [_judge_output(each, numbers) for each in outputs]
-        sightings += [self._judge_pass(each, numbers) for each in passes]
-        return [each for each in sightings if each], list(numbers)
+        sightings = []
+        for output in outputs:
+            sightings.append(_judge_output(output, numbers))
+        for backward in passes:
+            sightings.append(self._judge_pass(backward, numbers))
+        return list(filter(None, sightings)), list(numbers)
 
     def _judge_pass(self, backward: BackwardPass, numbers: Iterator[float]) -> Sighting | None:
-        found = [next(numbers) for _ in backward.scalars]
+        found = list(itertools.islice(numbers, len(backward.scalars)))
         loss = 0.0 if backward.loss is None else found.pop(0)
-        ranges = [found.pop() for _ in range(backward.own_ranges)]
-        norm = math.hypot(*found[: backward.gradient_norms])
+        norm, self.gradient_norm = math.hypot(*found[: backward.gradient_norms]), math.inf
         if self.observer:
             seen_loss = None if backward.loss is None else loss
             self.observer.see_pass(backward, seen_loss, norm if backward.gradient_norms else None)
+        if not math.isfinite(sum(found, loss)) and (alarm := self._alarm(backward, loss, found)):
+            return Sighting(alarm, backward.computation, backward)
+        if backward.probes is not None:
+            backward.probes.release()
+        if backward.loss is not None:
+            self._remember("loss", backward.step, loss)
+        if not backward.is_scaled and backward.gradient_norms:
+            self.gradient_norm = norm
+            self._remember("gradient norm", backward.step, norm)
+        return None
+
+    def _alarm(self, backward: BackwardPass, loss: float, found: list[float]) -> Alarm | None:
+        """`found` has the values of its scalars after the loss."""
+        ranges = [found.pop() for _ in range(backward.own_ranges)]
+        norm = math.hypot(*found[: backward.gradient_norms])
         alarm = Alarm(backward.step, Badness.of_range(loss, loss), gradient_probes=backward.probes)
         # A norm can overflow though every element is finite.
         if not math.isfinite(norm):
@@ -223,15 +256,7 @@ class Lookout:
             alarm.has_bad_gradients = alarm.is_in_other_shards = True
         if not all(map(math.isfinite, found[backward.gradient_norms :])):
             alarm.buffers = self.spoiled_buffers()
-        if alarm.result or alarm.has_bad_gradients or alarm.buffers:
-            return Sighting(alarm, backward.computation, backward)
-        if backward.probes is not None:
-            backward.probes.release()
-        if backward.loss is not None:
-            self._remember("loss", backward.step, loss)
-        if not backward.is_scaled and backward.gradient_norms:
-            self._remember("gradient norm", backward.step, norm)
-        return None
+        return alarm if alarm.result or alarm.has_bad_gradients or alarm.buffers else None
 
     def spoiled_buffers(self) -> list[str]:
         spoiled = []
@@ -246,7 +271,7 @@ class Lookout:
         return spoiled
 
     def _remember(self, series: str, step: int, value: float) -> None:
-        points = self.run_up.setdefault(series, deque(maxlen=RUN_UP_STEPS))
+        points = self.run_up[series]
         if points and points[-1][0] == step:
             points.pop()
         points.append((step, value))
@@ -281,6 +306,17 @@ def _judge_output(output: Output, numbers: Iterator[float]) -> Sighting | None:
     )
 
 
+def _results_among(
+    output: Any, name: str, entry: Entry, habits: Habits
+) -> list[tuple[str, Tensor]]:
+    """Neither the arguments that it hands back, nor metrics."""
+    every = leaves(output, name, objects=0 if _is_container(output) else 1)
+    named = [(k, t) for k, t in every if t.is_floating_point() and id(t) not in entry.given]
+    if any(tensor.requires_grad for _, tensor in named):
+        habits.metrics.update(key for key, tensor in named if not tensor.requires_grad)
+    return [(key, tensor) for key, tensor in named if key not in habits.metrics] or named
+
+
 def _is_container(output: Any) -> bool:
     """The objects inside one, such as a cache, are no results."""
     return isinstance(output, Tensor | tuple | list | dict) or hasattr(
@@ -290,6 +326,9 @@ def _is_container(output: Any) -> bool:
 
 def loss_of(roots: Sequence[Any]) -> Tensor | None:
     """The sum of a backward pass's roots, if they are scalars."""
+    if len(roots) == 1 and checks.are_ordinary(roots) and not roots[0].dim():
+        loss: Tensor = roots[0].detach()
+        return loss
     tensors = [root for root in roots if isinstance(root, Tensor) and root.numel() == 1]
     numbers = [each for root in tensors if (each := checks.real_numbers(root)) is not None]
     if len(numbers) != len(roots) or not numbers:

@@ -29,6 +29,8 @@ _KEEPS_ROWS = re.compile(
     r"to|cuda|cpu|float|half|bfloat16|double|long|view|reshape|flatten|clone|"
     r"contiguous|(un)?squeeze|_*(add|sub|mul|div|truediv)_*"
 )
+# What jobs and PyTorch itself call between a backward pass and the update, and that writes nothing.
+_READS = {"item", "__float__", "__format__", "detach", "_record_function_enter_new"}
 _is_compiling = torch.compiler.is_compiling
 
 
@@ -62,6 +64,8 @@ class Recorder(TorchFunctionMode):
         self.tested: deque[Tested] = deque(maxlen=16)
         self.is_busy_with_data = self.has_given_up = False
         self.has_graph = False  # whether a model's result awaits a backward pass
+        # Whether it has seen every call since the last backward pass, and all of them only read.
+        self.is_undisturbed = False
         self._is_on = False
         self._suspensions = self._data_calls = 0
 
@@ -69,8 +73,15 @@ class Recorder(TorchFunctionMode):
         self.is_wanted = wanted and not self.has_given_up
         self._follow()
 
+    def end_backward(self, wanted: bool) -> None:
+        """It stays on the stack if it is handling the call of `backward`, as it mostly is."""
+        self.has_graph = False
+        self.want(wanted)
+        self.is_undisturbed = self._is_on
+
     def suspend(self) -> None:
         self._suspensions += 1
+        self.is_undisturbed = False
         self._follow()
 
     def resume(self) -> None:
@@ -96,12 +107,15 @@ class Recorder(TorchFunctionMode):
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = _compat.all_keywords(function, kwargs)
-        if _is_compiling() or not self.is_wanted or self._suspensions:
+        if _is_compiling():
+            return function(*args, **kwargs)
+        name = getattr(function, "__name__", "")
+        self.is_undisturbed &= name in _READS
+        if not self.is_wanted or self._suspensions:
             return function(*args, **kwargs)
         self._data_calls += 1
         if self._data_calls > _MOST_DATA_CALLS and not self.has_graph:
             self.is_busy_with_data, self.is_wanted = True, False
-        name = getattr(function, "__name__", "")
         traits = _traits.get(name) or _traits.setdefault(name, _Traits(name))
         before = None
         if traits.is_in_place or traits.is_random:
@@ -195,11 +209,11 @@ class Recorder(TorchFunctionMode):
 
 
 def _holds_tensors(result: Any) -> bool:
-    if isinstance(result, tuple | list):
+    if isinstance(result, (tuple, list)):
         return bool(result) and isinstance(result[0], Tensor)
     return isinstance(result, Tensor)
 
 
 def _has_graph(result: Any) -> bool:
-    first = result[0] if isinstance(result, tuple | list) and result else result
+    first = result[0] if isinstance(result, (tuple, list)) and result else result
     return isinstance(first, Tensor) and first.grad_fn is not None

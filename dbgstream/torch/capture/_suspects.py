@@ -6,6 +6,7 @@ or the job's own code is likely to deal with it. A fault that no update follows 
 
 import weakref
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ from ._reporter import Fault, Reporter
 from ._tape import Entry, held_by
 from ._thread import Habits, Thread
 from ._trainees import Trainees
+
+_step = attrgetter("step")
 
 
 class Suspects:
@@ -49,14 +52,14 @@ class Suspects:
         self._habits: weakref.WeakKeyDictionary[Any, Habits] = weakref.WeakKeyDictionary()
 
     def habits_of(self, function: Any) -> Habits:
-        if function not in self._habits:
-            self._habits[function] = Habits()
-        return self._habits[function]
+        return self._habits.get(function) or self._habits.setdefault(function, Habits())
 
     def read(self, outputs: list[Output], extra: Sequence[Tensor] = ()) -> list[float]:
         """Judges all unread passes and these outputs. Returns the values of `extra`."""
-        steps = {each.step for each in outputs} | {each.step for each in self._lookout.passes}
         has_passes = bool(self._lookout.passes)
+        if not (has_passes or outputs or extra):
+            return []
+        steps = {*map(_step, outputs), *map(_step, self._lookout.passes)}
         try:
             sightings, numbers = self._lookout.read(outputs, extra)
         except RuntimeError as error:
@@ -66,7 +69,7 @@ class Suspects:
             return []
         for step in steps:
             self._reporter.ledger.checked(step)
-        has_bad_pass = any(each.backward for each in sightings)
+        has_bad_pass = bool(sightings) and any(each.backward for each in sightings)
         self.are_stale &= has_bad_pass or not has_passes
         for sighting in sightings:
             if sighting.backward is not None:

@@ -250,7 +250,8 @@ class Tape:
         return tensors
 
     def remember(self, tensor: Tensor, result: Result) -> None:
-        if not isinstance(tensor, nn.Parameter):  # with a weak reference it could not be swapped
+        # With a weak reference, a parameter could not be swapped.
+        if type(tensor) is Tensor or not isinstance(tensor, nn.Parameter):
             key = self._results[id(tensor)] = _Key(tensor, self._forget)
             key.key, key.result = id(tensor), result
 
@@ -297,9 +298,10 @@ class Tape:
 
     def hold(self, tensor: Tensor) -> Held:
         held = Held(tensor)
-        if isinstance(tensor, nn.Parameter):  # the model holds it anyway
-            return held
-        held.items = self.loaders.items.get(tensor)
+        if type(tensor) is not Tensor and isinstance(tensor, nn.Parameter):
+            return held  # the model holds it anyway
+        if self.loaders.items:
+            held.items = self.loaders.items.get(tensor)
         assert held.tensor is not None
         if tensor.layout is not torch.strided:  # such as a graph's adjacency, which the job keeps
             return held
@@ -352,10 +354,14 @@ class _Packer:
             return value
         if isinstance(value, Tensor):
             return self._pack_tensor(value, name)
-        if isinstance(value, _SHARED):
+        items: Iterable[tuple[Any, Any]] | None
+        if kind is tuple or kind is dict:
+            is_object, items = False, enumerate(value) if kind is tuple else value.items()
+        elif isinstance(value, _SHARED):
             return value
-        is_object = kind not in (tuple, list, dict) and is_plain_object(value)
-        items = vars(value).items() if is_object else parts(value)
+        else:
+            is_object = kind is not list and is_plain_object(value)
+            items = vars(value).items() if is_object else parts(value)
         if items is None or not depth or self._items > _MOST_ITEMS:
             self._entry.obstacle = f"it is given a {kind.__name__}, which cannot be copied"
             return None
@@ -363,8 +369,10 @@ class _Packer:
         self._in_objects += is_foreign
         packed = {}
         for key, item in list(items):
-            self._items += type(item) not in _SCALARS
-            packed[key] = self.pack(item, name and f"{name}/{key}", depth - 1)
+            if type(item) not in _SCALARS:
+                self._items += 1
+                item = self.pack(item, name and f"{name}/{key}", depth - 1)
+            packed[key] = item
         self._in_objects -= is_foreign
         return Packed(kind, packed, is_object)
 

@@ -87,7 +87,7 @@ class Thread:
         is_survey = habits.calls < _FIRST_SURVEYS or not habits.calls % _SURVEY_EVERY
         habits.calls += 1
         obstacle = "its model is sharded" if site and site.model.is_sharded else habits.obstacle
-        weight = next(function.parameters(), None) if isinstance(function, nn.Module) else None
+        weight = _compat.first_parameter(function) if isinstance(function, nn.Module) else None
         if type(weight) is Tensor and not isinstance(function, torch.jit.ScriptModule):
             obstacle = "it was called with other weights than its own"
         if obstacle:
@@ -95,9 +95,9 @@ class Thread:
         in_group = world_size() > 1
         if not entry.obstacle:
             entry.random = RandomState.now(others=is_survey or habits.uses_other_generators)
-            entry.states = [Attributes(module) for module in habits.stateful]
-            for state in entry.states:
-                state.let_go_of_graphs()
+            for module in habits.stateful or ():
+                entry.states.append(Attributes(module))
+                entry.states[-1].let_go_of_graphs()
             if is_survey:
                 self._survey = {}
                 self._collectives = _compat.collectives_begun() if in_group else 0
@@ -170,9 +170,8 @@ class Thread:
         """Clipping comes next, which is not worth recording, unless another batch does."""
         self.probed, self.gradient_probes, self.last_results = [], None, []
         self._backward_passes += 1
-        self.recorder.has_graph = False
         is_accumulating = self._backward_passes < self._passes_last_step
-        self.recorder.want(is_accumulating and not self.recorder.is_busy_with_data)
+        self.recorder.end_backward(is_accumulating and not self.recorder.is_busy_with_data)
 
     def end_step(self, will_train: bool) -> None:
         """The code that prepares the next batch is recorded too, unless there is much of it."""

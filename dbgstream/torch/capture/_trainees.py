@@ -76,6 +76,8 @@ class Trainees:
 
     def trainers(self, optimizers: Sequence[Optimizer]) -> list[Optimizer]:
         """Those of the active models, and those that have only parameters outside any model."""
+        if len(self.models) == 1:
+            return list(optimizers)
         active = self.active()
         owners = ((each, self.models_of(each)) for each in optimizers)
         return [each for each, models in owners if not models or not models.isdisjoint(active)]

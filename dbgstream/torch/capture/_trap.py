@@ -80,11 +80,12 @@ class Trap:
 
     def before_call(self, thread: Thread, function: Any, models: Sequence[Model]) -> None:
         """A module that is called again has begun a new batch, whatever became of the last."""
-        earlier = [e for e in self.lookout.outputs_of(thread) if e.entry.function is function]
-        if thread.recorder.tested and any(each.entry.modes.grad for each in earlier):
-            self._judge_given_up(thread)
-        elif any(not (each.entry.modes.grad or each.is_final) for each in earlier):
-            self.suspects.read(earlier)
+        if outputs := self.lookout.outputs_of(thread):
+            earlier = [each for each in outputs if each.entry.function is function]
+            if thread.recorder.tested and any(each.entry.modes.grad for each in earlier):
+                self._judge_given_up(thread)
+            elif any(not (each.entry.modes.grad or each.is_final) for each in earlier):
+                self.suspects.read(earlier)
         if torch.is_grad_enabled():
             self.trainees.called(thread, models)
             self.updates.has_run = True
@@ -103,14 +104,14 @@ class Trap:
     ) -> None:
         suspects = self.suspects
         if error is None:
-            suspects.uses_float16 |= any(d is torch.float16 for _, d in entry.modes.autocast)
+            for _, dtype in entry.modes.autocast:
+                suspects.uses_float16 |= dtype is torch.float16
             habits = suspects.habits_of(entry.function)
             # Where a backward pass is all but sure to follow, the output may never need a look.
             is_lazy = self.updates.follow_backward and entry.training and entry.modes.grad
             self.lookout.see_output(self._step, thread, entry, habits, output, is_lazy)
-            if due := self.lookout.due_outputs(
-                thread, self.may_train() or self.reporter.ledger.trained
-            ):
+            is_training = self.reporter.ledger.trained or self.may_train()
+            if due := self.lookout.due_outputs(thread, is_training):
                 suspects.read(due)
         elif is_device_assert(error):
             suspects.report_device_assert(entry)
@@ -154,9 +155,11 @@ class Trap:
         )
         lookout.see_backward(backward)
         self.trainees.awaits_backward, self.reporter.ledger.trained = False, True
-        can_wait = any(each in updates.met for each in trainers)
-        can_wait &= len(lookout.passes) <= _MOST_UNREAD_PASSES
-        if not can_wait or _checks.reads_are_free(backward.scalars):
+        if (
+            _checks.reads_are_free(backward.scalars)
+            or len(lookout.passes) > _MOST_UNREAD_PASSES
+            or not any(each in updates.met for each in trainers)
+        ):
             self.suspects.read(lookout.outputs_of(thread))
         fault = self.suspects.current
         # Under a policy it can wait: an optimizer that we do not know of yet may still step.

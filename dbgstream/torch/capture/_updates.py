@@ -17,6 +17,7 @@ from ..._diagnose import outcomes
 from ..._diagnose.outcomes import Outcome
 from ..._diagnose.policy import Course, Event, Hopeless, State
 from ..._publish import SyncPublisher
+from ._bounds import Bounds
 from ._checks import badness, read, total_norms
 from ._decider import Decider
 from ._diagnosis import diagnose_update
@@ -48,6 +49,7 @@ class Updates:
         self._publisher, self._course, self._lookout = publisher, course, lookout
         self._reporter, self._trainees, self._suspects = reporter, trainees, suspects
         self._ruined: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._bounds = Bounds()
         self._skip_is_asked = self._has_told_of_scaler = False
         # In this step: whether an update has been left out, and whether one has been made.
         self._has_left_out = self._has_updated = False
@@ -81,6 +83,7 @@ class Updates:
         if optimizer not in self.met:
             self._meet(optimizer, parameters)
         self.decider.begin_update()
+        self._bounds.gradient_norm = math.inf
         is_again = optimizer in self._skipping
         if (is_again and not self.has_run) or (self._is_skipping_step and not is_again):
             self._skip(optimizer)
@@ -92,7 +95,12 @@ class Updates:
         # Without `backward()`, gradients came from `autograd.grad`, and only outputs were seen.
         outputs = self._lookout.outputs_of(thread)
         due = [each for each in outputs if not (each.entry.modes.grad and self.passes)]
-        is_spoiled = not math.isfinite(sum(self._suspects.read(due, norms)))
+        norm = sum(self._suspects.read(due, norms))
+        is_spoiled = not math.isfinite(norm)
+        if norms:
+            self._bounds.gradient_norm = norm
+        elif self.passes and thread.recorder.is_undisturbed:
+            self._bounds.gradient_norm = self._lookout.gradient_norm
         self.notice_dropped(everyone, before_pass=self.passes - 1)
         # A fused optimizer is called even when its scaler has found an overflow, and does nothing.
         found_inf = getattr(optimizer, "found_inf", None)
@@ -147,7 +155,7 @@ class Updates:
         return None
 
     def _spoiled(self, optimizer: Optimizer, parameters: list[Any], may_be: bool) -> Fault | None:
-        bad = [each for each in parameters if may_be and _has_bad_gradients([each])]
+        bad = [each for each in parameters if _has_bad_gradients([each])] if may_be else []
         if not bad:
             return None
         self._course.see(Event.BAD_PASS)
@@ -255,8 +263,11 @@ class Updates:
         state, was_ruined = course.state, optimizer in self._ruined
         # An update touches only the weights that have gradients.
         weights = (not was_ruined and with_gradients) or parameters_of([optimizer])
-        is_finite = math.isfinite(sum(read(total_norms(weights))))
-        bad = [] if is_finite else self._trainees.bad_weights(weights)
+        is_routine = state is State.HEALTHY and weights is with_gradients
+        is_bounded = self._bounds.vouch_for(optimizer, weights if is_routine else ())
+        norm = 0.0 if is_bounded else sum(read(total_norms(weights)))
+        self._bounds.weights_read(norm)
+        bad = [] if math.isfinite(norm) else self._trainees.bad_weights(weights)
         if not bad:
             self._ruined.discard(optimizer)
             self._has_updated = True

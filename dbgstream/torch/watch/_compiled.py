@@ -168,7 +168,7 @@ def _session_of(site: Site | None) -> Session | None:
 
 def _any_may_be_open() -> bool:
     for session in list(runtime.sessions.values()):
-        if session.watches.open or session.epoch != session.publisher.adapter.epoch:
+        if session.watches.open or session.epoch != session.gates.epoch:
             return True
     return False
 
