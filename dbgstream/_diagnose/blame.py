@@ -44,7 +44,7 @@ class Cause:
 
 
 def blame(record: StepRecord) -> Cause:
-    trail = _follow(record.harm, nan=record.harm.nan)
+    trail = _to_first_parameter(_follow(record.harm, nan=record.harm.nan), record.harm.nan)
     nan_op, mask = None, None
     if record.harm.nan:
         maker = trail[-1].op
@@ -85,6 +85,25 @@ def _follow(value: Value, *, nan: bool) -> list[Value]:
         value = min(unvisited, key=_age if nan else _suspicion)
         trail[value] = None
     return list(trail)
+
+
+def _to_first_parameter(trail: list[Value], nan: bool) -> list[Value]:
+    """An update spoils many weights at once. The first that was used is the one to name."""
+    while len(trail) > 1 and _is_parameter(trail[-1]) and (user := trail[-2].op):
+        inputs = (each for each in user.inputs if each.op and (each.nan if nan else each.infinite))
+        trails = (_follow(each, nan=nan) for each in inputs)
+        seen = set(trail[:-1])
+        earlier = next(
+            (t for t in trails if _is_parameter(t[-1]) and seen.isdisjoint(t[:-1])), None
+        )
+        if earlier is None:
+            break
+        trail = trail[:-1] + earlier
+    return trail
+
+
+def _is_parameter(value: Value) -> bool:
+    return value.op is None and value.origin is Origin.PARAMETER
 
 
 def _age(value: Value) -> int:
@@ -140,6 +159,6 @@ def _samples(trail: list[Value], batch_rows: int) -> tuple[int, ...]:
     for value in reversed(trail):
         if value.rows:
             return value.rows if len(value.rows) * 2 <= batch_rows else ()
-        if value.op is None and value.origin is Origin.PARAMETER:
+        if _is_parameter(value):
             break
     return ()

@@ -40,6 +40,16 @@ def test_the_older_of_two_nans_is_followed():
     assert cause_of(harm).op.name == "log"
 
 
+@pytest.mark.parametrize(("first", "named"), [(Origin.PARAMETER, "first"), (Origin.DATA, "second")])
+def test_of_many_bad_weights_the_first_that_ran_is_named(first, named):
+    harm = Value(**NAN, origin=first, name="first")
+    for name in ("second", "third"):
+        weight = Value(**NAN, origin=Origin.PARAMETER, name=name)
+        harm = made("linear", NAN, weight, made("relu", NAN, harm))
+    cause = cause_of(harm)
+    assert (cause.kind, cause.value.name) == (Kind.PARAMETER, named)
+
+
 def test_an_infinity_beside_a_nan_is_not_followed():
     harm = made("add", NAN, made("exp", INF, position=1), made("log", NAN, position=3))
     assert cause_of(harm).op.name == "log"
