@@ -105,6 +105,21 @@ def test_the_jobs_own_gradient_hooks_are_blamed_on_their_module(rig, trapped, wh
     assert blamed(rig.why()) == (0, "b", "backward", "nan")
 
 
+@pytest.mark.parametrize("place", [0, -1])
+def test_a_result_that_a_hook_adds_is_replayed(rig, trapped, place):
+    def add_result(module, args, output):
+        results = [output + 1, output + 2]
+        results.insert(place % 3, output * 0)
+        return results
+
+    model = models.mlp()
+    model.register_forward_hook(add_result)
+    models.train(*trapped(model), 1, loss_of=lambda _, results: results[place].sqrt().sum())
+    finding = rig.why()
+    assert (finding.module, finding.pass_, finding.culprit.op) == ("loss", "backward", "sqrt")
+    assert finding.reproduced
+
+
 @pytest.mark.parametrize(
     ("fault", "pass_", "cause"),
     [
@@ -325,7 +340,7 @@ def test_a_new_fault_after_recovery_is_reported_and_a_repeat_is_not(rig):
 
 
 def test_a_nan_that_makes_the_model_raise_is_still_explained(rig, trapped):
-    sampler = models.Apply(lambda x: torch.distributions.Normal(x, 1).sample())
+    sampler = models.Apply(lambda x: torch.distributions.Normal(x, 1, validate_args=True).sample())
     model = nn.Sequential(nn.Linear(4, 4), models.Apply(models.log_of_negative), sampler)
     trapped(model)
     with pytest.raises(ValueError, match="Expected parameter loc"):

@@ -124,9 +124,14 @@ def _replay(alarm: Alarm, step: Step, thread: Thread) -> tuple[Replay | None, Va
     if not step.entries and all(held.is_computed and not held.made_by for held in step.data):
         return None, None, "it was computed where the trap could not follow"
     try:
-        replay = Replay(step)
-        thread.run(replay)
-        if (harm := _harm_in(replay, alarm)) is None and replay.has_left_out_hooks:
+        replay, harm = Replay(step), None
+        try:
+            thread.run(replay)
+            harm = _harm_in(replay, alarm)
+        except Exception:
+            if not replay.has_left_out_hooks:
+                raise
+        if harm is None and replay.has_left_out_hooks:
             replay = Replay(step, hooks=True)
             thread.run(replay)
             harm = _harm_in(replay, alarm)

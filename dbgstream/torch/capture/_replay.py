@@ -165,7 +165,15 @@ class Replay:
         is_fused = any(isinstance(each, nn.MultiheadAttention) for each in inferring)
         with entry.modes.entered(), self._traced(named=not is_fused):
             output = entry.function(*args, **kwargs)
-        self._results[entry] = entry.results_in(args[0] if entry.is_in_place else output)
+        results = self._results[entry] = entry.results_in(args[0] if entry.is_in_place else output)
+        # Results are known by their place, so one that a hook adds would shift the others.
+        is_without_hooks = self.has_left_out_hooks and not self.keeps_hooks
+        if (
+            is_without_hooks
+            and entry.is_finished
+            and entry.result_count not in (None, len(results))
+        ):
+            raise LookupError("a hook changes what the module returns")
 
     @contextmanager
     def _traced(self, named: bool) -> Iterator[None]:
@@ -257,7 +265,7 @@ class Replay:
         if self.keeps_hooks or isinstance(module, torch.jit.ScriptModule):
             return
         for hooks in (*_compat.forward_hooks(module), *_compat.backward_hooks(module)):
-            onlookers = [key for key, hook in hooks.items() if not _is_torchs(hook)]
+            onlookers = [key for key, hook in hooks.items() if not _is_the_models(hook)]
             if onlookers:
                 self.has_left_out_hooks = True
                 self._undo.callback(_restore_items, hooks, dict(hooks))
@@ -380,10 +388,11 @@ def _loose_name(parameter: Tensor) -> str:
     return f"a parameter of shape {list(parameter.shape)} outside the modules"
 
 
-def _is_torchs(hook: Any) -> bool:
+def _is_the_models(hook: Any) -> bool:
     """Such as those of weight normalization and pruning, without which the module is another."""
-    module = sys.modules.get(getattr(hook, "__module__", None) or "")
-    return str(getattr(module, "__file__", "")).startswith(TORCH_FOLDER)
+    name = getattr(hook, "__module__", None) or ""
+    is_torchs = str(getattr(sys.modules.get(name), "__file__", "")).startswith(TORCH_FOLDER)
+    return is_torchs or name == "transformers.utils.output_capturing"  # collects hidden states
 
 
 def _restore_items(mapping: Any, items: dict[Any, Any]) -> None:

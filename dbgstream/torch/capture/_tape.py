@@ -102,7 +102,7 @@ class Entry:
     __slots__ = (
         *("_function", "args", "kwargs", "number", "modes", "random", "line", "sources", "held"),
         *("site", "iteration", "training", "is_compiled", "states", "probes", "obstacle"),
-        *("is_finished", "is_in_place", "given"),
+        *("is_finished", "is_in_place", "given", "result_count"),
     )
 
     def __init__(self, function: Callable[..., Any], line: Line | None) -> None:
@@ -127,6 +127,7 @@ class Entry:
         self.probes: Probes | None = None
         self.obstacle = ""  # why it cannot be replayed
         self.is_finished = True
+        self.result_count: int | None = None
 
     @property
     def function(self) -> Any:
@@ -245,6 +246,7 @@ class Tape:
 
     def finish(self, entry: Entry, output: Any) -> list[Tensor]:
         tensors = entry.results_in(output)
+        entry.result_count = len(tensors)
         for index, tensor in enumerate(tensors):
             self.remember(tensor, Result(entry, index))
         return tensors
