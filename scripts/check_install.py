@@ -18,6 +18,11 @@ ROOT = Path(__file__).resolve().parent.parent
 DEADLINE = 120
 
 
+def files_in(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder) for path in files if "__pycache__" not in path.parts}
+
+
 def install(home):
     venv.create(home / "venv", with_pip=True, symlinks=True)
     pip = [home / "venv/bin/pip", "--quiet", "--disable-pip-version-check"]
@@ -27,7 +32,10 @@ def install(home):
         subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", home, ROOT], check=True)
         (source,) = home.glob("*.whl")
     subprocess.run([*pip, "install", source], check=True)
-    assert list(home.glob("venv/lib/*/site-packages/dbgstream/py.typed"))
+    (installed,) = home.glob("venv/lib/*/site-packages/dbgstream")
+    assert (installed / "py.typed").exists()
+    missing = files_in(ROOT / "dbgstream") - files_in(installed)
+    assert not missing, f"not installed: {sorted(map(str, missing))}"
     return home / "venv/bin/dbgstream"
 
 

@@ -1,9 +1,11 @@
 """Sets up a virtual environment in this checkout, and then does one job in it.
 
 demo [ARGUMENTS]             install dbgstream and run `dbgstream demo`
-test [--peers] [ARGUMENTS]   run pytest; --peers first installs TensorFlow, PyTorch, JAX and ONNX
+test [--peers] [ARGUMENTS]   run pytest; --peers first installs the frameworks and Playwright
 lint                         ruff, mypy, import-linter, and whether generated code is stale
 bench [GROUPS]               run the benchmarks, with the peers
+
+VENV names another environment than .venv, and UV a uv program to install with in place of pip.
 """
 
 import os
@@ -31,7 +33,10 @@ def install(extras=""):
         venv.create(ENVIRONMENT, with_pip=True, symlinks=True)
     pip = "python", "-m", "pip", "install", "--quiet", "--disable-pip-version-check"
     if any(extra in extras for extra in ("peers", "bench", "lint")):  # mypy reads its types
-        run(*pip, "torch==2.13.0")  # first, or another package picks the version
+        # First, or another package picks the version. By pip, whose settings may name a CPU build.
+        run(*pip, "torch==2.13.0")
+    if uv := os.environ.get("UV"):
+        pip = Path(uv).absolute(), "pip", "install", "--quiet", "--python", ENVIRONMENT
     run(*pip, "--editable", f".{extras}")
 
 
@@ -43,15 +48,10 @@ def demo(*arguments):
 def test(*arguments):
     install("[test,peers]" if "--peers" in arguments else "[test]")
     rest = [argument for argument in arguments if argument != "--peers"]
-    run(
-        "python",
-        "-m",
-        "pytest",
-        "--numprocesses=auto",
-        "--maxprocesses=4",
-        "--dist=loadfile",
-        *rest,
-    )
+    # One more than the cores, since many tests only wait for a process or a deadline.
+    count = min((os.cpu_count() or 1) + 1, 4)
+    workers = f"--numprocesses={count}", "--dist=loadfile", "--no-loadscope-reorder"
+    run("python", "-m", "pytest", *workers, *rest)
 
 
 def lint():

@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import signal
@@ -24,11 +25,28 @@ if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
 
 
+def pytest_collection_modifyitems(items):
+    """Files that load a framework or start many processes go first, so workers end together."""
+    slow = {
+        item.path
+        for item in items
+        if item.get_closest_marker("peer") or item.path.parent.name in ("cli", "faults", "launch")
+    }
+    items.sort(key=lambda item: item.path not in slow)
+
+
 def pytest_runtest_setup(item):
     for marker in item.iter_markers("peer"):
         for module in marker.args:
             if importlib.util.find_spec(module) is None:
                 (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{module} is not installed")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """With the frameworks of earlier files in it, each full collection would take a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

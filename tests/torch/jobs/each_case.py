@@ -3,6 +3,8 @@
 One import of PyTorch then serves them all.
 """
 
+import functools
+import gc
 import multiprocessing
 import os
 import runpy
@@ -12,8 +14,14 @@ from pathlib import Path
 import torch
 import torch._dynamo  # the first optimizer would import it
 
+# Ranks that are spawned each import PyTorch again, so one case stands for that.
+SPAWNED = "ddp_bypassed"
+
 
 def run(script):
+    if Path(script).stem != SPAWNED:
+        start = torch.multiprocessing.start_processes
+        torch.multiprocessing.spawn = functools.partial(start, start_method="fork")
     os.environ["DBGSTREAM_RUN"] = Path(script).stem
     sys.argv = [script]
     sys.stdout = open(os.devnull, "w")  # noqa: SIM115
@@ -21,6 +29,7 @@ def run(script):
 
 
 torch.set_num_threads(1)
+gc.freeze()  # or a worker's first collection would copy every page
 for script in sys.argv[1:]:
     worker = multiprocessing.get_context("fork").Process(target=run, args=(script,))
     worker.start()

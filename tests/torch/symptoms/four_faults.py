@@ -22,7 +22,8 @@ class Attention(nn.Module):
 
     def forward(self, h):
         q, k, v = self.qkv(h).chunk(3, -1)
-        return self.scores(q, k).softmax(-1) @ v
+        # A saturated softmax would make leaps of its own, at steps that differ between CPUs.
+        return F.normalize(self.scores(q, k), dim=-1).softmax(-1) @ v
 
 
 class Net(nn.Module):
