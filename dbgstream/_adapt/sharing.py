@@ -110,6 +110,7 @@ class Share:
             skipped=sum(each.skipped for each in parts),
             scaler_skipped=sum(each.scaler_skipped for each in parts),
             repeats=tuple(repeats for each in parts for repeats in each.repeats),
+            bad_requests=tuple(bad for each in parts for bad in each.bad_requests),
         )
         self.publisher.note(NoteKind.COVERAGE, whole.to_json())
 

@@ -58,6 +58,8 @@ class Exhibit:
             return f"{text}: not kept"
         counts = ((stats.nan, "NaN"), (stats.pos_inf, "+inf"), (stats.neg_inf, "-inf"))
         parts = [f"{count:,} {what}" for count, what in counts if count]
+        if stats.nonfinite < stats.count and math.isnan(stats.min):  # strings have no range
+            return text
         if stats.nonfinite < stats.count:
             parts.append(f"{'the rest ' if parts else ''}{stats.min:.3g} to {stats.max:.3g}")
         return f"{text}: {', '.join(parts) or 'empty'}"
@@ -234,6 +236,15 @@ class Repeats:
 
 
 @dataclass(frozen=True)
+class BadRequest:
+    """A request with no report of its own, although the fetch `name` was not finite."""
+
+    request: str
+    step: int
+    name: str
+
+
+@dataclass(frozen=True)
 class Coverage(Report):
     """What one publisher's trap has checked so far. Each replaces the one before it."""
 
@@ -255,6 +266,7 @@ class Coverage(Report):
     skipped: int = 0
     scaler_skipped: int = 0
     repeats: tuple[Repeats, ...] = ()
+    bad_requests: tuple[BadRequest, ...] = ()  # the latest
 
 
 @dataclass(frozen=True)

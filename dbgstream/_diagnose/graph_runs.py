@@ -145,14 +145,19 @@ def failure_text(error: Exception) -> str:
     return f"a node then failed ({error!s:.200})"
 
 
+def same_step_text(module: str) -> str:
+    return f"A later run in a step that has a report went bad too, in {module}."
+
+
 def spared_texts(faults: int, masks: int, requests: Sequence[str]) -> list[str]:
     """Of the runs that were not replayed, by what they were taken for, with some ids."""
     texts = []
     if faults:
         runs = counted(faults, "run")
         text = f"To spare the machine, {runs} with a bad fetch had no replay, only a count."
-        ids = ", ".join(map(repr, requests))
-        texts.append(f"{text} The latest requests: {ids}." if ids else text)
+        if requests:
+            text += f" The latest requests: {', '.join(map(repr, requests))}."
+        texts.append(f"{text} That they repeat a fault is a guess.")
     if masks:
         texts.append(
             f"To spare the machine, {counted(masks, 'run')} with -inf in a fetch had no replay: "

@@ -16,7 +16,7 @@ from .._core.wording import counted
 from .why_coverage import Checked, RunCoverage
 from .why_events import EventReader
 from .why_reports import Fault, faults_of, report
-from .why_request import doubts, runs_with_request
+from .why_request import doubts, only_counted, runs_with_request
 from .wording import listed
 
 __all__ = ["Finding", "Verdict", "verdict", "why"]
@@ -114,6 +114,9 @@ def _judge_request(whole: Source, run: str | None, request: str) -> Verdict:
     result = Verdict(info.run, trapped=coverage.has_trap, request=request)
     if faults:
         return replace(result, finding=report(source, info, faults, coverage))
+    for each in [info] if run is not None else reversed(runs):
+        if finding := only_counted(whole, each, request):
+            return replace(result, run=each.run, trapped=True, finding=finding)
     return replace(result, unseen=tuple(doubts(whole, info, request)))
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .._core.events import Note, RunInfo
-from .._core.finding import Coverage
+from .._core.finding import BadRequest, Coverage
 from .._core.notes import NoteKind
 from .._core.source import Source
 from .._core.wording import counted
@@ -53,6 +53,10 @@ class RunCoverage:
     @property
     def has_trap(self) -> bool:
         return bool(self._traps)
+
+    def bad_requests(self) -> list[tuple[int, BadRequest]]:
+        """Each with its rank."""
+        return [(x.rank, bad) for x in self._traps.values() for bad in x.coverage.bad_requests]
 
     def of(self, publisher: str) -> Coverage | None:
         trap = self._traps.get(publisher)

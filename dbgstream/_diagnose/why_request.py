@@ -1,9 +1,12 @@
 """The verdict on one request of a server, which leaves no trace while its gates are closed."""
 
 from .._core.events import RunInfo
+from .._core.finding import Finding
 from .._core.notes import NoteKind
+from .._core.patterns import selects_request
 from .._core.source import Source
 from .._core.wording import counted
+from .blame import Kind
 from .why_coverage import RunCoverage
 
 
@@ -15,6 +18,32 @@ def runs_with_request(source: Source, runs: list[RunInfo]) -> list[RunInfo]:
         for info in reversed(runs)
         if info.run in reported or any(source.events(run=info.run, values=False, limit=1))
     ]
+
+
+def only_counted(source: Source, info: RunInfo, request: str) -> Finding | None:
+    """The first matching request that a trap saw go bad, and has made no report on."""
+    counted_ones = RunCoverage(source, info).bad_requests()
+    matching = [each for each in counted_ones if selects_request(request, each[1].request)]
+    if not matching:
+        return None
+    rank, bad = min(matching, key=lambda each: each[1].step)
+    detail = (
+        "It came among many bad requests, so it was only counted: its feeds were not saved, and "
+        "the node is not known. Send it again later, or ask `why` about the whole run."
+    )
+    return Finding(
+        module=bad.name,
+        pass_="forward",
+        name=bad.name,
+        step=bad.step,
+        cause=Kind.UNSEEN.value,
+        summary=f"the fetch {bad.name} held NaN or an infinity.",
+        details=(detail,),
+        action="continued",
+        run=info.run,
+        rank=rank,
+        request=bad.request,
+    )
 
 
 def doubts(whole: Source, info: RunInfo, request: str) -> list[str]:

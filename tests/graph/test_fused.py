@@ -4,6 +4,7 @@ import threading
 import weakref
 
 import numpy as np
+import psutil
 import pytest
 
 from dbgstream import InvalidArgument
@@ -169,6 +170,25 @@ async def test_the_sessions_of_old_cuts_are_freed(write, sessions, monkeypatch):
     gc.collect()
     assert len(sessions.made) == 19  # the whole one only once
     assert sum(each.names.count("t") for each in sessions.alive) <= 3 * 12
+
+
+async def test_the_process_gives_back_the_memory_of_old_cuts(write, monkeypatch):  # noqa: F811
+    import onnx
+
+    def add_weights(graph):
+        for n in range(12):
+            graph.initializer.append(onnx.numpy_helper.from_array(np.eye(1024, dtype="f"), f"w{n}"))
+
+    monkeypatch.setattr("dbgstream.graph.runtime._fusion._SESSION_BYTES", 0)
+    body = "\n".join(f"t{n + 1} = MatMul(t{n}, w{n})" for n in range(12))
+    path = write(f"g (float[1, 1024] t0) => (float[1, 1024] t12) {{ {body} }}", edit=add_weights)
+    feeds, sizes = {"t0": np.ones((1, 1024), "f")}, []
+    async with session() as live:
+        executor = Executor(Graph.load(path), live.publisher, fused=True)
+        for n in range(2, 11):
+            await executor.run("t12", feeds, watches=Watch(f"t{n}", gated=False))
+            sizes.append(psutil.Process().memory_info().rss >> 20)
+    assert max(sizes) - sizes[0] < 2 * 48  # the cache holds twice the weights, and had them once
 
 
 async def test_a_cut_that_cannot_be_built_fails_no_run(chain, sessions, caplog):

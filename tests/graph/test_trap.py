@@ -343,10 +343,44 @@ async def test_a_flood_is_counted_and_few_of_it_are_replayed():
         assert "came again in 499 later steps so far, from 2 to 500" in str(finding)
         assert "had no replay, only a count. The latest requests:" in str(finding)
         assert finding.request == "r0"
+        assert "That they repeat a fault is a guess." in str(finding)
+        for number in range(250, 500, 50):
+            counted = await job.why(request=f"r{number}")
+            assert (counted.request, counted.step) == (f"r{number}", number + 1)
+            assert counted.reproduced or "so it was only counted" in str(counted)
+        assert await job.why(request="r500") is None
         # Other symptoms do not wait for the flood to end.
         with job.publisher.request("other"):
             await job.run(op("Exp", x, called="big"), {x: [100]})
         assert "big at step" in str(await job.why())
+
+
+@pytest.mark.parametrize("later", [-48, np.nan])
+async def test_the_feeds_of_a_request_with_two_bad_runs_are_those_of_its_report(later):
+    graph, y = root_graph()
+    async with trapped(graph) as job:
+        for request in ("first", "second"):
+            with job.publisher.request(request):
+                for value in (5, -3, later):
+                    await job.run(y, {"x": rows(value)})
+            finding = await job.why(request=request)
+            assert finding.culprit.call == "Sqrt(-4) = NaN"
+            assert load_feeds(job.listener.recording, finding)["x"].tolist() == [[-3, -3]]
+            assert "A later run in a step that has a report went bad too" in str(finding)
+
+
+async def test_a_flood_of_masks_makes_no_request_a_bad_one():
+    graph, x = start()
+    y = op("Add", x, graph.constant([0, -INF], "float32"))
+
+    async def serve(number):
+        with job.publisher.request(number):
+            await job.run(y, {x: rows(1)})
+
+    async with trapped(graph) as job:
+        await asyncio.gather(*map(serve, range(30)))
+        verdict = await job.verdict(request="*")
+    assert verdict.finding is None and "it was a mask" in str(verdict)
 
 
 async def test_an_edit_is_part_of_the_replay():

@@ -4,6 +4,8 @@ The shapes that the model states or implies let it fuse more. They are passed on
 values that a piece is given bear them out.
 """
 
+import contextlib
+import ctypes
 from collections.abc import Hashable, Mapping, Sequence
 
 import onnx
@@ -19,6 +21,7 @@ from ._onnx_session import Provider, Session, StopSignal, Value, fusing_options,
 
 # Shape inference reads small constants, and can only if they are in the model itself.
 _INLINE_BYTES = 4096
+_HEAVY_BYTES = 4 << 20
 _FIRST_IR_WITH_CONSTANTS = 4  # before it, every initializer had to be an input too
 
 
@@ -75,7 +78,18 @@ def session(
         else:
             add_external(model, output.name, value)
             external[output.name] = value
-    return Session(model, fusing_options(), external, providers)
+    try:
+        return Session(model, fusing_options(), external, providers)
+    finally:
+        if sum(value.nbytes for value in external.values()) > _HEAVY_BYTES:
+            _return_free_memory()
+
+
+def _return_free_memory() -> None:
+    """Making a session frees copies of its weights. glibc keeps those, and the weights of evicted
+    sessions, scattered over its heaps: after 16 cuts that came to 16 times the model."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _input_type(parts: OnnxParts, output: Output, value: Value, as_declared: bool) -> TypeProto:

@@ -54,6 +54,11 @@ class BadRun:
     # Where each bad fetch is not finite, by its position.
     spoiled: dict[int, Array] = field(default_factory=dict)
 
+    @property
+    def worst(self) -> int:
+        """The position of the fetch with the worst values."""
+        return self.bad.index(max(self.bad))
+
     def copy_from(self, feeds: Mapping[Output, object], results: Sequence[object]) -> None:
         """Takes what it needs of the caller's arrays, which may change once the run returns."""
         for index, result in enumerate(results):
@@ -89,7 +94,7 @@ def explain(run: BadRun, abandoned: threading.Event) -> Case | None:
 
 def unexplained(run: BadRun, obstacle: str, summarizes: bool = True) -> Case:
     """Unless it `summarizes`, it looks at no tensor, and the event loop may call it."""
-    index = run.bad.index(max(run.bad))
+    index = run.worst
     fetch = run.plan.task.fetches[index]
     shown = Exhibit(name_of(fetch), fetch.dtype, run.shapes[index], None)
     scope = Scope(fetch.node.name, fetch.node.op)

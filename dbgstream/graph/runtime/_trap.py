@@ -3,6 +3,7 @@
 Invariants:
 - A publisher has one trap, whatever its executors, and that replays one run at a time.
 - A bad run is replayed or counted. One with new symptoms is always replayed.
+- A step has at most one report, since its evidence is found by step and name.
 - A replay's task begins in the context of its run, and so sends under that run's request.
 - All state here belongs to the event loop.
 """
@@ -22,6 +23,7 @@ from ..._adapt.cases import Case, send_evidence
 from ..._adapt.guard import log
 from ..._adapt.sharing import Share
 from ..._core import limits
+from ..._core.finding import BadRequest
 from ..._core.notes import NoteKind
 from ..._core.policies import TrapRequest
 from ..._diagnose import graph_runs
@@ -33,6 +35,7 @@ from ..model._nodes import Output
 from ._explain import BadRun, explain, unexplained
 from ._finite import FINITE, badness, floats_in
 from ._plan import Plan
+from ._replay import name_of
 from ._tape import Tape
 
 T = TypeVar("T")
@@ -41,7 +44,8 @@ T = TypeVar("T")
 _BURST, _SHARE = 8, 0.02
 _LEAST_REPLAY_SECONDS = 0.002
 _MOST_SYMPTOMS = 32
-_NAMED_REQUESTS = 5
+_NAMED_REQUESTS, _KEPT_REQUESTS = 5, 256
+_KEPT_STEPS = 1024
 _WAITING_BYTES = 512 * limits.MIB
 # A request that repeats a fault gets a report of its own, as often as this allows.
 _REPEAT_REPORTS, _REPEAT_REPORT_SECONDS = MOST_REPORTS, 60
@@ -75,6 +79,7 @@ class _Symptoms:
     # The runs that have had no replay, and are yet to be counted as the one or the other.
     spared: int = 0
     spared_steps: list[int] = field(default_factory=list)
+    spared_requests: deque[BadRequest] = field(default_factory=lambda: deque(maxlen=_KEPT_REQUESTS))
 
 
 class Trap:
@@ -84,6 +89,8 @@ class Trap:
         self._symptoms: dict[Hashable, _Symptoms] = {}
         self._spared_faults = self._spared_masks = self._waiting_bytes = 0
         self._spared_requests: deque[str] = deque(maxlen=_NAMED_REQUESTS)
+        self._unreported: deque[BadRequest] = deque(maxlen=_KEPT_REQUESTS)
+        self._reported_steps: deque[int] = deque(maxlen=_KEPT_STEPS)
         self._repeat_reports = Allowance(_REPEAT_REPORTS, _REPEAT_REPORT_SECONDS)
         self._tasks: set[asyncio.Task[None]] = set()
         self._turn = asyncio.Lock()
@@ -148,9 +155,7 @@ class Trap:
         size += sum(getattr(result, "size", 0) for result in results)
         fits = self._waiting_bytes + size <= _WAITING_BYTES
         if not is_new and not (fits and symptoms.waiting < _BURST and symptoms.replays.take()):
-            request = self._publisher.current_request
-            if request is not None and not symptoms.is_mask:
-                self._spared_requests.append(request)
+            symptoms.spared_requests += self._as_request(run)
             symptoms.spared += 1
             symptoms.spared_steps[LISTED_REPEATS - 1 :] = [run.step]
             self._count_spared(symptoms)
@@ -176,31 +181,37 @@ class Trap:
             if not copying.done():
                 copying.set_result(None)
 
+    def _as_request(self, run: BadRun) -> list[BadRequest]:
+        """Empty outside requests."""
+        request, fetch = self._publisher.current_request, run.plan.task.fetches[run.worst]
+        return [] if request is None else [BadRequest(request, run.step, name_of(fetch))]
+
     async def _diagnose(
         self, run: BadRun, key: Hashable, size: int, copying: "asyncio.Future[None]"
     ) -> None:
         symptoms, case, is_known = self._symptoms[key], None, False
+        ending = graph_runs.JOB_ENDED
         try:
             await copying
             async with self._turn:
                 case, seconds = await asyncio.to_thread(_timed, explain, run, self._closed)
                 is_known, symptoms.is_mask = True, case is None
-                if case is not None and not self._enter(case, key):
+                if case is not None and not self._enter(run, case, key):
                     case = None
                 if case is not None:
                     seconds += (await asyncio.to_thread(_timed, self._save, case))[1]
             cost = max(seconds, _LEAST_REPLAY_SECONDS)
             symptoms.replays.interval = cost * len(self._symptoms) / _SHARE
         except Exception as error:
+            ending = graph_runs.OWN_FAILURE
             self._fail(error)
         finally:
             if not is_known:
-                ending = graph_runs.JOB_ENDED if self._closed.is_set() else graph_runs.OWN_FAILURE
                 case, symptoms.is_mask = unexplained(run, ending, summarizes=False), False
                 if max(run.bad) == Badness(neg_inf=True):  # it may well be a mask
                     case = None
                     self._ledger.missed(graph_runs.MASK_UNKNOWN)
-                elif not self._enter(case, key):
+                elif not self._enter(run, case, key):
                     case = None
             if case is not None:
                 self._publisher.note(NoteKind.TRAP, case.finding.to_json(), step=run.step)
@@ -209,8 +220,18 @@ class Trap:
             self._count_spared(symptoms)
             self._send_coverage_in(0 if case else _COUNT_SECONDS)
 
-    def _enter(self, case: Case, key: Hashable) -> bool:
+    def _enter(self, run: BadRun, case: Case, key: Hashable) -> bool:
         """Counts the fault, and says whether it is to be sent."""
+        if run.step in self._reported_steps:
+            self._ledger.missed(graph_runs.same_step_text(case.finding.module))
+            return False
+        if not self._deserves_report(case, key):
+            self._unreported += self._as_request(run)
+            return False
+        self._reported_steps.append(run.step)
+        return True
+
+    def _deserves_report(self, case: Case, key: Hashable) -> bool:
         publisher, request = self._publisher, self._publisher.current_request
         case.change(run=publisher.run, rank=publisher.rank, request=request)
         reported = self._symptoms[key].fault = self._ledger.enter(case.finding, key)
@@ -221,8 +242,7 @@ class Trap:
             log.error("dbgstream trap: %s", case.finding)
             return True
         reported.repeat(case.finding.step)
-        is_another = reported.finding.step != case.finding.step
-        return request is not None and is_another and self._repeat_reports.take()
+        return request is not None and self._repeat_reports.take()
 
     def _save(self, case: Case) -> None:
         if self._publisher.connected:
@@ -238,12 +258,15 @@ class Trap:
             self._spared_masks += symptoms.spared
         else:
             self._spared_faults += symptoms.spared
+            self._spared_requests += (each.request for each in symptoms.spared_requests)
+            self._unreported += symptoms.spared_requests
             self._send_coverage_in(_COUNT_SECONDS)
             if symptoms.fault:
                 symptoms.fault.count += symptoms.spared - len(symptoms.spared_steps)
                 for step in symptoms.spared_steps:
                     symptoms.fault.repeat(step)
         symptoms.spared, symptoms.spared_steps = 0, []
+        symptoms.spared_requests.clear()
 
     def _fail(self, error: Exception) -> None:
         guard.log_failure("a graph's trap", error)
@@ -285,9 +308,8 @@ class Trap:
             gaps.append(graph_runs.UNDER_WAY)
         # Steps before the first run are no runs that went unchecked.
         start = coverage.first_step or 0
-        self._share.send_coverage(
-            replace(coverage, start_step=start, gaps=tuple(gaps), final=final)
-        )
+        coverage = replace(coverage, start_step=start, gaps=tuple(gaps), final=final)
+        self._share.send_coverage(replace(coverage, bad_requests=tuple(self._unreported)))
 
     async def _close(self, seconds: float) -> None:
         try:
