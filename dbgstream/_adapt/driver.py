@@ -10,7 +10,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -53,6 +53,11 @@ class Readings:
     batch: Callable[[], Tensors] = dict
     # How long the step took, where the time between two verdicts does not tell.
     seconds: float | None = None
+    # Where several models train: the number of this one's series, and the others' losses by theirs.
+    position: int = 0
+    other_losses: dict[int, float] = field(default_factory=dict)
+    # Whether another model has already had its verdict in this step.
+    adds_to_step: bool = False
 
 
 @dataclass
@@ -102,7 +107,7 @@ class Driver:
         self._obstacle = ""
         self._scaler_remarks: list[str] = []
         self._notices: set[str] = set()
-        self._run_up: dict[str, deque[tuple[int, float]]] = {}
+        self._run_up: dict[int, dict[str, deque[tuple[int, float]]]] = {}
         self._sample_is_due = True
         self._sampled_step: int | None = None
         publisher.add_barrier(self._settle)
@@ -218,14 +223,16 @@ class Driver:
             return is_asked or is_spike
 
     @never_raises
-    def scaler_skipped(self, step: int, scale: float | None, loss: float | None = None) -> bool:
+    def scaler_skipped(
+        self, step: int, scale: float | None, loss: float | None = None, of: Readings | None = None
+    ) -> bool:
         """Gradients overflowed under a loss scaler. True if that persists: then call `failed`."""
         with self._lock:
             self._check_off(step, trained=True)
             self._scaler_remarks = self._decider.count_scaler_skip(step, scale)
             if self._scaler_remarks and self._is_on:
                 return True
-            readings = Readings(loss, loss_scale=scale)
+            readings = replace(of or Readings(), loss=loss, gradient_norm=None, loss_scale=scale)
             self._end_step(step, readings)
             return False
 
@@ -268,7 +275,8 @@ class Driver:
         loss, norm = readings.loss, readings.gradient_norm
         for name, value in (("loss", loss), ("gradient norm", norm)):
             if value is not None:
-                self._run_up.setdefault(name, deque(maxlen=RUN_UP_STEPS)).append((step, value))
+                run_up = self._run_up.setdefault(readings.position, {})
+                run_up.setdefault(name, deque(maxlen=RUN_UP_STEPS)).append((step, value))
         if self._historian is not None:
             self._historian.monitor.see_pass(
                 step,
@@ -288,12 +296,20 @@ class Driver:
             series.GRADIENT_NORM: readings.gradient_norm,
             series.LEARNING_RATE: readings.learning_rate,
             series.LOSS_SCALE: readings.loss_scale,
-            series.SKIPPED_SPIKE: 1.0 if is_spike else None,
         }
+        at = readings.position
+        known = {series.numbered(k, at): v for k, v in values.items() if v is not None}
+        known |= {series.numbered(series.LOSS, k): v for k, v in readings.other_losses.items()}
+        if is_spike:
+            known[series.SKIPPED_SPIKE] = 1.0
+        if readings.adds_to_step:
+            historian.monitor.see_update()
+            self.publisher.adapter.send_vitals(step, known)
+            return
         seconds = historian.lap()
         if readings.seconds is not None:
             seconds = readings.seconds
-        historian.send_step(step, {k: v for k, v in values.items() if v is not None}, seconds)
+        historian.send_step(step, known, seconds)
         historian.count_step(was_sampled=self._sampled_step == step)
         if historian.schedule.is_due(historian.age, seconds, historian.monitor.wants_sample):
             self._sample_is_due = True
@@ -310,7 +326,8 @@ class Driver:
         elif course.state is State.RUINED and not acts:
             return False  # it is still the fault that spoiled them
         fault = Fault(failure.step, symptoms=failure.symptoms)
-        self._reporter.explain(fault, lambda: _explain(failure), self._run_up, may_presume=True)
+        run_up = self._run_up.get(failure.readings.position, {})
+        self._reporter.explain(fault, lambda: _explain(failure), run_up, may_presume=True)
         course.see(Event.BAD_WEIGHTS if failure.had_bad_weights else Event.BAD_PASS)
         if not failure.has_update:
             self._reporter.send(fault, "continued", "")

@@ -31,6 +31,7 @@ FUNCTION_CALL = atomic_function.AtomicFunction, "call_flat"
 GRADIENT_RECORDING = execute, "record_gradient"
 OWN_GRADIENT_RECORDING = record, "record_operation"  # of functions and custom gradients
 SYMBOLIC_GRADIENT = gradients_util, "_MaybeCompile"
+GRAPH_GRADIENTS = gradients_util, "_GradientsHelper"  # behind `tf.gradients`
 VARIABLE_WRITES = [
     (resource_variable_ops.ResourceVariable, name)
     for name in ("assign", "assign_add", "assign_sub", "scatter_add", "scatter_sub")
@@ -45,6 +46,7 @@ class _Thread(threading.local):
 thread = _Thread()
 
 map_with_paths = nest.map_structure_with_tuple_paths
+flatten_with_paths = nest.flatten_with_tuple_paths
 FunctionDef = function_pb2.FunctionDef
 add_op_callback = op_callbacks.add_op_callback
 remove_op_callback = op_callbacks.remove_op_callback
@@ -194,6 +196,20 @@ def enter_persistent(tape: Any, enter: Callable[[Any], Any]) -> Any:
         return enter(tape)
     finally:
         tape._persistent = persistent
+
+
+def is_open(tape: Any) -> bool:
+    return bool(tape._recording)
+
+
+def wrap_body(function: Any, wrap: Callable[[Any], Any]) -> None:
+    """Of a `tf.function` that has not been traced."""
+    function._python_function = wrap(function._python_function)
+
+
+def is_unset(value: Tensor, handle: Handle) -> bool:
+    """A variable that a function has made reads as empty until its initializer has run."""
+    return value._shape_tuple() == (0,) and not variable_shape(handle).is_compatible_with([0])
 
 
 def recording_of(tape: Any) -> Any:

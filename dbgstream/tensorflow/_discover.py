@@ -127,7 +127,7 @@ class Discovery:
         if program.trainer is None:
             return None
         program.offer(job.judge.watches, function.graph)
-        step = job.tapes.begin_step()
+        step = job.tapes.begin_step(program.owner)
         program.trainer.before_call(step, args)
         return step
 

@@ -112,8 +112,9 @@ class Snapshot:
         for index, handle in enumerate(handles):
             number = _compat.number_of(handle)
             if number not in self.values:
-                self.values[number] = _compat.read(handle) if values is None else values[index]
-                self.handles[number] = handle
+                value = _compat.read(handle) if values is None else values[index]
+                if not _compat.is_unset(value, handle):
+                    self.values[number], self.handles[number] = value, handle
 
     def leave_out_of_undo(self, handles: Iterable[Handle]) -> None:
         for handle in handles:

@@ -43,6 +43,8 @@ class Observer(Protocol):
 
 class _Thread(threading.local):
     site: Site | None = None  # the layer that is running
+    # A tape in a backward pass, as that of `tf.recompute_grad`, is only a part of it.
+    is_in_backward = False
 
 
 class _State:
@@ -93,6 +95,7 @@ def install() -> None:
     _wrap(tf.GradientTape, "__enter__", _enter_tape)
     _wrap(tf.GradientTape, "__exit__", _exit_tape)
     _wrap(tf.GradientTape, "gradient", _gradient)
+    _wrap(*_compat.GRAPH_GRADIENTS, _graph_gradients)
     for owner, name in _compat.VARIABLE_WRITES:
         _wrap(owner, name, _write)
     tf.Module.__init_subclass__ = classmethod(_module_defined)
@@ -161,18 +164,28 @@ def _symbolic_gradient(original: Any, scope: str, op: Any, *args: Any) -> Any:
 
 
 def _enter_tape(original: Any, tape: Any) -> Any:
-    observer = _observer()
+    observer = None if thread.is_in_backward else _observer()
     return observer.around_enter(original, tape) if observer else original(tape)
 
 
 def _exit_tape(original: Any, tape: Any, *args: Any) -> Any:
-    if observer := _observer():
+    if not thread.is_in_backward and (observer := _observer()):
         observer.tape_left(tape)
     return original(tape, *args)
 
 
+def _backward(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    thread.is_in_backward = True
+    try:
+        return original(*args, **kwargs)
+    finally:
+        thread.is_in_backward = False
+
+
 def _gradient(original: Any, *args: Any, **kwargs: Any) -> Any:
-    compute = functools.partial(original, *args, **kwargs)
+    if thread.is_in_backward:
+        return original(*args, **kwargs)
+    compute = functools.partial(_backward, original, *args, **kwargs)
     try:
         request = Request(*args, **kwargs)
     except TypeError:
@@ -184,6 +197,15 @@ def _gradient(original: Any, *args: Any, **kwargs: Any) -> Any:
     with traced.in_pass(graph, "backward"):
         gradients = compute()
     _note_gradients(graph, request, gradients)
+    return gradients
+
+
+def _graph_gradients(original: Any, ys: Any, xs: Any, *args: Any, **kwargs: Any) -> Any:
+    if thread.is_in_backward:
+        return original(ys, xs, *args, **kwargs)
+    gradients = _backward(original, ys, xs, *args, **kwargs)
+    if (graph := _compat.function_graph()) is not None:
+        _note_gradients(graph, Request(None, ys, xs, *args[:1]), gradients)
     return gradients
 
 
@@ -246,9 +268,8 @@ def _site_of(layer: Any, args: tuple[Any, ...]) -> Site | None:
     return site or registry.site_of(layer, thread.site)
 
 
-def _hook_call(layer_class: type) -> None:
+def _hooked(original: Any) -> Any:
     """The hook takes the original's module, so that AutoGraph converts both or neither."""
-    original = vars(layer_class)["__call__"]
 
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         with _InLayer(_site_of(self, args)) as call:
@@ -256,14 +277,21 @@ def _hook_call(layer_class: type) -> None:
 
     hook: Any = functools.update_wrapper(__call__, original)
     hook.__signature__ = inspect.signature(original)  # a SavedModel keeps the arguments' names
-    layer_class.__call__ = hook  # type: ignore[method-assign]
+    return hook
+
+
+@never_raises
+def _hook_call(layer_class: Any) -> None:
+    call = vars(layer_class).get("__call__")
+    if isinstance(call, FunctionType):
+        layer_class.__call__ = _hooked(call)
+    elif isinstance(getattr(call, "python_function", None), FunctionType):
+        _compat.wrap_body(call, _hooked)  # a `tf.function` must stay one, to be saved
 
 
 def _module_defined(module_class: Any, /, **kwargs: Any) -> None:
     super(tf.Module, module_class).__init_subclass__(**kwargs)
-    # A `tf.function` in its place must stay one, to be saved.
-    if isinstance(vars(module_class).get("__call__"), FunctionType):
-        never_raises(_hook_call)(module_class)
+    _hook_call(module_class)
 
 
 @never_raises
@@ -306,7 +334,8 @@ def _noted_update(optimizer: Any) -> AbstractContextManager[None] | None:
     if graph is None:
         return None
     traced.note_optimizer(graph, optimizer)
-    return traced.in_pass(graph, "update")
+    # Other replicas are traced while this one waits in its update.
+    return None if tf.distribute.has_strategy() else traced.in_pass(graph, "update")
 
 
 def _scale_loss(original: Any, optimizer: Any, loss: Any) -> Any:

@@ -41,11 +41,13 @@ class Notes:
 
     losses: list[Tensor] = field(default_factory=list)
     targets: list[Tensor] = field(default_factory=list)  # the same, with any loss scale
+    owners: list[int] = field(default_factory=list)  # the first weight that each loss trains
     # None for a weight that the loss does not depend on.
     gradients: list[tuple[int, Tensor | tf.IndexedSlices | None]] = field(default_factory=list)
     last_gradient: int | None = None  # the last op of the backward pass; the update follows
     optimizers: list["weakref.ref[Any]"] = field(default_factory=list)
     learning_rate: Tensor | None = None
+    has_replicas: bool = False
 
     # A tape hands an op's attributes to its gradient function, but not the op.
     recorded: dict[int, tuple[object, Operation]] = field(default_factory=dict)
@@ -100,10 +102,17 @@ def note_training(graph: Graph, losses: list[Tensor], gradients: list[tuple[Any,
     """`gradients` pairs each trainable variable with its gradient."""
     notes = notes_of(graph)
     notes.last_gradient = graph.version
+    notes.has_replicas = tf.distribute.get_strategy().num_replicas_in_sync > 1
+    first = _compat.plain_variables(gradients[0][0])[0]
     for target in losses:
         is_here = tf.is_symbolic_tensor(target) and target.graph is graph
-        if is_here and not any(target is each for each in notes.targets):
+        if (
+            is_here
+            and _compat.is_eager(first.handle)
+            and not any(target is each for each in notes.targets)
+        ):
             notes.targets.append(target)
+            notes.owners.append(_compat.number_of(first.handle))
             notes.losses.append(notes.unscaled.get(target.name, target))
     for variable, gradient in gradients:
         registry.add_weight(variable)

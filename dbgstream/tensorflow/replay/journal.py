@@ -49,12 +49,16 @@ class Journal:
         self.forward: int | None = None
         self._made: set[int] = set()
         self._is_whole = True
+        self._starts = 0  # a fault may be explained while its tape is still open
 
     def start(self) -> None:
+        self._starts += 1
         _compat.add_op_callback(self._see_op)
 
     def stop(self) -> None:
-        _compat.remove_op_callback(self._see_op)
+        self._starts -= 1
+        if not self._starts:
+            _compat.remove_op_callback(self._see_op)
 
     @contextmanager
     def muted(self) -> Iterator[None]:
@@ -151,7 +155,8 @@ class Journal:
             obstacle = f"not all of its ops were noted (the limit is {_MOST_OPS:,})"
             return unexplained(step, guess, Scope(LOSS), data=data, obstacle=obstacle)
         rerun = _Rerun(self.entries, data, before)
-        rerun.run(keep={_compat.number_of(tensor) for _, tensor in suspects.values()})
+        with self.muted():
+            rerun.run(keep={_compat.number_of(tensor) for _, tensor in suspects.values()})
         for name, (pass_, tensor) in suspects.items():
             if harm := rerun.flow.value_of(rerun.values.get(_compat.number_of(tensor), tensor)):
                 harm.name = harm.name or name

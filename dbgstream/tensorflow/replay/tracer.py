@@ -42,8 +42,8 @@ class Call:
         if self.data is not None:
             return dict(self.data)
         count = len(self.graph.inputs) - len(self.graph.captures)
-        pairs = zip(self.graph.inputs[:count], self.args, strict=False)
-        named = {f"input/{symbol.op.name}": arg for symbol, arg in pairs}
+        pairs = zip(_argument_names(self.graph, count), self.args, strict=False)
+        named = {f"input/{name}": arg for name, arg in pairs}
         fetched = [value for name, value in self.saved.items() if "IteratorGetNext" in name]
         named |= {f"input/{index}": value for index, value in enumerate(fetched)}
         return {k: v for k, v in named.items() if v.dtype not in (tf.resource, tf.variant)}
@@ -54,6 +54,15 @@ class Call:
 
     def frame(self) -> Frame:
         return Frame(notes_of(self.graph), is_xla=self.is_xla)
+
+
+def _argument_names(graph: Graph, count: int) -> list[str]:
+    """TensorFlow numbers the parts of a dict, where the user knows them by their keys."""
+    names = [symbol.op.name for symbol in graph.inputs[:count]]
+    parts = _compat.flatten_with_paths(graph.structured_input_signature, expand_composites=True)
+    keys = [path[-1] for path, part in parts if isinstance(part, tf.TensorSpec)]
+    keyed = [k if isinstance(k, str) else name for k, name in zip(keys, names, strict=False)]
+    return keyed if len(keys) == len(set(keyed)) == count else names
 
 
 def weights_by_name(

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from ..._adapt import Driver, never_raises
+from ..._adapt import Case, Driver, never_raises
 from ..._core.finding import Pass
 from .. import _compat
 from .._compat import Function, Graph, Handle, Tensor
@@ -28,7 +28,9 @@ class Program:
         self.name = str(graph.name)
         self.is_xla = graphs.asks_for_xla(function.cached_definition)
         all_notes = [notes_of(each) for each in graphs.graphs_used_by(graph)]
-        self.trained = {number for notes in all_notes for number, _ in notes.gradients}
+        trained = [number for notes in all_notes for number, _ in notes.gradients]
+        self.trained, self.owner = set(trained), next(iter(trained), None)
+        self.has_replicas = any(notes.has_replicas for notes in all_notes)
         self._optimizers = [each for notes in all_notes for each in notes.optimizers]
         self.has_labels = any(notes.labels for notes in all_notes)
         self.variables = [at for at, arg in enumerate(args) if _compat.variable_dtype(arg)]
@@ -85,6 +87,9 @@ class Trainer:
             for role in Role
         }
         self._extras[Role.LEARNING_RATE] = self._extras[Role.LEARNING_RATE][:1]
+        self._losses: dict[int, list[int]] = {}  # by their owner
+        for at in self._extras[Role.LOSS]:
+            self._losses.setdefault(variant.extras[at].owner, []).append(at)
         self._sort_variables(args)
         self._readers: dict[bool, Reader] = {}
         self._meter: Meter | None = None
@@ -131,7 +136,7 @@ class Trainer:
     def after_call(
         self, judge: Judge, step: Step, graph: Graph, args: Sequence[Tensor], extras: list[Tensor]
     ) -> None:
-        self._measure(step, args, extras)
+        self._measure(judge, step, args, extras)
         saved = {self.variant.extras[at].name: extras[at] for at in self._extras[Role.SAVED]}
         call = Call(graph, args, step.before.values, saved, self._program.is_xla)
         step.readings.task, step.readings.batch = self._program.name, call.batch
@@ -139,7 +144,7 @@ class Trainer:
         driver, number = judge.driver, step.number
         pass_: Pass = "forward" if step.has_bad_loss else "backward"
         if self.updates or step.is_suspect:
-            step.explain = lambda: explain(call, number, driver.first_step, pass_)
+            step.explain = lambda: self._explain(call, number, driver.first_step, pass_)
         if step.sampler is not None and not self._can_sample:
             step.sampler = None
         if step.sampler is not None:
@@ -154,20 +159,35 @@ class Trainer:
         else:
             judge.await_update(step)
 
-    def _measure(self, step: Step, args: Sequence[Tensor], extras: list[Tensor]) -> None:
+    def _explain(self, call: Call, number: int, first_step: int, pass_: Pass) -> Case:
+        case = explain(call, number, first_step, pass_)
+        if self._program.has_replicas and case.finding.samples:
+            case.add_details("Rows are counted within one replica's share of the batch.")
+        return case
+
+    def _measure(
+        self, judge: Judge, step: Step, args: Sequence[Tensor], extras: list[Tensor]
+    ) -> None:
         number_of = _compat.number_of
+        positions = [judge.position_of(step, owner) for owner in self._losses]
         step.trained |= {number_of(args[at]): args[at] for at in self._trained}
         step.buffers |= {number_of(args[at]): args[at] for at in self._buffers}
-        roles = Role.LOSS, Role.SCALED_LOSS, Role.GRADIENT_SQUARES, Role.LEARNING_RATE
-        sums = [*([extras[at] for at in self._extras[role]] for role in roles), self._scale]
+        roles = Role.SCALED_LOSS, Role.GRADIENT_SQUARES, Role.LEARNING_RATE
+        groups = *self._losses.values(), *(self._extras[role] for role in roles)
+        sums = [*([extras[at] for at in group] for group in groups), self._scale]
         weights = [args[at] for at in self._trained] if self.updates else []
         squares = [weights, [args[at] for at in self._buffers]]
         self._meter = self._meter or Meter(sums, squares)
         *totals, in_weights, in_buffers = self._meter([t for g in (*sums, *squares) for t in g])
-        loss, scaled, half_squares, rate, scale = (
+        *_, scaled, half_squares, rate, scale = (
             total if group else None for total, group in zip(totals, sums, strict=True)
         )
-        step.add_numbers(loss, scaled, None if half_squares is None else 2 * half_squares)
+        for position, loss in zip(positions, totals, strict=False):
+            step.add_loss(position, loss)
+        in_gradients = None if half_squares is None else 2 * half_squares
+        step.add_numbers(sum(step.losses.values()), scaled, in_gradients)
+        if self._program.has_replicas:  # their norms do not tell that of their sum
+            step.readings.gradient_norm = None
         step.readings.learning_rate, step.next_loss_scale = rate, scale
         step.has_bad_buffer = not math.isfinite(in_buffers)
         if self.updates:
@@ -188,6 +208,7 @@ def look(watches: Watches, sampler: Sampler | None, program: Program, call: Call
     if not names and sampler is None:
         return ""
     numbers = {weight: number for number, weight in list(registry.weights.items())}
+    sums: dict[int, Tensor] = {}  # of the replicas' gradients
 
     def is_sampled(label: Label) -> bool:
         return sampler is not None and isinstance(label.owner, Weight) == label.is_gradient
@@ -196,6 +217,8 @@ def look(watches: Watches, sampler: Sampler | None, program: Program, call: Call
         if sampler is not None and is_sampled(label):
             if isinstance(label.owner, Site):
                 sampler.see_layer(label.owner, label.suffix, tensor)
+            elif label.owner in numbers and program.has_replicas:
+                sums[numbers[label.owner]] = sums.get(numbers[label.owner], 0) + tensor
             elif label.owner in numbers:
                 sampler.see_gradient(numbers[label.owner], tensor)
         if label.name() in names:
@@ -204,6 +227,8 @@ def look(watches: Watches, sampler: Sampler | None, program: Program, call: Call
     began = time.perf_counter()
     obstacle = recompute(call, lambda label: is_sampled(label) or label.name() in names, take)
     if sampler is not None:
+        for number, gradient in sums.items():
+            sampler.see_gradient(number, gradient)
         sampler.seconds = time.perf_counter() - began
     if obstacle:
         watches.cannot_fire(names, obstacle)

@@ -54,9 +54,9 @@ class Tapes:
         setattr(tape, _PASS, self.recording)
         return self._judge.driver.policy is not None
 
-    def begin_step(self) -> Step:
+    def begin_step(self, owner: int | None = None) -> Step:
         self._refused, self._dropped, self.unused = set(), set(), 0
-        return self._judge.begin()
+        return self._judge.begin(owner)
 
     @never_raises
     def left(self, tape: Any) -> None:
@@ -117,18 +117,20 @@ class Tapes:
         recording, tape = getattr(request.tape, _PASS, None), _compat.recording_of(request.tape)
         if recording is None:
             return compute()
-        gradients = self._in_backward_pass(recording, compute)
+        gradients = self._in_backward_pass(recording, compute, _compat.is_open(request.tape))
         if _compat.recording_of(request.tape) is None:  # it is used up
             delattr(request.tape, _PASS)
             self.unused -= 1
         checked = self._check(recording, request, tape, gradients)
         return gradients if checked is None else checked
 
-    def _in_backward_pass(self, recording: Recording, compute: Callable[[], Any]) -> Any:
+    def _in_backward_pass(
+        self, recording: Recording, compute: Callable[[], Any], is_open: bool = False
+    ) -> Any:
         journal = recording.journal
         before = self._backward, journal.pass_, journal.is_muted
         # The backward pass is noted only for an outer tape, or in a replay.
-        is_noted = self._open > 1 or _compat.thread.is_replaying
+        is_noted = self._open > is_open or _compat.thread.is_replaying
         self._backward, journal.pass_, journal.is_muted = recording, "backward", not is_noted
         try:
             return compute()
@@ -147,11 +149,14 @@ class Tapes:
         step, pairs = self._judge.step, request.trained(gradients)
         if step is None or not pairs:
             return None
+        owner = _compat.number_of(handles_of([pairs[0][0]])[0])
         if step.outcome is not None:  # a second gradient from a tape whose step is over
-            step = self.begin_step()
+            step = self.begin_step(owner)
+        position = self._judge.position_of(step, owner)
         with recording.journal.muted():
             edits = self._see_gradients(step, pairs)
-            self._measure(step, recording, request, [edits.get(id(g), g) for _, g in pairs])
+            given = [edits.get(id(g), g) for _, g in pairs]
+            self._measure(step, position, recording, request, given)
             if step.is_suspect and step.explain is None:
                 step.explain = self._explainer(step, recording, request, tape, pairs)
                 step.uses_float16 = recording.journal.uses_float16
@@ -183,7 +188,12 @@ class Tapes:
         return edits
 
     def _measure(
-        self, step: Step, recording: Recording, request: Request, gradients: list[Any]
+        self,
+        step: Step,
+        position: int,
+        recording: Recording,
+        request: Request,
+        gradients: list[Any],
     ) -> None:
         targets = request.losses
         losses = [recording.unscaled.get(_compat.number_of(each), each) for each in targets]
@@ -198,10 +208,11 @@ class Tapes:
         buffers = list(step.buffers.values())
         loss, scaled, squares, in_buffers = measure([losses, targets], [values, buffers])
         numbers = set(map(_compat.number_of, losses))
-        is_new = bool(numbers - step.losses)  # a persistent tape may be asked twice
-        step.losses |= numbers
+        if numbers - step.counted:  # a persistent tape may be asked twice
+            step.add_loss(position, loss)
+        step.counted |= numbers
         is_scaled = any(a is not b for a, b in zip(losses, targets, strict=True))
-        step.add_numbers(loss if is_new else None, scaled if is_scaled else None, squares)
+        step.add_numbers(loss, scaled if is_scaled else None, squares)
         step.has_bad_buffer = not math.isfinite(in_buffers)
         step.readings.task = next(iter(step.trained))
         batch = recording.journal.batch() if self._judge.driver.has_vitals else {}

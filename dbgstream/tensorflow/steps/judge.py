@@ -18,6 +18,7 @@ from .._compat import Handle, Tensor
 from .._state import Snapshot, measure
 from ..notes.layers import registry
 from ..replay.flow import count_bad
+from .rounds import Rounds
 from .sampler import Sampler
 from .updates import Update, blame_update
 from .watches import Watches
@@ -38,7 +39,8 @@ class Step:
     trained: dict[int, Handle] = field(default_factory=dict)
     # What else must stay finite: statistics, and sums of gradients.
     buffers: dict[int, Handle] = field(default_factory=dict)
-    losses: set[int] = field(default_factory=set)  # the numbers of those that were counted
+    losses: dict[int, float] = field(default_factory=dict)  # by the position of their series
+    counted: set[int] = field(default_factory=set)  # the numbers of the eager ones among them
     has_bad_gradient: bool = False
     has_bad_buffer: bool = False
     explain: Callable[[], Case] | None = None
@@ -50,22 +52,28 @@ class Step:
     update: Update | None = None
     weights_are_finite: bool | None = None
     next_loss_scale: float | None = None  # only under a scaler that leaves updates out
+    has_waited: bool = False  # it changed no weight before the next pass began
     is_spoiled: bool = False
     outcome: Literal["kept", "undone"] | None = None
 
     @property
     def has_bad_loss(self) -> bool:
-        return not math.isfinite(self.readings.loss or 0)
+        return not all(map(math.isfinite, self.losses.values()))
 
     @property
     def is_suspect(self) -> bool:
         return self.has_bad_loss or self.has_bad_gradient or self.has_bad_buffer
 
+    def add_loss(self, position: int, loss: float) -> None:
+        """Those of one model are summed, as the gradients of its replicas are."""
+        self.losses[position] = self.losses.get(position, 0) + loss
+        readings = self.readings
+        (readings.position, readings.loss), *others = self.losses.items()
+        readings.other_losses = dict(others)
+
     def add_numbers(self, loss: float | None, scaled: float | None, squares: float | None) -> None:
         """Of one backward pass. `squares` is the sum over the gradients of the scaled loss."""
         readings, scale = self.readings, 1.0
-        if loss is not None:
-            readings.loss = (readings.loss or 0) + loss
         if loss and scaled and math.isfinite(loss):
             scale = readings.loss_scale = scaled / loss
         if squares is not None:
@@ -104,6 +112,11 @@ class Step:
             if (before := self.before.values.get(number)) is not None
         )
 
+    def was_left_out(self) -> bool:
+        """The weights are finite, so a later update cannot have used a gradient that is not."""
+        may_be_bad = self.has_bad_gradient or self.readings.gradient_norm is None
+        return (self.has_waited and may_be_bad) or self.is_unchanged()
+
     def was_left_out_by_scaler(self) -> bool:
         if self.next_loss_scale is None:
             return False
@@ -121,24 +134,45 @@ class Judge:
         self.step: Step | None = None
         self._waiting: list[Step] = []
         self._last_sample: dict[int, Any] = {}
+        self._rounds = Rounds(optimizers)
+        self._sampler: Sampler | None = None  # the first of this step
+        self._spoiled: int | None = None  # a weight that the latest update has left bad
         driver.on_settle(self.settle)
 
-    def begin(self) -> Step:
+    def begin(self, owner: int | None = None) -> Step:
         """Goes on with the present step if that has taken no gradient for training."""
-        last, driver = self.step, self.driver
+        last, driver, adds_to_step = self.step, self.driver, False
         if last is not None and last.trained:
             self._queue(last)
             if not self._may_wait():
                 self.settle()
-            if last.number == driver.publisher.current_step:
+            is_current = last.number == driver.publisher.current_step
+            adds_to_step = self._rounds.is_open(owner) and is_current
+            if is_current and not adds_to_step:
                 driver.advance()
         elif last is not None and last.number == driver.publisher.current_step:
             return last
-        number = driver.begin_step()
-        sampler = Sampler(self._last_sample) if driver.wants_sample else None
-        self.step = Step(number, sampler, can_undo=driver.acts)
-        self.watches.begin_step(number)
+        if adds_to_step:
+            number, sampler = driver.publisher.current_step, self._sampler and self._sampler.next()
+        else:
+            number, sampler = self._open_step(), self._sampler
+        self.step = Step(number, sampler, Readings(adds_to_step=adds_to_step), can_undo=driver.acts)
         return self.step
+
+    def _open_step(self) -> int:
+        self._rounds.close()
+        number = self.driver.begin_step()
+        self._sampler = Sampler(self._last_sample) if self.driver.wants_sample else None
+        self.watches.begin_step(number)
+        return number
+
+    def position_of(self, step: Step, owner: int) -> int:
+        """Before the step has its weights. Only now does an eager tape show what it trains."""
+        if step.readings.adds_to_step and not step.trained and not self._rounds.is_open(owner):
+            self.driver.advance()
+            step.number, step.readings.adds_to_step = self._open_step(), False
+            step.sampler = self._sampler
+        return self._rounds.add(owner)
 
     def await_update(self, step: Step) -> None:
         """Its gradients are known. Holding the weights makes their update copy them."""
@@ -170,7 +204,9 @@ class Judge:
         if not (self._waiting and self.optimizers) or len(self._waiting) >= _MOST_WAITING:
             return False
         first = self._waiting[0]
-        return first.is_suspect and not first.is_updated and first.is_unchanged()
+        may_wait = first.is_suspect and not first.is_updated and first.is_unchanged()
+        self._waiting[-1].has_waited = may_wait
+        return may_wait
 
     def _conclude(self, step: Step, is_ruined: bool) -> None:
         step.outcome = "kept"
@@ -190,17 +226,20 @@ class Judge:
     def _give_verdict(self, step: Step, is_ruined: bool) -> None:
         driver, readings = self.driver, step.readings
         has_failed = step.has_bad_loss or (step.is_suspect and not step.weights_are_finite)
-        if is_ruined or (has_failed and step.had_bad_weights()):
+        earlier, self._spoiled = self._spoiled, None
+        if is_ruined or (has_failed and (_is_still_bad(earlier, step) or step.had_bad_weights())):
+            self._spoiled = earlier
             self.fail(step, spoiled=list(step.trained), had_bad_weights=True)
         elif spoiled := step.spoiled():
+            self._spoiled = spoiled[0] if spoiled[0] in step.trained else None
             self.fail(step, spoiled=spoiled)
         elif step.has_bad_loss:
             by: Literal["job", "scaler"] = "scaler" if step.was_left_out_by_scaler() else "job"
-            self.fail(step, dropped_by=by if step.is_unchanged() else None)
+            self.fail(step, dropped_by=by if step.was_left_out() else None)
         elif step.was_left_out_by_scaler() or self._was_left_out_by_hand(step):
-            if driver.scaler_skipped(step.number, readings.loss_scale, readings.loss):
+            if driver.scaler_skipped(step.number, readings.loss_scale, readings.loss, readings):
                 self.fail(step, dropped_by="scaler")
-        elif step.has_bad_gradient and step.is_unchanged():
+        elif step.has_bad_gradient and step.was_left_out():
             self.fail(step, dropped_by="job")
         else:
             if step.has_bad_gradient:  # the job has repaired it
@@ -210,7 +249,7 @@ class Judge:
 
     def _was_left_out_by_hand(self, step: Step) -> bool:
         """Whoever trains in float16 and tests the gradients has written a loss scaler."""
-        return step.has_bad_gradient and step.uses_float16() and step.is_unchanged()
+        return step.has_bad_gradient and step.uses_float16() and step.was_left_out()
 
     def fail_before_update(self, step: Step) -> None:
         """For an update that could not be found afterwards."""
@@ -273,3 +312,10 @@ class Judge:
                 value = before.values.get(_compat.number_of(plain.handle))
                 state[name] = _compat.read(plain.handle) if value is None else value
         return state
+
+
+def _is_still_bad(number: int | None, step: Step) -> bool:
+    """A weight of another model, such as the critic that a generator's loss goes through."""
+    weight = None if number is None or number in step.trained else registry.weights.get(number)
+    variable = weight.variable() if weight else None
+    return variable is not None and count_bad(_compat.read(variable.handle)) > 0

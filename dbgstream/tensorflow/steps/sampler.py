@@ -32,17 +32,25 @@ class Sampler:
         self.optimized: set[int] | None = None
         self._earlier = earlier
         self._layers: dict[str, Layer] = {}
+        self._seen: set[str] = set()
         self._ran: set[Site] = set()
         self._norms: dict[int, float] = {}
         self._moving: dict[int, Array] = {}
+
+    def next(self) -> "Sampler":
+        """For another model's pass in the same step, which leaves out the layers seen here."""
+        sampler = Sampler(self._earlier)
+        sampler._seen = self._seen
+        return sampler
 
     @never_raises
     def see_layer(self, site: Site, suffix: str, tensor: Tensor) -> None:
         """Of a layer's calls in one step, the first."""
         self._ran.add(site)
         name = site.name + suffix
-        if name in self._layers or not tensor.dtype.is_floating or not tensor.shape.num_elements():
+        if name in self._seen or not tensor.dtype.is_floating or not tensor.shape.num_elements():
             return
+        self._seen.add(name)
         began, array = time.perf_counter(), _widened(tensor)
         layer = self._layers[name] = Layer(
             name,

@@ -30,6 +30,7 @@ class Extra(NamedTuple):
     role: Role
     name: str  # for a saved tensor, as `Interpreter` looks for it
     dtype: int
+    owner: int = 0  # for a loss
 
 
 class Variant:
@@ -71,8 +72,9 @@ class Variant:
 
     def _add_notes(self) -> None:
         notes = notes_of(self._graph)
-        for loss in notes.losses:
-            self._add_tensor(Role.LOSS, loss)
+        for loss, owner in zip(notes.losses, notes.owners, strict=True):
+            extra = Extra(Role.LOSS, "", loss.dtype.as_datatype_enum, owner)
+            self._add(extra, self._reference(loss))
         for target in notes.targets if notes.unscaled else ():
             self._add_tensor(Role.SCALED_LOSS, target)
         if notes.learning_rate is not None:
