@@ -13,7 +13,8 @@ import dbgstream
 from .harness import interleave, listener_process, ratio
 
 BACKENDS = ["jax", "tensorflow", "torch"]
-BATCH, WIDTH, DEPTH, STEPS, ROUNDS = 256, 256, 4, 80, 7
+BATCH, WIDTH, DEPTH, STEPS, ROUNDS = 320, 256, 4, 30, 21
+FIRST_EPOCHS = 9  # vitals sample often in a job's first 256 steps, and then by their cost
 
 
 def main(backend):
@@ -35,6 +36,8 @@ def main(backend):
         def on_epoch_end(self, epoch, logs=None):
             self.seconds = time.perf_counter() - self.began
 
+    starts = []
+
     def contender(*callbacks):
         hidden = [keras.layers.Dense(WIDTH, "relu") for _ in range(DEPTH)]
         model = keras.Sequential([keras.Input((WIDTH,)), *hidden, keras.layers.Dense(10)])
@@ -42,10 +45,13 @@ def main(backend):
         model.compile(keras.optimizers.Adam(1e-4), loss)
         clock = Clock()
 
-        def seconds_a_step():
-            model.fit(x, y, batch_size=BATCH, verbose=0, callbacks=[*callbacks, clock])
+        def seconds_a_step(epochs=1):
+            model.fit(x, y, BATCH, epochs, verbose=0, callbacks=[*callbacks, clock])
             return clock.seconds / STEPS
 
+        began = time.perf_counter()
+        seconds_a_step(FIRST_EPOCHS)
+        starts.append(time.perf_counter() - began)
         return seconds_a_step
 
     with (
@@ -61,13 +67,14 @@ def main(backend):
         }
         times = interleave(contenders, ROUNDS)
     alone = times.pop("alone")
-    for label, own in times.items():
+    for (label, own), start in zip(times.items(), starts[1:], strict=True):
         ratio(
             f"Keras on {backend}, {label}",
             own,
             alone,
             at_most=None if "skip" in label else 1.10,
-            detail=f"a step takes {np.median(alone) * 1e3:.1f} ms",
+            detail=f"a step takes {np.median(alone) * 1e3:.1f} ms; "
+            f"the first {FIRST_EPOCHS * STEPS} take {start:.1f} s, and {starts[0]:.1f} s alone",
         )
 
 

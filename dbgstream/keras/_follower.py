@@ -4,8 +4,10 @@ While no policy acts, a step's verdict waits until the next is about to begin. S
 batch and runs its callbacks while the device computes, as it does without us.
 """
 
+import functools
 import importlib
 import sys
+import threading
 from collections.abc import Iterable
 from types import FrameType
 from typing import Any
@@ -33,6 +35,7 @@ class Session:
     def __init__(self, driver: Driver) -> None:
         self.driver, self.judge = driver, Judge(driver)
         self.pending: Step | None = None
+        self.thread = 0  # that ran it
         driver.on_settle(self.settle)
         driver.publisher.adapter.on_close(lambda: _sessions.pop(driver, None))
 
@@ -56,6 +59,23 @@ def session_of(driver: Driver) -> Session:
 def settle_all() -> None:
     for session in list(_sessions.values()):
         session.settle()
+
+
+@functools.cache
+def _settle_at_sync() -> None:
+    """On JAX, whoever gets the state back from `fit` may donate it, as `predict` does."""
+
+    def around(original: Any) -> Any:
+        def state_sync(model: Any) -> Any:
+            for session in list(_sessions.values()):
+                if session.thread == threading.get_ident():  # some callbacks run in a pool
+                    session.settle()
+            return original(model)
+
+        return state_sync
+
+    if keras.backend.backend() == "jax":
+        _hooks.patch(keras.Model, "state_sync", around)
 
 
 class StandIn:
@@ -123,7 +143,7 @@ class Follower(StandIn):
                 runner.hand_back()
                 raise
         else:
-            self.session.pending = step
+            self.session.pending, self.session.thread = step, threading.get_ident()
         if trains:
             self._logs = outputs
             driver.advance()
@@ -134,7 +154,7 @@ class Follower(StandIn):
         numbers = step.ran.read()
         self._watches.after_step()
         if is_sampled:
-            self._sampler.finish(step.number, numbers)
+            self._sampler.finish(step.number, step.ran, numbers)
         return self.session.judge.judge(step, numbers)
 
     def _logs_without(self, logs: Any) -> Any:
@@ -157,6 +177,7 @@ def follow(session: Session, model: Any, task: Task) -> StandIn:
         backend = importlib.import_module(f"{__package__}._backends.{name}")
         if not (obstacle := backend.obstacle(model)):
             _hooks.install()
+            _settle_at_sync()
             return Follower(session, backend.BackendRunner(names, task, original, driver.publisher))
     text = outcomes.unfollowed_text(model.name, obstacle)
     driver.missed(text)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import ml_dtypes
 import numpy as np
 
 from .._adapt import Case, Driver, Failure, Readings, unexplained
@@ -22,6 +23,7 @@ from ._names import Weight, data_of, leaves
 from ._probe import Numbers
 
 _SUFFIX = ".weights.h5"
+_SAFE_NORM = 255  # its square fits in any dtype of a weight
 
 
 @dataclass
@@ -41,11 +43,12 @@ class Judge:
         self._driver = driver
         # By the id of a variable that is not finite: whether that is a fault, and not a mask.
         self._nonfinite: dict[int, bool] = {}
+        self._bad_moments: set[int] = set()
 
     def judge(self, step: Step, numbers: Numbers) -> bool:
         """True if the step has been undone."""
         driver, runner, ran = self._driver, step.runner, step.ran
-        trains = runner.task is Task.FIT
+        trains, can_undo = runner.task is Task.FIT, step.keep is Keep.TO_UNDO
         readings = Readings(
             numbers.loss,
             numbers.gradient_norm,
@@ -59,8 +62,10 @@ class Judge:
         # The square of a large gradient overflows too. A true infinity shows in the weights.
         norm = numbers.gradient_norm or 0
         bad_gradient = math.isnan(norm) or (math.isinf(norm) and bool(spoiled or numbers.scale))
-        if not (bad_result or bad_gradient or spoiled):
-            if driver.healthy(step.number, readings, trained=trains) and _can_undo(step):
+        is_finite = not (bad_result or bad_gradient or spoiled)
+        moments = self._spoiled_moments(step, numbers) if is_finite and norm > _SAFE_NORM else []
+        if is_finite and not moments:
+            if driver.healthy(step.number, readings, trained=trains) and can_undo:
                 runner.undo(ran)
                 return True
             return False
@@ -76,10 +81,10 @@ class Judge:
         failure = Failure(
             step.number,
             (id(runner.model), runner.task, pass_, tuple(buffers)),
-            lambda: _explain(step, question, spoiled, numbers),
+            lambda: _explain(step, question, spoiled or moments, numbers),
             readings,
             has_update=trains,
-            can_undo=_can_undo(step),
+            can_undo=can_undo,
             undo=lambda: runner.undo(ran),
             had_bad_weights=any(self._nonfinite.get(key) for key in weights),
             spoils_weights=bool(spoiled) or any(self._nonfinite.get(key) for key in weights),
@@ -90,7 +95,23 @@ class Judge:
         if driver.failed(failure) == "skip":
             return True
         self._nonfinite |= {id(each.variable): True for each in spoiled}
+        self._bad_moments |= {id(each.variable) for each in moments}
         return False
+
+    def _spoiled_moments(self, step: Step, numbers: Numbers) -> list[Weight]:
+        """The square of a finite gradient can overflow in Adam, which then never learns again."""
+        spoiled = []
+        for update in step.ran.layout.updates:
+            largest = max(update.variables, key=lambda each: numbers.gradients[id(each)])
+            weight = step.runner.names.weights.get(id(largest))
+            limit = math.sqrt(float(ml_dtypes.finfo(largest.dtype).max))
+            if weight is not None and numbers.gradients[id(largest)] > limit:
+                spoiled += [
+                    Weight(each, each.path, weight.site, is_buffer=False)
+                    for each in update.optimizer.variables
+                    if id(each) not in self._bad_moments and not _is_finite(step.ran.after(each))
+                ]
+        return spoiled
 
     def _spoiled(self, step: Step, numbers: Numbers) -> list[Weight]:
         """The weights that were finite before this step, and are no longer."""
@@ -135,13 +156,6 @@ def _has_bad_output(step: Step) -> bool:
     return is_predicted and any(map(_has_harm, leaves(step.ran.outputs, "").values()))
 
 
-def _can_undo(step: Step) -> bool:
-    """Not if the step has made variables, as the first of an eager model may."""
-    updates = step.ran.layout.updates
-    written = (v for each in updates for v in (*each.variables, *each.optimizer.variables))
-    return step.keep is Keep.TO_UNDO and all(step.ran.before(v) is not None for v in written)
-
-
 def _explain(step: Step, question: Question, spoiled: list[Weight], numbers: Numbers) -> Case:
     runner, ran = step.runner, step.ran
     is_update = question.pass_ == "update"
@@ -153,6 +167,10 @@ def _explain(step: Step, question: Question, spoiled: list[Weight], numbers: Num
         case = unexplained(
             step.number, question.pass_, scope, data=data, is_compiled=runner.is_compiled
         )
+    culprit = case.finding.culprit
+    if culprit is not None and not culprit.file and step.line:  # the op is one of Keras's own
+        case.change(culprit=replace(culprit, file=step.line.file, line=step.line.number))
+        case.add_code()
     if runner.task is not Task.FIT:
         case.add_details(outcomes.batch_text(step.batch, runner.task.name.lower()))
     return case
@@ -160,7 +178,11 @@ def _explain(step: Step, question: Question, spoiled: list[Weight], numbers: Num
 
 def _update_case(step: Step, spoiled: list[Weight]) -> Case:
     weight, updates = spoiled[0], step.ran.layout.updates
-    users = (u.optimizer for u in updates if any(v is weight.variable for v in u.variables))
+    users = (
+        update.optimizer
+        for update in updates
+        if any(v is weight.variable for v in (*update.variables, *update.optimizer.variables))
+    )
     optimizer = next(users, step.runner.model.optimizer)
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     settings = {k: v for k, v in vars(optimizer).items() if type(v) is float and k[0] != "_"}

@@ -106,8 +106,15 @@ class Layout:
 class Probe:
     """For one run of a step, or one tracing of it."""
 
-    def __init__(self, names: Names, math: Arithmetic, onlookers: Sequence[Onlooker] = ()) -> None:
-        self.onlookers = onlookers
+    def __init__(
+        self,
+        names: Names,
+        math: Arithmetic,
+        onlookers: Sequence[Onlooker] = (),
+        hold: Callable[[list[Any]], None] | None = None,
+    ) -> None:
+        """`hold` gets the variables that an optimizer is about to write, in an eager step."""
+        self.onlookers, self._hold = onlookers, hold
         self._names, self._math, self._level = names, math, math.level()
         self._calls: Counter[str] = Counter()
         self._losses: dict[str, Any] = {}
@@ -154,6 +161,9 @@ class Probe:
             return None
         for onlooker in self.onlookers:
             gradients = onlooker.gradients(variables, gradients)
+        if self._hold is not None:
+            _build(optimizer, variables)
+            self._hold([*variables, *optimizer.variables])
         mapping = None if state is None else list(zip(optimizer.variables, state, strict=True))
         with nullcontext() if mapping is None else keras.StatelessScope(mapping):
             vectors = [self._math.mean(optimizer.scale_loss(1.0))]
@@ -170,13 +180,17 @@ class Probe:
             self._vectors += vectors
         return gradients
 
-    @never_raises
-    def loss(self, logs: Any) -> Any:
-        """None if the step shows none. Several that have no total are added up."""
+    def losses(self, logs: Any) -> dict[str, Any]:
+        """The total. Without one, as in a GAN, each loss in the order in which it was tracked."""
         losses = self._losses
         if not losses and isinstance(logs, Mapping):
-            losses = {k: self._math.mean(v) for k, v in logs.items() if "loss" in str(k)}
-        parts = [losses[name] for name in _TOTALS if name in losses][:1] or list(losses.values())
+            losses = {k: self._math.mean(v) for k, v in logs.items() if _is_loss(k, v)}
+        return next(({"the loss": losses[name]} for name in _TOTALS if name in losses), losses)
+
+    @never_raises
+    def loss(self, logs: Any) -> Any:
+        """None if the step shows none. Several are added up."""
+        parts = list(self.losses(logs).values())
         return sum(parts[1:], parts[0]) if parts else None
 
     def finish(self, loss: Any, checked: list[Any], values: list[Any]) -> tuple[Layout, Any]:
@@ -186,6 +200,18 @@ class Probe:
             vectors.append(self._math.squares(values))
         layout = Layout(loss is not None, self._updates, checked)
         return layout, self._math.join(vectors) if vectors else None
+
+
+def _is_loss(name: object, value: object) -> bool:
+    return "loss" in str(name) and (isinstance(value, float) or keras.ops.is_tensor(value))
+
+
+def _build(optimizer: Any, variables: list[Any]) -> None:
+    """As `apply` is about to, so that the first values of its moments can be held."""
+    if not optimizer.built:
+        with keras.name_scope(optimizer.name, caller=optimizer):
+            optimizer.build(variables)
+        optimizer.built = True
 
 
 def _has_readable_rate(optimizer: Any) -> bool:

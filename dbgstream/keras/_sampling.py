@@ -7,11 +7,11 @@ import keras
 import ml_dtypes
 import numpy as np
 
-from .._adapt import Driver, never_raises
+from .._adapt import Driver, log, never_raises
 from .._adapt.batches import on_host
 from .._core.dtypes import Array
 from .._diagnose.symptoms import samples, wording
-from ._backends.base import Runner
+from ._backends.base import Ran, Runner
 from ._names import Weight
 from ._outputs import Outputs
 from ._probe import Numbers
@@ -28,6 +28,7 @@ class Sampler:
         self._before: dict[str, Array] = {}
         self._previous: dict[str, Array] = {}
         self._seconds = 0.0
+        self._is_used: dict[str, bool | None] = {}  # of the layers that have got no gradient
 
     @never_raises
     def begin(self) -> Outputs:
@@ -37,8 +38,12 @@ class Sampler:
         return self._outputs
 
     @never_raises
-    def finish(self, step: int, numbers: Numbers) -> None:
+    def finish(self, step: int, ran: Ran, numbers: Numbers) -> None:
         began = time.perf_counter()
+        asked = sorted(self._driver.layers_to_trace - self._is_used.keys())
+        if asked and math.isfinite(numbers.loss or 0):
+            self._is_used |= dict.fromkeys(asked)
+            self._is_used |= self._find_use(ran, asked)
         layers, now = self._outputs.layers(), self._elements()
         if not layers:
             self._driver.unseen(wording.COMPILED)
@@ -53,6 +58,13 @@ class Sampler:
             step, layers, weights, seconds=seconds, is_scaled=numbers.scale is not None
         )
         self._previous = now
+
+    def _find_use(self, ran: Ran, layers: list[str]) -> dict[str, bool]:
+        try:
+            return self._runner.find_use(ran, layers)
+        except Exception:  # the job's code may refuse the NaN; `check` says what was not found out
+            log.debug("dbgstream could not follow %s to the loss", layers, exc_info=True)
+            return {}
 
     def _elements(self) -> dict[str, Array]:
         found = {}
@@ -69,11 +81,12 @@ class Sampler:
         key, site, dtype = id(weight.variable), weight.site, weight.variable.dtype
         gradient = numbers.gradients.get(key)
         # JAX gives zeros for a layer whose output nothing takes, and that is no fault.
-        if gradient == 0 and not site.is_wired:
+        is_used = site.is_wired or self._is_used.get(site.name)
+        if gradient == 0 and not is_used:
             gradient = None
         measured = samples.Weight(weight.name, site.name, gradient, dtype, has_run=ran)
         measured.epsilon, measured.rate = float(ml_dtypes.finfo(dtype).eps), numbers.rates[key]
-        measured.is_used = True if site.is_wired else None
+        measured.is_used = is_used
         measured.rms = float(np.linalg.norm(now)) / math.sqrt(_ELEMENTS)
         before = self._before.get(weight.name)
         if before is not None and (size := np.linalg.norm(before)):

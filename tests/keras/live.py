@@ -138,6 +138,41 @@ def test_layers_are_listed_watched_and_edited_in_a_running_fit(rig):
     assert model.get_weights()[3] == offset + 7
 
 
+def test_skip_works_beside_a_loss_scaler(rig):
+    scaler = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), initial_scale=2.0)
+    model = network(layers.BatchNormalization(), optimizer=scaler)
+    history = fit(model, BAD, Y, Debugger(rig.dbg, on_fault="skip", vitals=False)).history
+    assert np.isfinite(history["loss"]).all()
+    assert all(np.isfinite(each).all() for each in model.get_weights())
+
+
+def test_an_epochs_last_step_is_explained_though_a_callback_predicts_first(rig):
+    model = keras.Sequential([keras.Input((3,)), layers.Dense(1, kernel_initializer="ones")])
+    model.compile("sgd", "mae")
+    peek = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: model.predict(X, verbose=0))
+    huge = np.where(BAD < 0, 3e38, X)
+    fit(model, huge[:12], Y[:12], peek, Debugger(rig.dbg, vitals=False))
+    finding = rig.why()
+    assert (finding.step, finding.culprit.op, finding.samples) == (2, "matmul", (1,))
+    assert "model.fit(" in finding.culprit.code  # no other line of the job's led to the op
+
+
+@pytest.mark.skipif(keras.backend.backend() != "torch", reason="the others trace their Python")
+def test_a_replay_leaves_a_layers_python_state_alone(rig):
+    class Counting(Root):
+        calls = 0
+
+        def call(self, x):
+            self.calls += 1
+            return super().call(x)
+
+    model = network(counting := Counting())
+    fit(model, X[:4], Y[:4])
+    counting.calls = 0
+    fit(model, BAD, Y, Debugger(rig.dbg, on_fault="skip"))
+    assert (counting.calls, rig.why().reproduced) == (4, True)
+
+
 def test_a_step_function_of_the_jobs_own_is_left_alone_and_gets_no_all_clear(rig):
     model, calls = network(), []
 

@@ -35,15 +35,24 @@ FAULTS = {
     "predict_only": Fault(0, "forward", "normalize", "div", (4,)),
     "huge_rate": Fault(2, "update", "head", "SGD.step", ()),
     "standard_model": Fault(2, "forward", "stretch", "div", (1,)),
+    "adam_moments": Fault(2, "update", "head", "Adam.step", ()),
+    "stateful_rnn": Fault(3, "forward", "jitter", "sqrt", (4,)),
+    "two_losses": Fault(0, "forward", "loss", "log", (5,)),
 }
-HEALTHY = ["healthy_masks", "healthy_mixed_precision", "sick_layers"]
+SYMPTOMS = {"sick_layers": ("dead_units", ("dead",)), "cut_gradient": ("no_gradient", ("cut",))}
+HEALTHY = ["healthy_masks", "healthy_mixed_precision", *SYMPTOMS]
+SAVED = ["adam_moments", "stateful_rnn", "two_losses"]
 COMPARED = ["log_features", "elu_gradient"]
 # Compiling takes seconds a script, so the other pairs of script and backend are soak tests.
 USUAL = {
-    "jax": [*COMPARED, "custom_step"],
-    "tensorflow": [*COMPARED, "predict_only"],
+    "jax": [*COMPARED, "custom_step", "cut_gradient"],
+    "tensorflow": [*COMPARED, "predict_only", "cut_gradient"],
     "torch": [*FAULTS, *HEALTHY],
 }
+
+
+def runnable(backend, names):
+    return [each for each in names if (backend, each) != ("jax", "two_losses")]
 
 
 def on_each_backend(names):
@@ -52,7 +61,7 @@ def on_each_backend(names):
         [
             pytest.param(backend, name, marks=[] if name in USUAL[backend] else pytest.mark.soak)
             for backend in EVERYWHERE
-            for name in names
+            for name in runnable(backend, names)
         ],
     )
 
@@ -84,7 +93,9 @@ def launch(tmp_path_factory):
 
 @pytest.fixture
 def debugged(launch, backend, name):
-    unusual = [each for each in (*FAULTS, *HEALTHY) if each not in USUAL[backend]]
+    unusual = [
+        each for each in runnable(backend, [*FAULTS, *HEALTHY]) if each not in USUAL[backend]
+    ]
     names = USUAL[backend] if name in USUAL[backend] else unusual
     return launch(tuple(dbgstream_command("run")), backend, *map(script, names))
 
@@ -133,7 +144,8 @@ def test_a_script_without_a_fault_raises_no_alarm(recording, name):
     assert (coverage["final"], coverage["first_step"], coverage["gaps"]) == (True, 0, [])
     assert (coverage["scaler_skipped"] > 0) == (name == "healthy_mixed_precision")
     symptoms = [(each.kind, each.names) for each in dbgstream.check(recording, run=name)]
-    assert symptoms == ([("dead_units", ("dead",))] if name == "sick_layers" else [])
+    assert symptoms == ([SYMPTOMS[name]] if name in SYMPTOMS else [])
+    assert recording.notes("checkup", run=name)[-1].data["unseen"] == []
 
 
 @pytest.mark.parametrize("backend", EVERYWHERE)
@@ -141,13 +153,23 @@ def test_the_callback_passes_the_tests_of_live_py(plain):
     assert plain.exists()
 
 
-@pytest.mark.soak
-@pytest.mark.parametrize("backend", EVERYWHERE)
-def test_run_with_skip_saves_each_script(launch, backend):
-    names = [*COMPARED, "custom_step", "huge_rate"]
+@pytest.mark.parametrize(
+    ("backend", "names"),
+    [
+        ("torch", SAVED),
+        *(
+            pytest.param(each, [*COMPARED, *SAVED, "custom_step"], marks=pytest.mark.soak)
+            for each in EVERYWHERE
+        ),
+    ],
+)
+def test_run_with_skip_saves_each_script(launch, backend, names):
+    names = runnable(backend, names)
     command = tuple(dbgstream_command("run", "--on-fault", "skip"))
     directory = launch(command, backend, *map(script, names))
     with dbgstream.Recording(directory / "dbgstream-runs") as recording:
         for name in names:
-            assert dbgstream.why(recording, run=name).action == "skipped"
+            finding = dbgstream.why(recording, run=name)
+            assert (finding.step, finding.action) == (FAULTS[name].step, "skipped")
+            assert recording.notes("coverage", run=name)[-1].data["skipped"] == 1
             assert all(np.isfinite(each).all() for each in weights(directory, name))

@@ -1,19 +1,20 @@
 """What the three backends have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
 import keras
+from keras.src.backend.common.global_state import get_global_attribute
 from keras.src.models.model import Trainer
 
 from ..._adapt import Case
 from ..._core.finding import Pass
 from ..._diagnose.record import Line
 from ..._publish import SyncPublisher
-from .._names import Names
+from .._names import Names, Site
 from .._outputs import Outputs
 from .._probe import Layout, Numbers, Onlooker
 from .._taps import Taps
@@ -73,6 +74,23 @@ class Question:
     buffers: dict[str, Any]
 
 
+class Shift(Onlooker):
+    """Adds a number to the outputs of some layers, to see where it goes."""
+
+    def __init__(self, shifts: Mapping[str, Any]) -> None:
+        self._shifts = shifts
+        self.shifted: set[str] = set()  # not those that return only integers
+
+    def output(self, site: Site, iteration: int, output: Any) -> Any:
+        def shifted(leaf: Any) -> Any:
+            if not (keras.ops.is_tensor(leaf) and keras.backend.is_float_dtype(leaf.dtype)):
+                return leaf
+            self.shifted.add(site.name)
+            return leaf + keras.ops.cast(self._shifts[site.name], leaf.dtype)
+
+        return keras.tree.map_structure(shifted, output) if site.name in self._shifts else output
+
+
 class Runner(ABC):
     """Stands in for one of a model's three step functions, which is `original`."""
 
@@ -113,12 +131,22 @@ class Runner(ABC):
         return [each for each in getattr(self.model.optimizer, "variables", ()) if each.shape]
 
     def variables(self) -> list[Any]:
-        """All that Keras knows of. A model that trains by itself may have several optimizers."""
+        """All that an eager step may write. The model's own lists leave some out."""
         own = vars(self.model).values() if self.task is Task.FIT else ()
-        optimizers = [each for each in own if isinstance(each, keras.Optimizer)]
+        owners = [each for each in own if isinstance(each, keras.Optimizer)]
         found = [*self.model.variables, *self.model.metrics_variables]
-        found += [variable for each in optimizers for variable in each.variables]
+        for site in self.names.sites.values():
+            owners += site.layer._metrics
+            if isinstance(site.layer, keras.layers.RNN) and site.layer.states is not None:
+                found += keras.tree.flatten(site.layer.states)
+        found += [variable for each in owners for variable in each.variables]
+        if generator := get_global_attribute("global_seed_generator"):
+            found.append(generator.state)
         return list({id(each): each for each in found}.values())
+
+    def holds_updates(self, keep: Keep) -> bool:
+        """Whether an eager step must hold all that its optimizers write, new variables too."""
+        return keep is Keep.TO_UNDO or (keep is Keep.TO_REPLAY and not self.is_stock)
 
     def onlookers(self, is_tapped: bool, sample: Onlooker | None = None) -> list[Onlooker]:
         taps = [Taps(self.names, self.tap, self.tapped)] if is_tapped else []
@@ -153,6 +181,10 @@ class Runner(ABC):
     @abstractmethod
     def explain(self, ran: Ran, question: Question) -> Case | None:
         """None if the replay was finite. It leaves no trace in the job."""
+
+    @abstractmethod
+    def find_use(self, ran: Ran, layers: Collection[str]) -> dict[str, bool]:
+        """Whether each layer's output reaches the loss, with a gradient or not, if that shows."""
 
     @abstractmethod
     def tap(self, name: str, tensor: Any) -> Any:

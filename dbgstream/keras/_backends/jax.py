@@ -4,7 +4,7 @@ The state that must outlive a step is simply not donated to it, so the arithmeti
 """
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
+from jax.interpreters.partial_eval import dce_jaxpr
 from keras.src.trainers.data_adapters.data_adapter_utils import PartialBatchList
 
 from ..._adapt import Case, explained, never_raises
@@ -24,7 +25,7 @@ from .._hooks import probed
 from .._names import Names, Site, data_of, leaves, with_data
 from .._outputs import Outputs, reduce
 from .._probe import Layout, Onlooker, Probe
-from .base import Keep, Question, Ran, Runner, Task
+from .base import Keep, Question, Ran, Runner, Shift, Task
 
 jax.tree_util.register_static(Layout)
 
@@ -145,7 +146,11 @@ class BackendRunner(Runner):
     def _program(self, is_tapped: bool) -> Any:
         key = self._tree, is_tapped
         if key not in self._programs:
-            step = functools.partial(self._instrumented, self._tree, self.onlookers(is_tapped))
+            tree = self._tree
+
+            def step(kept: list[Any], given: list[Any], batch: Any) -> Any:
+                return self._instrumented(tree, self.onlookers(is_tapped), kept, given, batch)
+
             is_sharded = keras.distribution.distribution() is not None
             shardings = [each.sharding for each in self._state] if is_sharded else None
             self._programs[key] = jax.jit(
@@ -190,6 +195,23 @@ class BackendRunner(Runner):
         _, kept, new = ran.held
         self._state = _filled(kept, new)
 
+    def find_use(self, ran: Ran, layers: Collection[str]) -> dict[str, bool]:
+        tree, kept, new = ran.held
+        shifted: set[str] = set()
+
+        def loss(shifts: list[Any]) -> Any:
+            shift = Shift(dict(zip(layers, shifts, strict=True)))
+            probe = Probe(self.names, _Math(), [shift])
+            logs, _ = self._call(tree, _filled(kept, new), ran.batch, probe)
+            shifted.update(shift.shifted)
+            return probe.loss(logs)
+
+        if not (self.is_compiled and ran.layout.has_loss):
+            return {}
+        jaxpr = jax.make_jaxpr(loss)([0.0] * len(layers)).jaxpr
+        uses = zip(layers, dce_jaxpr(jaxpr, [True])[1], strict=True)
+        return {name: is_used for name, is_used in uses if name in shifted}
+
     def explain(self, ran: Ran, question: Question) -> Case | None:
         tree, kept, new = ran.held
         state, named = _filled(kept, new), self.names.weights
@@ -201,14 +223,19 @@ class BackendRunner(Runner):
                 given[at] = weights[name]
             witness = _Witness(self.names)
             probe = Probe(self.names, _Math(), [witness])
-            outputs, after = self._call(tree, given, with_data(ran.batch, data), probe)
+            whole = {
+                name: type(each)((data[f"{name}/values"], each.indices), shape=each.shape)
+                for name, each in sparse.items()
+            }
+            outputs, after = self._call(tree, given, with_data(ran.batch, {**data, **whole}), probe)
             if self.task is Task.PREDICT:
                 return leaves(outputs, self.names.sites[id(self.model)].name)
-            loss = probe.loss(outputs)
             buffers = {name: after[places[name]] for name in question.buffers}
-            return ({} if loss is None else {"the loss": loss}) | witness.found | buffers
+            return probe.losses(outputs) | witness.found | buffers
 
         weights, data = {name: state[at] for name, at in places.items()}, data_of(ran.batch)
+        sparse = {name: data.pop(name) for name in list(data) if hasattr(data[name], "indices")}
+        data |= {f"{name}/values": each.data for name, each in sparse.items()}
         record = record_step(
             replay, weights, data, step=question.step, first_step=question.first_step
         )

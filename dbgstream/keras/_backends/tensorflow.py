@@ -5,7 +5,7 @@ Reading a variable copies nothing. TensorFlow copies it when it is written while
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -13,12 +13,13 @@ import tensorflow as tf
 
 from ..._adapt import Case, never_raises
 from ...tensorflow import tap
+from ...tensorflow.notes.graphs import ancestors, functions_in
 from ...tensorflow.replay.tracer import Replayer
 from .._hooks import probed
 from .._names import data_of
 from .._outputs import Outputs
-from .._probe import Layout, Onlooker, Probe
-from .base import Keep, Question, Ran, Runner, Task
+from .._probe import Layout, Probe
+from .base import Keep, Question, Ran, Runner, Shift, Task
 
 
 def obstacle(model: Any) -> str:
@@ -81,9 +82,20 @@ class BackendRunner(Runner):
         if self.model.run_eagerly:
             if keep not in self._kept:
                 self._kept[keep] = self._to_hold([each.value for each in self.variables()], keep)
-            variables = self._kept[keep]
+            variables = list(self._kept[keep])
             values = [each.read_value() for each in variables]
-            outputs, layout, vector = self._instrumented(self.onlookers(is_tapped, sample), batch)
+
+            def hold(written: list[Any]) -> None:
+                known = set(map(id, variables))
+                new = [each.value for each in written if id(each.value) not in known]
+                variables.extend(new)
+                values.extend(each.read_value() for each in new)
+
+            onlookers = self.onlookers(is_tapped, sample)
+            probe = Probe(
+                self.names, _Math(), onlookers, hold if self.holds_updates(keep) else None
+            )
+            outputs, layout, vector = self._instrumented(probe, batch)
         else:
             program = self._program(keep, is_tapped)
             if sample is not None:
@@ -107,8 +119,7 @@ class BackendRunner(Runner):
         spared = {id(each.value) for each in self.spared(keep)}
         return [] if keep is Keep.NOTHING else [v for v in variables if id(v) not in spared]
 
-    def _instrumented(self, onlookers: list[Onlooker], batch: Any) -> tuple[Any, Layout, Any]:
-        probe = Probe(self.names, _Math(), onlookers)
+    def _instrumented(self, probe: Probe, batch: Any) -> tuple[Any, Layout, Any]:
         with probed(probe):
             outputs = self.model.distribute_strategy.run(self.step, args=(batch,))
         if not tf.executing_eagerly():  # tracing it may have built the model
@@ -121,7 +132,7 @@ class BackendRunner(Runner):
         if is_tapped not in self._steps:
             # XLA cannot call Python.
             self._steps[is_tapped] = _traced(
-                functools.partial(self._numbered, self.onlookers(is_tapped)),
+                functools.partial(self._numbered, is_tapped),
                 jit_compile=self.model.jit_compile and not is_tapped,
             )
         if (keep, is_tapped) not in self._programs:
@@ -129,8 +140,9 @@ class BackendRunner(Runner):
             self._programs[keep, is_tapped] = _traced(holding, jit_compile=False)
         return self._programs[keep, is_tapped]
 
-    def _numbered(self, onlookers: list[Onlooker], batch: Any) -> tuple[Any, dict[int, Any]]:
-        outputs, layout, vector = self._instrumented(onlookers, batch)
+    def _numbered(self, is_tapped: bool, batch: Any) -> tuple[Any, dict[int, Any]]:
+        probe = Probe(self.names, _Math(), self.onlookers(is_tapped))
+        outputs, layout, vector = self._instrumented(probe, batch)
         self._layouts.append(layout)
         return outputs, {len(self._layouts) - 1: vector}
 
@@ -151,6 +163,26 @@ class BackendRunner(Runner):
         for variable, value in zip(*ran.held, strict=True):
             variable.assign(value)
 
+    def find_use(self, ran: Ran, layers: Collection[str]) -> dict[str, bool]:
+        found = {}
+
+        def trace(batch: Any) -> None:
+            shifts = {name: tf.constant(0.0) for name in layers}
+            probe = Probe(self.names, _Math(), [Shift(shifts)])
+            with probed(probe):
+                logs = self.step(batch)
+            if (loss := probe.loss(logs)) is None:
+                return
+            needed = set(ancestors([loss.op], data_only=True))
+            for name, shift in shifts.items():
+                # What is inside a loop or a branch need not come out of it.
+                if shift.consumers() and not any(map(functions_in, shift.consumers())):
+                    found[name] = shift.op in needed
+
+        if ran.layout.has_loss and not self.model.run_eagerly:
+            _traced(trace, jit_compile=False).get_concrete_function(ran.batch)
+        return found
+
     def explain(self, ran: Ran, question: Question) -> Case | None:
         return self._replayer.explain(
             [ran.batch],
@@ -159,8 +191,16 @@ class BackendRunner(Runner):
             before=zip(*ran.held, strict=True),
             is_compiled=self.is_compiled,
             pass_=question.pass_,
-            data={k: v for k, v in data_of(ran.batch).items() if isinstance(v, tf.Tensor)},
+            data=dict(_dense_parts(data_of(ran.batch))),
         )
+
+
+def _dense_parts(data: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, tensor in data.items():
+        if isinstance(tensor, tf.Tensor):
+            yield name, tensor
+        elif isinstance(tensor, tf.SparseTensor | tf.RaggedTensor):
+            yield f"{name}/values", getattr(tensor, "flat_values", tensor.values)
 
 
 def _plain(leaf: Any) -> Any:

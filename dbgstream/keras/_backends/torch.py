@@ -1,31 +1,32 @@
 """Keras on PyTorch. A replay runs the step itself under the op tracer, and then takes it back."""
 
+import math
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._adapt import Case, explained
+from ..._adapt import Case, explained, unexplained
 from ..._core.finding import Pass
 from ..._core.refs import gradient_of, is_gradient
 from ..._diagnose.blame import blame
-from ..._diagnose.record import Origin, StepRecord, Value
+from ..._diagnose.record import LOSS, Origin, Scope, StepRecord, Value
 from ...torch import _compat
 from ...torch._tree import numbers_of
 from ...torch.capture import _values as values
 from ...torch.capture._checks import Badness
 from ...torch.capture._rows import Rows
-from ...torch.capture._state import RandomState
+from ...torch.capture._state import Attributes, RandomState
 from ...torch.capture._tracer import Focus, Namer, Tracer, Untrusted
 from .._hooks import probed
 from .._names import Names, Site, data_of, leaves, with_data
 from .._outputs import Outputs
 from .._probe import Onlooker, Probe
-from .base import Keep, Question, Ran, Runner, Task
+from .base import Keep, Question, Ran, Runner, Shift, Task
 
 
 def obstacle(model: Any) -> str:
@@ -62,7 +63,8 @@ class BackendRunner(Runner):
         for keep in Keep.TO_REPLAY, Keep.TO_UNDO:
             spared = set(map(id, self.spared(keep)))
             own = [each.value for each in self.variables() if id(each) not in spared]
-            self._kept[keep] = own + list(self.model.buffers())  # of PyTorch's modules inside it
+            own += self.model.buffers()  # of PyTorch's modules inside it
+            self._kept[keep] = list({id(each): each for each in own}.values())
 
     def function(self, execute: Callable[[Iterable[Any]], Any]) -> Callable[..., Any]:
         return execute
@@ -77,15 +79,25 @@ class BackendRunner(Runner):
         return tensor
 
     def run(self, batch: Any, keep: Keep, is_tapped: bool, sample: Outputs | None) -> Ran:
-        tensors, random = self._kept[keep], RandomState.now()
+        tensors, random = list(self._kept[keep]), RandomState.now()
         copies = {id(each): each.detach().clone() for each in tensors}
+
+        def hold(written: list[Any]) -> None:
+            for tensor in (each.value for each in written):
+                if id(tensor) not in copies:
+                    tensors.append(tensor)
+                    copies[id(tensor)] = tensor.detach().clone()
+
         if self.is_compiled and not is_tapped:
             # Our hooks would end up in the graph, so only what the step leaves behind is seen.
             probe, tracker = Probe(self.names, _Math()), self._tracked()
             outputs = self.original([batch])
             loss = _mean_between(tracker, self._tracked())
         else:
-            probe = Probe(self.names, _Math(), self.onlookers(is_tapped, sample))
+            onlookers = self.onlookers(is_tapped, sample)
+            probe = Probe(
+                self.names, _Math(), onlookers, hold if self.holds_updates(keep) else None
+            )
             outputs = self._call(batch, probe)
             loss = None if self.task is Task.PREDICT else probe.loss(outputs)
         return Ran(
@@ -112,8 +124,28 @@ class BackendRunner(Runner):
         tensors, copies, _ = ran.held
         _overwrite(tensors, copies)
 
+    def find_use(self, ran: Ran, layers: Collection[str]) -> dict[str, bool]:
+        """Runs the forward pass again, with NaN for the output of one layer at a time."""
+        found, loss = {}, ran.read().loss
+        for name in layers if self.is_stock and ran.held[0] else ():
+            shift = Shift({name: math.nan})
+            probe = Probe(self.names, _Math(), [shift, _UpToTheLoss()])
+            with self._as_before(ran), suppress(_Finished):
+                self._call(ran.batch, probe)
+            if not shift.shifted or (shifted := probe.loss(None)) is None:
+                continue
+            if math.isnan(shifted) or float(shifted) == loss:
+                found[name] = math.isnan(shifted)
+        return found
+
     def explain(self, ran: Ran, question: Question) -> Case | None:
-        tracer, harm, pass_ = self._replay(ran, question, None)
+        try:
+            tracer, harm, pass_ = self._replay(ran, question, None)
+        except Untrusted as error:
+            data = data_of(ran.batch)
+            return unexplained(
+                question.step, question.pass_, Scope(LOSS), data=data, obstacle=str(error)
+            )
         if harm is None:
             return None
         rows = tracer.rows[0].count if tracer.rows else 0
@@ -157,10 +189,8 @@ class BackendRunner(Runner):
                     outputs = self._call(batch, probe)
                     if self.task is Task.PREDICT:
                         witness.look(leaves(outputs, self.names.sites[id(self.model)].name))
-                    elif (loss := probe.loss(outputs)) is not None:
-                        witness.look({"the loss": loss})
-            except Untrusted as error:
-                raise RuntimeError(str(error)) from None
+                    else:
+                        witness.look(probe.losses(outputs))
             finally:
                 tracer.restore_generators()
             if witness.harm()[0] is None:
@@ -172,6 +202,7 @@ class BackendRunner(Runner):
         tensors, copies, random = ran.held
         now, random_now = [each.detach().clone() for each in tensors], RandomState.now(True)
         gradients = [(each, each.grad) for each in self.model.parameters()]
+        attributes = [Attributes(each) for each in self.model.modules()]
         try:
             for parameter, _ in gradients:
                 parameter.grad = None
@@ -182,12 +213,19 @@ class BackendRunner(Runner):
         finally:
             _overwrite(tensors, now)
             random_now.restore()
+            for each in attributes:
+                each.restore()
             for parameter, gradient in gradients:
                 parameter.grad = gradient
 
 
 class _Finished(BaseException):
     """The replay has shown the harm. Not an `Exception`, so that no model swallows it."""
+
+
+class _UpToTheLoss(Onlooker):
+    def loss(self, loss: Any) -> None:
+        raise _Finished
 
 
 class _Witness(Onlooker):
