@@ -6,9 +6,11 @@ import platform
 import subprocess
 import sys
 
-GROUPS = ["streaming", "taps", "latency", "scaling", "recording", "executor", "training"]
-GROUPS += ["trap", "jax_tap", "keras_trap", "tensorflow_trap", "page", "overview", "vitals"]
-GROUPS += ["serving"]
+GROUPS = [
+    *("streaming", "taps", "latency", "scaling", "recording"),
+    *("trap", "training", "vitals", "jax_trap", "jax_tap", "keras_trap", "tensorflow_trap"),
+    *("executor", "serving", "page", "overview"),
+]
 
 parser = argparse.ArgumentParser()
 parser.add_argument("groups", nargs="*")

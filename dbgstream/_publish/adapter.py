@@ -70,6 +70,10 @@ class Adapter:
         """Has `epoch` as a plain attribute, for code that cannot afford a call."""
         return self._links.gates
 
+    def on_gates_change(self, function: Callable[[], object]) -> None:
+        """Has `function` called whenever the rules change, in any thread. It must not wait."""
+        self._links.gates.on_change.append(function)
+
     def is_wanted(self, name: str, slot: int = 0) -> bool:
         """`is_open`, in the job or in any request: for answers that all threads share."""
         gates = self._links.gates

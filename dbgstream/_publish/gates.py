@@ -85,6 +85,7 @@ class GateTable:
         self.version = 0  # changes with the gates
         self.epoch = 0  # changes with the gates, and with the step where that matters to one
         self.lock = threading.RLock()
+        self.on_change: list[Callable[[], object]] = []
         self._warn = warn
 
     def set_source(self, position: int, source: GateSource) -> None:
@@ -97,6 +98,11 @@ class GateTable:
             self.version += 1
             self.epoch += 1
             self.quiet.clear()
+            self._tell_of_change()
+
+    def _tell_of_change(self) -> None:
+        for function in self.on_change:
+            function()
 
     def shut_after_fork(self) -> None:
         """In a forked child, where the lock may be held for ever."""

@@ -201,24 +201,29 @@ def with_jaxprs(eqn: Any, change: Function) -> Any:
     if not changed:
         return eqn
     eqn = eqn.replace(params=eqn.params | changed)
-    return eqn.replace(effects=_effects_of(jaxprs_in(eqn)))
+    return eqn.replace(effects=_effects_after(eqn, jaxprs_in(eqn)))
 
 
 def with_equations(closed: Any, equations: list[Any]) -> Any:
-    jaxpr = opened(closed)[0].replace(eqns=equations, effects=_effects_of(equations))
+    jaxpr, _ = opened(closed)
+    jaxpr = jaxpr.replace(eqns=equations, effects=_effects_after(jaxpr, equations))
     return closed.replace(jaxpr=jaxpr) if hasattr(closed, "consts") else jaxpr
 
 
-def as_tap(mark: Any, site: Any) -> Any:
-    return mark.replace(params=mark.params | {"site": site}, effects=_callback_effects())
+def with_site(eqn: Any, site: Any) -> Any:
+    return eqn.replace(params=eqn.params | {"site": site}, effects=_callback_effects())
 
 
 def as_copy(eqn: Any) -> Any:
     return eqn.replace(primitive=jax.lax.copy_p, params={}, effects=frozenset())
 
 
-def _effects_of(parts: Iterable[Any]) -> frozenset[Any]:
-    return frozenset(effect for each in parts for effect in each.effects)
+def _effects_after(whole: Any, parts: Iterable[Any]) -> frozenset[Any]:
+    """Once its parts have changed. Some effects end inside it, as those of a mesh's axes do."""
+    inner = {effect for each in parts for effect in each.effects}
+    kinds = set(map(type, inner))
+    kept = frozenset(each for each in whole.effects if type(each) in kinds)
+    return kept.union(inner & _callback_effects())
 
 
 def _several(value: Any) -> tuple[Any, ...]:
@@ -248,6 +253,29 @@ def wrap_vjp(wrapper: Function) -> None:
     api = jax._src.api
     name = "vjp" if "vjp" in _names_in(inspect.unwrap(api.value_and_grad).__code__) else "_vjp"
     setattr(api, name, partial(wrapper, getattr(api, name)))
+
+
+def define_dispatch_key(name: str) -> Function:
+    """Returns what sets a value that keys the cache of dispatches, and not that of traces."""
+    key = jax._src.config.config_ext.Config(name, 0, include_in_jit_key=True)
+    set_key: Function = key.set_global
+    return set_key
+
+
+def wrap_dispatch(choose: Function) -> None:
+    """Has JAX ask `choose(jaxpr, arguments)` before it runs a program that it has not cached.
+
+    The answer is None, or the jaxpr to run in its place and whether to cache that.
+    """
+    module = jax._src.pjit
+    dispatch = module._pjit_call_impl_python
+
+    def chosen(*arguments: Any, jaxpr: Any, **options: Any) -> Any:
+        jaxpr, is_lasting = choose(jaxpr, arguments) or (jaxpr, True)
+        results, executable, *rest = dispatch(*arguments, jaxpr=jaxpr, **options)
+        return results, executable if is_lasting else None, *rest
+
+    module._pjit_call_impl_python = chosen
 
 
 def _names_in(code: CodeType) -> set[str]:
@@ -367,6 +395,13 @@ def tokens_of_last_call() -> list[Any]:
     from jax._src.dispatch import runtime_tokens
 
     return list(runtime_tokens.output_runtime_tokens.values())
+
+
+def placement_of(aval: Any) -> Placement:
+    """As far as the type of a value tells it."""
+    mesh = aval.sharding.mesh
+    axes = dict(mesh.shape) if mesh.manual_axes else {}
+    return Placement(mesh.empty, axes, bool(axes) and set(mesh.manual_axes) != set(axes))
 
 
 def _placement(axis_context: Any) -> Placement:

@@ -34,7 +34,7 @@ class _Discovery:
         if not args and "fun" not in options:
             return functools.partial(self.jit, **options)
         jitted = _compat.jit(*args, **options)
-        if is_taken_over():
+        if is_taken_over() or str(getattr(jitted, "__module__", "")).startswith("keras."):
             return jitted
         for each in list(self._recent):
             if _compat.is_same_jit(each.original, jitted):

@@ -1,21 +1,11 @@
-"""What a tap compiles to: a call that asks the gate, and a branch that sends the value.
+"""What a tap compiles to: a call that asks the gate, and a branch that sends the value."""
 
-The same program runs whether the gate is open or closed. Closed, only one number crosses to
-the host.
-"""
-
-import logging
-import math
-from contextlib import suppress
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import io_callback
 
-from .._core.errors import Error
-from .._core.events import Name
-from .._core.notes import NoteKind
 from ._compat import Placement, define_direct_callback
 from ._site import SHUT, Site
 
@@ -25,24 +15,10 @@ _direct_callback = define_direct_callback("dbgstream_call")
 
 def stage_tap(placement: Placement, x: Any, *, site: Site) -> Any:
     """Traced once for each tap in a function that is compiled."""
-    call = _direct_callback if placement.is_one_device else io_callback
-    dtype, shape = x.dtype, x.shape
-    # Inside `shard_map` each device runs the tap on its own shard, which gets its own slot.
-    axes = placement.mapped_axes
-    with suppress(Error):  # a name past a limit must not fail the job; its gate reports it
-        site.dbg.declare(
-            Name(site.name, slot, dtype=dtype.name, shape=shape)
-            for slot in range(math.prod(axes.values()))
-        )
-    if placement.is_partly_mapped:
-        text = (
-            f"{site.name!r} cannot fire: JAX has no callbacks in a shard_map over some axes of "
-            "the mesh only. Map over all of them, or tap outside it."
-        )
-        logging.getLogger("dbgstream").warning("%s", text)
-        site.dbg.note(NoteKind.NOTICE, {"text": text})
+    if not site.declare(placement, x):
         return x
-
+    call = _direct_callback if placement.is_one_device else io_callback
+    dtype, shape, axes = x.dtype, x.shape, placement.mapped_axes
     # `enable_x64` may hold in this thread only, and callbacks would then narrow the value.
     wide = dtype.name in ("float64", "int64", "uint64", "complex128")
     # JAX 0.6 cannot call back with less than a byte. Each of these values is exact in float32.

@@ -1,14 +1,21 @@
 """The host's half of a tap."""
 
 import itertools
+import logging
+import math
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from .._core.errors import Error
+from .._core.events import Name
 from .._core.notes import NoteKind
+from .._core.rules import STRENGTH
 from .._publish import SyncPublisher
 from .._publish.requests import Requests, call_in
 from ._callers import calling_requests, tapping
+from ._compat import Placement
 
 SHUT = -1
 
@@ -32,6 +39,28 @@ class Site:
 
     name: str
     dbg: SyncPublisher
+    only_observes: bool = False  # in a program whose results nobody uses
+
+    def declare(self, placement: Placement, x: Any) -> range:
+        """Returns the slots that can fire. In `shard_map`, each device's shard has its own."""
+        slots = range(math.prod(placement.mapped_axes.values()))
+        with suppress(Error):  # a name past a limit must not fail the job; its gate reports it
+            self.dbg.declare(
+                Name(self.name, slot, dtype=x.dtype.name, shape=x.shape) for slot in slots
+            )
+        if not placement.is_partly_mapped:
+            return slots
+        text = (
+            f"{self.name!r} cannot fire: JAX has no callbacks in a shard_map over some axes of "
+            "the mesh only. Map over all of them, or tap outside it."
+        )
+        logging.getLogger("dbgstream").warning("%s", text)
+        self.dbg.note(NoteKind.NOTICE, {"text": text})
+        return range(0)
+
+    def may_pause(self, slot: int) -> bool:
+        triggers = self.dbg.adapter.triggers(self.name, slot)
+        return any(each.strength == STRENGTH["break"] for _, each in triggers)
 
     def count_call(self, slot: int) -> int:
         in_request = self.dbg.adapter.count_in_request((self.name, slot))
@@ -53,7 +82,8 @@ class Site:
 
     def _ask(self, slot: int, requests: Requests) -> int:
         number = self.count_call(slot)
-        if not self.dbg.is_open(self.name, slot):
+        # A breakpoint that was set during this call waits for the next, where an edit counts.
+        if not self.dbg.is_open(self.name, slot) or (self.only_observes and self.may_pause(slot)):
             return SHUT
         ticket = next(_ticket_numbers) % _TICKETS
         _tickets[ticket] = requests, number

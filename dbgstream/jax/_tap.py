@@ -12,6 +12,7 @@ from .._core.events import check_text
 from .._publish import SyncPublisher, connect_sync
 from ._callers import follow_calls, publishers
 from ._compat import NEWEST, OLDEST, VERSION
+from ._dispatch import follow_gates
 from ._site import Site
 
 log = logging.getLogger("dbgstream")
@@ -22,8 +23,8 @@ _RANGE = "dbgstream is tested with JAX {}.{} to {}.{}".format(*OLDEST, *NEWEST)
 def tap(name: str, x: T, dbg: SyncPublisher) -> T:
     """Returns `x`, or its edit at a pause. `x` may be any pytree; leaves add `/key` or `/0`.
 
-    Compiled code asks the gate each time it runs, so gates switch with no retrace. Under
-    `grad`, the gradient with respect to the result is tapped as `name/grad`.
+    Gates switch with no retrace, and a closed tap compiles to nothing. Under `grad`, the
+    gradient with respect to the result is tapped as `name/grad`.
     """
     check_text("a name", name)
     if not isinstance(dbg, SyncPublisher):
@@ -37,6 +38,7 @@ def tap(name: str, x: T, dbg: SyncPublisher) -> T:
     # Compiled code runs after its call has returned, and must not see the next step's number.
     dbg.add_barrier(jax.effects_barrier)
     publishers.add(dbg)
+    follow_gates(dbg)
 
     def tap_at(path: tuple[Any, ...], leaf: Any) -> Any:
         below = jax.tree_util.keystr(path, simple=True, separator="/")

@@ -48,6 +48,51 @@ def test_gates_switch_with_no_retrace_and_no_change_of_result(
     assert len(dbg_tensors.events()) == 12
 
 
+@closed
+def test_closed_taps_leave_the_program_as_it_is_without_them(
+    jax, tap, dbg, dbg_listener, monkeypatch
+):
+    from dbgstream.jax._site import Site
+
+    def gradient(tap):
+        return jax.jit(jax.grad(lambda w: (jax.nn.gelu(tap("dot", w @ w) * w + w) ** 2).mean()))
+
+    w, tapped = jax.random.normal(jax.random.key(0), (32, 32)), gradient(tap)
+    dbg_listener.watch("another")
+    with monkeypatch.context() as patch:
+        patch.setattr(Site, "ask", lambda *_: pytest.fail("the host was called"))
+        assert bytes(np.asarray(tapped(w))) == bytes(np.asarray(gradient(lambda _, x: x)(w)))
+    dbg_listener.watch("dot")
+    tapped(w)
+    dbg.flush()
+    assert [event.name for event in dbg_listener.recording.events()] == ["dot"]
+
+
+def test_a_watch_repeats_no_effect_and_takes_no_donation(jax, tap, dbg_tensors, capfd):
+    calls = []
+
+    def printing(x):
+        jax.debug.print("ran")
+        return tap("printing", x + 1)
+
+    def calling(x):
+        return tap("calling", jax.experimental.io_callback(lambda x: calls.append(0) or x, X, x))
+
+    x = jax.numpy.array(X)
+    assert jax.jit(calling)(jax.jit(printing, donate_argnums=0)(x)).tolist() == (X + 1).tolist()
+    assert [event.name for event in dbg_tensors.events()] == ["printing", "calling"]
+    assert (x.is_deleted(), calls, capfd.readouterr().out) == (True, [0], "ran\n")
+
+
+@closed
+def test_code_compiled_ahead_of_time_asks_its_gates(jax, tap, dbg_listener, dbg_tensors):
+    compiled = jax.jit(lambda x: tap("h", x + 1)).lower(X).compile()
+    compiled(X)
+    dbg_listener.watch("h", mode="values")
+    compiled(2 * X)
+    assert dbg_tensors["h"].tolist() == (2 * X + 1).tolist()
+
+
 def test_outside_jit_results_are_those_without_taps(jax, tap):
     def loss(w, tap):
         return (tap("act", jax.nn.gelu(tap("dot", w @ w) * w + w)) ** 2).mean()

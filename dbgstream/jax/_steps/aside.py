@@ -8,12 +8,12 @@ from .._capture import Setting
 from .walk import rewritten
 
 
-def without_effects(closed: Any) -> Any:
+def without_effects(closed: Any, keeps_taps: bool = False) -> Any:
     """A step's jaxpr, less what it prints and taps. Raises if it has effects that it depends on."""
 
     def change(eqn: Any, _: Setting) -> Any | None:
         if eqn.primitive.name == "dbgstream_tap":
-            return _compat.as_copy(eqn)
+            return eqn if keeps_taps else _compat.as_copy(eqn)
         if not _compat.has_effects(eqn):
             return eqn
         if eqn.outvars:

@@ -17,6 +17,36 @@ from .marks import Role
 from .plan import Plan
 
 
+class Arguments:
+    """Those of one call, by name and on the host."""
+
+    def __init__(self, plan: Plan, values: Sequence[Any]) -> None:
+        self._plan, self._values = plan, values
+
+    @cached_property
+    def data(self) -> dict[str, Any]:
+        return self._named(is_data=True)
+
+    @cached_property
+    def state(self) -> dict[str, Any]:
+        return self._named(is_data=False)
+
+    def _named(self, is_data: bool) -> dict[str, Any]:
+        plan, given = self._plan, enumerate(self._values)
+        return {
+            plan.argument_names[at]: _on_host(x) for at, x in given if (at in plan.data) == is_data
+        }
+
+    def replay(self) -> Replay:
+        plan = self._plan
+        origins = dict.fromkeys(plan.data, Origin.DATA)
+        given = [
+            Given(plan.argument_names[at], value, origins.get(at, Origin.PARAMETER))
+            for at, value in enumerate(self._values)
+        ]
+        return Replay(plan.closed, given)
+
+
 class Fault:
     """`arguments` are None if they are gone."""
 
@@ -24,22 +54,8 @@ class Fault:
         self, plan: Plan, step: int, report: Report, arguments: list[Any] | None, first_step: int
     ) -> None:
         self._plan, self._step, self._report, self._first_step = plan, step, report, first_step
-        self.arguments = arguments
+        self.arguments, self._given = arguments, Arguments(plan, arguments or ())
         self._marked: dict[str, Any] = {}
-
-    @cached_property
-    def _data(self) -> dict[str, Any]:
-        return self._named(is_data=True)
-
-    @cached_property
-    def _state(self) -> dict[str, Any]:
-        return self._named(is_data=False)
-
-    def _named(self, is_data: bool) -> dict[str, Any]:
-        plan, given = self._plan, enumerate(self.arguments or ())
-        return {
-            plan.argument_names[at]: _on_host(x) for at, x in given if (at in plan.data) == is_data
-        }
 
     def failure(self, readings: Readings, had_bad_weights: bool) -> Failure:
         """`had_bad_weights` is what earlier steps suggest, for when the weights are gone."""
@@ -56,20 +72,20 @@ class Fault:
             had_bad_weights=had_bad_weights,
             spoils_weights=bool(report.bad_update),
             state=self._saved,
-            lookup=lambda name: (self._marked | self._data | self._state).get(name),
+            lookup=lambda name: (self._marked | self._given.data | self._given.state).get(name),
         )
 
     def _saved(self) -> dict[str, Any]:
         if self.arguments is None:
             raise Unsupported("the host has no copy of the state from before that step")
-        return self._state
+        return self._given.state
 
     def shows_in_replay(self) -> bool:
         return bool(self._case.finding.reproduced)
 
     @cached_property
     def _case(self) -> Case:
-        plan, report = self._plan, self._report
+        report = self._report
         pass_: Pass = "backward" if report.bad_gradient else "update"
         pass_ = "forward" if report.bad_loss or report.bad_buffer else pass_
         scope = Scope("the optimizer" if pass_ == "update" else LOSS)
@@ -78,21 +94,15 @@ class Fault:
             if pass_ != "update":
                 obstacle = "this host has no room for the state that it donates, or only a part"
             return unexplained(self._step, pass_, scope, obstacle=obstacle)
-        given = [
-            Given(name, value, Origin.DATA if at in plan.data else Origin.PARAMETER)
-            for at, (name, value) in enumerate(
-                zip(plan.argument_names, self.arguments, strict=True)
-            )
-        ]
         try:
-            replay = Replay(plan.closed, given)
+            replay = self._given.replay()
         except Unsupported as error:
-            return unexplained(self._step, pass_, scope, data=self._data, obstacle=str(error))
+            return unexplained(self._step, pass_, scope, data=self._given.data, obstacle=str(error))
         self._marked = {mark.name: cell.value for mark, cell in replay.marks}
         record = replay.record(self._matters(replay), self._step, self._first_step)
         if record is None:
-            return unexplained(self._step, pass_, scope, data=self._data, is_compiled=True)
-        return explained(record, data=self._data, weights=self._state)
+            return unexplained(self._step, pass_, scope, data=self._given.data, is_compiled=True)
+        return explained(record, data=self._given.data, weights=self._given.state)
 
     def _matters(self, replay: Replay) -> Iterator[tuple[str, Cell]]:
         plan, report = self._plan, self._report
@@ -103,7 +113,7 @@ class Fault:
         yield from ((m.name, cell) for m, cell in replay.marks if m.role is Role.GRADIENT)
         for at in (*plan.checked, *plan.learned, *plan.buffers):
             name = plan.argument_names[plan.state[at]] if at in plan.state else ""
-            if name and (at not in plan.buffers or np.isfinite(self._state[name]).all()):
+            if name and (at not in plan.buffers or np.isfinite(self._given.state[name]).all()):
                 yield name, replay.outputs[at]
         yield from (
             ("/".join(("result", *plan.results[at])), replay.outputs[at]) for at in plan.handed_out

@@ -141,7 +141,7 @@ class Plan:
         return frozenset(
             at
             for at, path in enumerate(self.arguments)
-            if at not in own and path[0] not in owners and not _WEIGHT_WORDS.intersection(path)
+            if at not in own and path[0] not in owners and not _is_weight(path)
         )
 
     @cached_property
@@ -165,6 +165,11 @@ class Plan:
 
     def is_float(self, result: int) -> bool:
         return bool(jax.dtypes.issubdtype(self.closed.out_avals[result].dtype, np.inexact))
+
+
+def _is_weight(path: Path) -> bool:
+    """nnx joins the parts of a name with dots."""
+    return not _WEIGHT_WORDS.isdisjoint(word for part in path for word in part.split("."))
 
 
 def _is_random(dtype: Any) -> bool:

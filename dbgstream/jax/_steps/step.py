@@ -18,6 +18,7 @@ from ..._core.errors import Unsupported
 from .. import _compat
 from .checks import CheckedStep
 from .copies import Copier
+from .evaluations import start_check
 from .layers import marking
 from .names import leaves_with_paths
 from .plan import Plan
@@ -124,6 +125,8 @@ class Step:
                 jax.effects_barrier()
             if plan.trains:
                 verdicts.count(step)
+            elif driver.policy is not None and jax.process_count() == 1:
+                report, waits = start_check(plan, results), False
             if report is None:
                 return results
             kept = self._kept(plan, arguments or self._leaves(args, kwargs), keeps_all)

@@ -15,6 +15,7 @@ from ..._core.errors import Stopped
 from ..._diagnose.symptoms.schedule import is_milestone
 from .checks import Report
 from .copies import Copier
+from .evaluations import Evaluations
 from .faults import Fault, restored
 from .plan import Plan
 from .sampling import Sampler
@@ -39,12 +40,17 @@ class Run:
     sample: tuple[Sampler, Any] | None = None
     results: Any = None
 
+    @property
+    def is_whole(self) -> bool:
+        return not any(each is None for each in self.arguments)
+
 
 class Verdicts:
     """One for each driver, since steps are judged in order whichever function ran them."""
 
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
+        self._evaluations = Evaluations(driver)
         self._lock = threading.RLock()
         self._waiting: deque[Run] = deque()
         self._last_step: int | None = None
@@ -78,9 +84,10 @@ class Verdicts:
         self._trained += 1
 
     def add(self, run: Run) -> None:
-        now = time.perf_counter()
-        run.seconds = None if self._last_time is None else now - self._last_time
-        self._last_time = now
+        if run.plan.trains:
+            now = time.perf_counter()
+            run.seconds = None if self._last_time is None else now - self._last_time
+            self._last_time = now
         self._waiting.append(run)
 
     def settle(self, ahead: int = 0) -> None:
@@ -98,7 +105,7 @@ class Verdicts:
 
     def release(self) -> None:
         """Before a call that donates: what a waiting step was given may be about to go."""
-        if any(run.copier is None for run in list(self._waiting)):
+        if any(run.copier is None and run.is_whole for run in list(self._waiting)):
             self.settle()
 
     def _settle_quietly(self) -> None:
@@ -124,6 +131,9 @@ class Verdicts:
     def _judge(self, run: Run) -> None:
         driver, plan = self.driver, run.plan
         with jax.transfer_guard("allow"):
+            if not plan.trains:
+                self._evaluations.judge(run.step, plan, run.task, run.report, run.arguments)
+                return
             report = Report.of(np.asarray(run.report).tolist())
             if run.sample is not None:
                 layers, weights = run.sample[0].read(run.sample[1])
@@ -135,7 +145,7 @@ class Verdicts:
             )
             if is_bad or math.isinf(report.gradient_norm):
                 arguments = run.copier.claim(report.tickets) if run.copier else None
-                if not any(each is None for each in run.arguments):
+                if run.is_whole:
                     arguments = run.arguments
                 fault = Fault(plan, run.step, report, arguments, driver.first_step)
                 if is_bad or self._has_spoiled_moments(plan, fault):

@@ -12,8 +12,7 @@ from typing import Any
 import jax
 
 from ..._core.errors import Error
-from ..._core.events import IDENTITY, Name
-from ..._core.rules import STRENGTH
+from ..._core.events import Name
 from ..._publish import SyncPublisher
 from .. import _compat
 from .._capture import Setting
@@ -25,24 +24,28 @@ from .plan import Plan
 from .walk import rewritten
 
 _MOST_PROGRAMS = 4
-_TOO_LATE = "the breakpoint was set while this step ran; in the next it can be edited"
 
 
 def tapped(
-    plan: Plan, closed: Any, arguments: Sequence[Any], names: Collection[str], dbg: SyncPublisher
+    plan: Plan,
+    closed: Any,
+    arguments: Sequence[Any],
+    names: Collection[str],
+    dbg: SyncPublisher,
+    only_observes: bool = False,
 ) -> tuple[Any, list[Any]]:
     """The jaxpr and its arguments. A weight is tapped as an argument, so that its edit lasts."""
     arguments, inside = list(arguments), set(names)
     for name, at in plan.weights.items():
         if name in names and at is not None:
-            arguments[at] = tap_leaf(Site(name, dbg), arguments[at])
+            arguments[at] = tap_leaf(Site(name, dbg, only_observes), arguments[at])
             inside.remove(name)
 
     def change(eqn: Any, setting: Setting) -> Any:
         mark = mark_of(eqn)
         if mark is None or mark.name not in inside or setting.is_recomputed:
             return eqn
-        return _compat.as_tap(eqn, Site(mark.name, dbg))
+        return _compat.with_site(eqn, Site(mark.name, dbg, only_observes))
 
     return rewritten(closed, change) if inside else closed, arguments
 
@@ -70,11 +73,7 @@ class Watches:
             return
         self._epoch = adapter.epoch
         self.open = frozenset(filter(adapter.is_wanted, self._offered))
-        self.pausing = frozenset(
-            name
-            for name in self.open
-            if any(each.strength == STRENGTH["break"] for _, each in adapter.triggers(name, 0))
-        )
+        self.pausing = frozenset(name for name in self.open if Site(name, self._dbg).may_pause(0))
 
     def run_beside(self, plan: Plan, arguments: Sequence[Any]) -> None:
         """Raises `Unsupported` if the step cannot run twice."""
@@ -87,16 +86,8 @@ class Watches:
             if len(self._programs) >= _MOST_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
             self._programs[plan, names] = program
-        self._forbid_edits(names, _TOO_LATE)
-        try:
-            program(arguments)
-            jax.effects_barrier()
-        finally:
-            self._forbid_edits(names, "")
+        program(arguments)
+        jax.effects_barrier()
 
     def _taps_alone(self, plan: Plan, closed: Any, names: frozenset[str], arguments: Any) -> None:
-        _compat.evaluate(*tapped(plan, closed, arguments, names, self._dbg))
-
-    def _forbid_edits(self, names: Iterable[str], reason: str) -> None:
-        for name in names:
-            self._dbg.adapter.forbid_edits(name, 0, IDENTITY, reason)
+        _compat.evaluate(*tapped(plan, closed, arguments, names, self._dbg, only_observes=True))

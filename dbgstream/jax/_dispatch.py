@@ -1,0 +1,106 @@
+"""Picks, at each call of a compiled function with taps, the program that its gates ask for.
+
+A callback slows JAX's dispatch and stops XLA's fusion even in a branch that is never taken. So
+the one trace of such a function is compiled in up to three ways:
+
+- without its taps, which always gives the results unless a breakpoint is set;
+- with nothing but its taps, which runs beside that while a gate is open;
+- whole, for a breakpoint, whose edit must reach the results.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, cached_property
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import jax
+
+from .._adapt import never_raises
+from .._core.errors import Unsupported
+from .._publish import SyncPublisher
+from . import _compat
+from ._capture import Setting
+from ._site import Site
+from ._steps.aside import without_effects
+from ._steps.walk import rewritten
+
+_programs: WeakKeyDictionary[Any, "_Programs | None"] = WeakKeyDictionary()
+_followed: WeakSet[SyncPublisher] = WeakSet()
+_changes = itertools.count(1)
+
+
+def follow_gates(dbg: SyncPublisher) -> None:
+    if dbg not in _followed:
+        _followed.add(dbg)
+        if set_key := _install():
+            dbg.adapter.on_gates_change(lambda: set_key(next(_changes)))
+
+
+@cache
+def _install() -> Callable[[int], None] | None:
+    """Returns what makes JAX forget which program it has dispatched, but not what it compiled."""
+    if not _compat.OLDEST_FOR_STEPS <= _compat.VERSION <= _compat.NEWEST:
+        return None
+    set_key = _compat.define_dispatch_key("dbgstream_gates")
+    _compat.wrap_dispatch(_choose)
+    return set_key
+
+
+class _Programs:
+    """It must not hold the whole jaxpr, which is its weak key."""
+
+    def __init__(self, whole: Any) -> None:
+        self.gates: set[tuple[Site, int]] = set()
+        self.untapped = rewritten(whole, self._untap)
+        self._observed: Any = None
+        if self.gates:
+            with suppress(Unsupported):
+                self._observed = rewritten(without_effects(whole, keeps_taps=True), _as_observer)
+
+    def _untap(self, eqn: Any, _: Setting) -> Any:
+        if eqn.primitive.name != "dbgstream_tap" or eqn.params["site"].only_observes:
+            return eqn
+        site, aval = eqn.params["site"], eqn.invars[0].aval
+        slots = site.declare(_compat.placement_of(aval), aval)
+        self.gates.update((site, slot) for slot in slots)
+        return _compat.as_copy(eqn)
+
+    @cached_property
+    def observer(self) -> Callable[..., Any] | None:
+        """None if the function has effects of its own, and so cannot run twice."""
+
+        def observe(arguments: Sequence[Any]) -> None:
+            _compat.evaluate(self._observed, arguments)
+
+        return None if self._observed is None else _compat.jit(observe)
+
+
+def _as_observer(eqn: Any, _: Setting) -> Any:
+    if eqn.primitive.name != "dbgstream_tap":
+        return eqn
+    return _compat.with_site(eqn, replace(eqn.params["site"], only_observes=True))
+
+
+@never_raises
+def _choose(whole: Any, arguments: Sequence[Any]) -> tuple[Any, bool] | None:
+    """The jaxpr to run in its place, and whether JAX may keep to that until the gates change."""
+    # Hosts whose gates differ must still run the same collectives.
+    if not whole.effects or jax.process_count() > 1 or _compat.has_references(whole):
+        return None
+    if whole not in _programs:
+        _programs[whole] = None
+        programs = _Programs(whole)
+        _programs[whole] = programs if programs.untapped is not whole else None
+    if (chosen := _programs[whole]) is None:
+        return None
+    wanted = [(site, at) for site, at in chosen.gates if site.dbg.adapter.is_wanted(site.name, at)]
+    if not wanted:
+        has_rules = any(site.dbg.adapter.triggers(site.name, at) for site, at in chosen.gates)
+        return chosen.untapped, not has_rules
+    if chosen.observer is None or any(site.may_pause(at) for site, at in wanted):
+        return None
+    chosen.observer(list(arguments))
+    return chosen.untapped, False
