@@ -85,7 +85,7 @@ def attach(
     """Offers a model's outputs, parameters and their gradients to the publisher's listeners.
 
     Without a publisher it connects to the default listener, or in Jupyter starts one.
-    `optimizer`, one or several, advances the step.
+    `optimizer`, one or several, advances the step. With neither, any that updates the model does.
     `trap` explains a NaN, for which it holds at most `keep_bytes` of the step's data.
     `on_fault` is what the job then does; any policy but "continue" sets the trap. `prefix` tells
     several models apart. `uncompile` suspends torch.compile while a watch on a module is open.
@@ -121,6 +121,7 @@ def attach(
     attachment = Attachment(model, publisher or connect(), prefix.rstrip("."), take_over=True)
     attachment._owns_publisher = owned
     session = attachment._session
+    session.clock.adopts |= publisher is None and not optimizers
     for each in optimizers:
         attachment._optimizers.add(each)
         session.clock.add(each)

@@ -7,7 +7,7 @@ of resumed checkpoints, takes precedence.
 import os
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 
 from torch.optim import Optimizer
@@ -33,6 +33,9 @@ class Clock:
         self.optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
         self.guesses = False  # the job cannot call `step()`, and may use no optimizer
         self.has_trained = False
+        self.adopts = False  # it was given no optimizer, and the job may never call `step()`
+        self._strangers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._strangers_step = 0
         self._expected: Groups = weakref.WeakKeyDictionary()
         self._updated: Groups = weakref.WeakKeyDictionary()
         self._has_ticked = False
@@ -53,6 +56,29 @@ class Clock:
     def remove(self, optimizer: Optimizer) -> None:
         self.optimizers.pop(optimizer, None)
         self._expected.pop(optimizer, None)
+
+    def stranger_stepped(self, optimizer: Optimizer, step: int, own: Iterable[object]) -> None:
+        weights = set(map(id, own))
+        if any(id(p) in weights for group in optimizer.param_groups for p in group["params"]):
+            self._strangers.add(optimizer)
+            self._strangers_step = step
+
+    def adopt_strangers(self, step: int) -> bool:
+        """Whether their update has ended a step that nobody counted.
+
+        Asked as the next forward pass begins, since only then is it known that the job does not
+        count by itself.
+        """
+        if not self._strangers:
+            return False
+        is_uncounted = step == self._strangers_step
+        self.adopts = is_uncounted or bool(self.optimizers)
+        for optimizer in self._strangers if self.adopts else ():
+            self.add(optimizer)
+        self._strangers.clear()
+        if is_uncounted:
+            self.end_step()
+        return is_uncounted
 
     def is_overdue(self, optimizer: Optimizer) -> bool:
         """Whether a group is about to be updated again, which shows that others are not coming."""

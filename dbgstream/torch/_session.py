@@ -229,14 +229,17 @@ class Session:
         is_training = torch.is_grad_enabled() and getattr(module, "training", True)
         if self._request is not None:
             self._follow_request()
-        if site is not None and site.outermost_calls == 1 and (clock.guesses or clock.optimizers):
+        is_counting = clock.guesses or clock.adopts or clock.optimizers
+        if site is not None and site.outermost_calls == 1 and is_counting:
             clock.look_for_trainer()
         if (step := clock.trainer_step()) is not None:
             if not clock.has_trained:
                 self._start_at(step)
             elif step != publisher.current_step and is_training:
                 publisher.step(step)
-        elif clock.was_updated_by_hand(self.parameters):
+        elif clock.adopt_strangers(publisher.current_step) or clock.was_updated_by_hand(
+            self.parameters
+        ):
             self._advance()
         elif clock.guesses and not (clock.has_trained or clock.optimizers or is_training):
             if self._is_inferring and (
@@ -291,6 +294,11 @@ class Session:
     def after_update(self, optimizer: Optimizer) -> None:
         if self.clock.completes_step(optimizer):
             self._advance()
+        elif self.clock.adopts and optimizer not in self.clock.optimizers:
+            weights = (
+                w for m in self.models if (root := m.root()) is not None for w in root.parameters()
+            )
+            self.clock.stranger_stepped(optimizer, self.publisher.current_step, weights)
 
     def _advance(self, is_late: bool = False) -> None:
         """If `is_late`, the step ended some time ago, and what the trap has seen is the next's."""

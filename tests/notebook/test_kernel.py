@@ -25,6 +25,25 @@ import numpy as np, dbgstream
 dbg = dbgstream.notebook.connect()
 dbg.publish("x", np.float32([1, np.nan]))
 """
+# `attach` was told of neither optimizer, and a step has two micro-batches.
+PLAIN_LOOPS = """
+for make in (torch.optim.SGD, torch.optim.Adam):
+    own = make(plain.parameters(), lr=0.01)
+    for _ in range(3):
+        for _ in range(2):
+            plain(torch.ones(2, 1)).sum().backward()
+        own.step(), optimizer.step(), own.zero_grad()
+plain(-torch.ones(2, 1)).sum().backward()
+"""
+COUNTED_BY_HAND = """
+counted = Model(1, 1)
+own = torch.optim.SGD(counted.parameters(), lr=0.01)
+with dbgstream.torch.attach(counted) as attached:
+    for _ in range(4):
+        counted(torch.ones(2, 1)).sum().backward()
+        own.step(), attached.publisher.step()
+    assert attached.publisher.current_step == 4
+"""
 
 
 class Kernel:
@@ -117,9 +136,12 @@ def test_a_fault_from_its_cell_to_the_next_kernel(start):
     assert set(plots(spike)) == {"loss", "gradient_norm"}
 
     kernel.run("plain = Model(1, 1); dbgstream.torch.attach(plain, trap=True)")
-    kernel.run("plain(-torch.ones(2, 1)).sum().backward()")
+    kernel.run(PLAIN_LOOPS)
+    assert kernel.value("dbgstream.why(recording).step") == 6
     kernel.run("args, _, _ = dbgstream.torch.load_evidence(recording, dbgstream.why(recording))")
     assert kernel.value("args[0].tolist()") == [[-1], [-1]]
+
+    kernel.run(COUNTED_BY_HAND)
 
     kernel.end()
     with dbgstream.Recording("dbgstream-runs") as recording:
