@@ -9,7 +9,9 @@ from typing import Annotated
 from typer import Argument
 
 from .._core.errors import Unavailable
+from .._core.paths import RUNS
 from .._store import Recording
+from .._wire.addresses import chosen_url
 from .options import parse_path, whole
 from .serve import stop_signals
 from .sources import recorded_directories
@@ -33,7 +35,15 @@ async def view(
     """Serve the page on recordings, read-only, until Ctrl-C."""
     from .._web import serve_recording
 
-    directories = directories or await asyncio.to_thread(recorded_directories)
+    try:
+        directories = directories or await asyncio.to_thread(recorded_directories)
+    except Unavailable:
+        if chosen_url():
+            raise
+        raise Unavailable(
+            f"no job is running, and there is no ./{RUNS}: name a recording, as in "
+            "`dbgstream view DIR`, or make one with `dbgstream run`"
+        ) from None
     with Recording(*directories) as recording, stop_signals() as stop:
         async with AsyncExitStack() as stack:
             try:

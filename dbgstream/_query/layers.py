@@ -34,6 +34,7 @@ class LayerMap(HealthMap):
 
     first_steps: Array
     last_steps: Array
+    blamed: tuple[str, ...]  # the earliest fault's first
 
 
 def measures(recording: Recording, selection: Selection) -> list[str]:
@@ -83,7 +84,9 @@ def layer_map(
         each.reshape(shape) for each in (*counts, absmax, first_bad)
     )
     start = int(first_steps[0]) if len(first_steps) else 0
-    return LayerMap(names, start, 1, events, nan, inf, largest, first, first_steps, last_steps)
+    culprits = tuple(name for name, at, _ in blamed if len(at))
+    spans = first_steps, last_steps
+    return LayerMap(names, start, 1, events, nan, inf, largest, first, *spans, culprits)
 
 
 def _faults(recording: Recording, selection: Selection) -> list[Finding]:

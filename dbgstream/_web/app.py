@@ -10,14 +10,14 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import FileResponse, Response
+from starlette.responses import Response
 from starlette.routing import Mount, Route
-from starlette.staticfiles import StaticFiles
 
 from .._core.errors import Error, Unsupported
 from .._core.paths import StrPath
 from .._listen.listener import Listener, jobs_of
 from .._listen.viewer import Viewer, last_written
+from . import files
 from .control import ControlRoutes
 from .exchange import Workers, answer, refusal
 from .faults import FaultRoutes
@@ -29,11 +29,10 @@ from .overview import OverviewRoutes
 from .sessions import Sessions
 from .tensors import TensorRoutes
 
-_STATIC = Path(__file__).with_name("static")
-
 
 def make_app(listener: Listener, local: bool, record: StrPath | None = None) -> Starlette:
     """`local` says that the page is bound to loopback, and so knows its own host names."""
+    files.contents()
     sessions, workers = Sessions(listener), Workers(2)
     control, history = ControlRoutes(listener, sessions, workers), HistoryRoutes(listener)
     faults, overview = FaultRoutes(listener), OverviewRoutes(listener)
@@ -43,7 +42,7 @@ def make_app(listener: Listener, local: bool, record: StrPath | None = None) -> 
     async def page(request: Request) -> Response:
         # Without the token the page still loads, to use one that it has kept or to ask for it.
         status = 200 if has_token(request, listener.token) else 401
-        return FileResponse(_STATIC / "index.html", status)
+        return files.file("index.html", status)
 
     async def health(request: Request) -> Response:
         if (await listener.status()).record_error is None:
@@ -104,7 +103,7 @@ def make_app(listener: Listener, local: bool, record: StrPath | None = None) -> 
         table |= {key: _read_only for key in table if not key.startswith("GET ")}
     routes = [Route(key.split()[1], use, methods=key.split()[:1]) for key, use in table.items()]
     return Starlette(
-        routes=[*routes, Mount("/static", StaticFiles(directory=_STATIC))],
+        routes=[*routes, Mount("/static", routes=[Route("/{name:path}", files.static)])],
         middleware=[Middleware(Guard, listener.token, local)],
         exception_handlers={Error: _refuse, ClientDisconnect: _refuse},
     )

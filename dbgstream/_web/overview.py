@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from .._core.events import EVIDENCE, Name, full_name
-from .._core.finding import Finding
+from .._core.finding import SECOND_HAND, Finding
 from .._core.source import Source
 from .._diagnose.symptoms.check import examine
 from .._diagnose.why import verdict, why
@@ -47,6 +47,7 @@ class OverviewRoutes:
             finding = judged.finding
             return {
                 "finding": finding and _shown(recording, finding),
+                "later": finding and _later(story.findings(recording, run), finding),
                 "clear": judged.clear,
                 "trapped": judged.trapped,
                 "verdict": [] if finding else [line.strip() for line in judged.lines()],
@@ -77,7 +78,7 @@ class OverviewRoutes:
             if finding is None:
                 return None
             names = recording.names(run=finding.run, rank=finding.rank)
-            return _shown(recording, finding) | {"path_names": _outputs(finding.path, names)}
+            return _shown(recording, finding) | {"path_names": _outputs(finding, names)}
 
         return await self._workers.answer(request, work)
 
@@ -92,7 +93,16 @@ def _shown(source: Source, finding: Finding) -> dict[str, Any]:
     return shown
 
 
-def _outputs(modules: tuple[str, ...], names: list[Name]) -> list[str | None]:
+def _later(found: list[Finding], first: Finding) -> dict[str, Any] | None:
+    """The last of the faults that differ from the first, and how many there are."""
+    later = [each for each in found if each.step > first.step and each.cause not in SECOND_HAND]
+    if not later:
+        return None
+    fields = ("step", "rank", "summary", "action")
+    return {field: getattr(later[-1], field) for field in fields} | {"count": len(later)}
+
+
+def _outputs(finding: Finding, names: list[Name]) -> list[str | None]:
     """The node of the graph for each module: its output, or the first part of that."""
     nodes: dict[str, str] = {}
     for name in names:
@@ -103,4 +113,6 @@ def _outputs(modules: tuple[str, ...], names: list[Name]) -> list[str | None]:
         if name.inputs and name.dtype and module in nodes:
             nodes[module] = name.name
     described = {name.name for name in names if name.dtype and name.op != EVIDENCE}
-    return [module if module in described else nodes.get(module) for module in modules]
+    if finding.path and finding.name in described:  # bad data comes from no module
+        nodes.setdefault(finding.path[0], finding.name)
+    return [module if module in described else nodes.get(module) for module in finding.path]

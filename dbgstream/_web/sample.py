@@ -23,7 +23,8 @@ def sample(batch: Array, row: int, axis: int) -> dict[str, Any]:
     if axis >= batch.ndim or row >= batch.shape[axis]:
         raise OutOfRange(f"the shape {list(batch.shape)} has no row {row} on axis {axis}")
     value = batch[(slice(None),) * axis + (row, ...)]
-    found = {"shape": value.shape, "stats": summarize(value), "image": None, "values": None}
+    found = {"shape": value.shape, "dtype": value.dtype.name, "stats": summarize(value)}
+    found |= {"image": None, "values": None}
     pixels = _as_pixels(value)
     return found | (_values(value) if pixels is None else {"image": _image(pixels)})
 

@@ -9,7 +9,9 @@ FLAGS = [
 
 
 def find_chromium():
-    return next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
+    # The shell is the same engine, and starts no windows or toolbars for each tab.
+    programs = ("chromium-headless-shell", "chromium", "chromium-browser")
+    return next(filter(None, map(shutil.which, programs)), None)
 
 
 async def launch(playwright):

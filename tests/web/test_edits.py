@@ -1,7 +1,5 @@
 """What the page says of an edit or a rule is what the job gets. In Chromium."""
 
-# ruff: noqa: F811
-
 import asyncio
 import re
 
@@ -12,21 +10,10 @@ import pytest
 
 from dbgstream._cli import demo, demo_model
 from dbgstream._core.edits import is_same
+from tests.web.browsing import IN_CHROMIUM, click, expect, rules_become, set_hidden, tab, visit
 from tests.web.site import DEADLINE, MODEL, site, until
-from tests.web.test_page import browser, click, expect, rules_become, tab  # noqa: F401
 
-pytestmark = [pytest.mark.peer("playwright"), pytest.mark.asyncio(loop_scope="module")]
-
-
-async def set_hidden(page, hidden):
-    """A hidden tab stops asking, and one that comes back asks at once."""
-    await page.evaluate(
-        """hidden => {
-            Object.defineProperty(document, "hidden", { value: hidden, configurable: true });
-            document.dispatchEvent(new Event("visibilitychange"));
-        }""",
-        hidden,
-    )
+pytestmark = IN_CHROMIUM
 
 
 async def pause_at(publisher, pauses, values):
@@ -215,7 +202,7 @@ async def test_a_switch_acts_on_all_ranks_and_asks_before_it_removes_a_condition
             # Neither a switch nor a button counts on what may not be there when it is needed.
             await s.listener.watch("input", mode="break", when="nan", every=100, run="run")
             async with s.listener.breakpoints("in*"):
-                await page.evaluate("location.hash = 'view=tensor&name=input'")
+                await visit(page, "view=tensor&name=input")
                 await expect(page.locator("#rules li", has_text="another client")).to_be_visible()
                 await expect(page.get_by_text("Pause at its next NaN")).to_be_visible()
                 await page.get_by_label("Gate of input").select_option("stats")

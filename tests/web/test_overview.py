@@ -1,9 +1,8 @@
 """The overview, the map, Graph, Why and Requests on made-up runs, in Chromium."""
 
-# ruff: noqa: F811
+from dataclasses import replace
 
 import numpy as np
-import pytest
 
 from dbgstream import Name, Note, Recording, Rule
 from dbgstream._core.finding import Coverage, Culprit, Exhibit
@@ -13,10 +12,10 @@ from dbgstream._store import Recorder
 from dbgstream._web import serve_recording
 from tests.store.builders import record, stats_only, tensor, vitals
 from tests.trapped import finding
+from tests.web.browsing import IN_CHROMIUM, click, expect, rules_become, tab, visit
 from tests.web.site import MODEL, model_step, site, train
-from tests.web.test_page import browser, click, expect, rules_become, tab  # noqa: F401
 
-pytestmark = [pytest.mark.peer("playwright"), pytest.mark.asyncio(loop_scope="module")]
+pytestmark = IN_CHROMIUM
 
 
 def note(kind, report, step=0, run="run", rank=0):
@@ -25,7 +24,7 @@ def note(kind, report, step=0, run="run", rank=0):
 
 async def test_curves_with_their_marks_and_other_ranks_and_runs_over_them(browser, tmp_path):
     loss = np.linspace(3, 1, 1000)
-    spike = Symptom("spike", (), 300, "<b>leapt</b>", "Look.", samples=(1,), batch=("batch/0",))
+    spike = Symptom("spike", (), 300, "<b>leapt</b>", "See `it`.", samples=(1,), batch=("batch/0",))
     recording = record(
         tmp_path,
         [vitals({"loss": loss + 10}, run="before")],
@@ -40,6 +39,8 @@ async def test_curves_with_their_marks_and_other_ranks_and_runs_over_them(browse
         await expect(chart.locator(".mark.symptom")).to_have_attribute("data-step", "300")
         await expect(page.get_by_role("img", name="reward")).to_be_visible()
         await expect(page.get_by_label("Symptoms")).to_contain_text("<b>leapt</b>")
+        await expect(page.get_by_label("Symptoms").locator("code")).to_have_text("it")
+        await expect(page.get_by_label("First fault")).to_contain_text("Another fault, at step 900")
         await click(page, "Show the sample")
         await expect(page.locator(".sample.bad .values span")).to_have_text(["900.0", "4.0"])
 
@@ -92,7 +93,7 @@ async def test_the_maps_controls_show_what_is_applied(browser, tmp_path):
     async with serve_recording(recording, 0) as link, tab(browser, link) as page:
         search, scale = page.get_by_label("Filter rows"), page.get_by_label("Colour scale")
         await expect(page.locator(".labels a")).to_have_text(names)
-        await page.evaluate("location.hash = 'search=H.1*attn&scale=row&measure=dead'")
+        await visit(page, "search=H.1*attn&scale=row&measure=dead")
         await expect(page.locator(".labels a")).to_have_text(["h.1.attn.out"])
         await expect(search).to_have_value("H.1*attn")
         await expect(scale).to_have_value("row")
@@ -151,11 +152,33 @@ async def test_long_names_and_lines_leave_why_in_view(browser, tmp_path):
     exhibit = Exhibit(name, "float32", (4, 8), summarize(np.float32([np.nan, np.inf, -3e17, 1])))
     culprit = Culprit("exp", f"/{name}.py", 2, "b", context=("<i>a</i>", "b" * 300), context_line=1)
     found = finding(tensor=exhibit, inputs=(exhibit,), culprit=culprit, path=(name, "loss"))
+    finite = [Exhibit(f"w{n}", "float32", (1,), summarize(np.ones(1))) for n in range(40)]
+    found = replace(found, parameters=(*finite, exhibit))
     recording = record(tmp_path, [note("trap", found, 5)])
     async with serve_recording(recording, 0) as link, tab(browser, f"{link}#view=why") as page:
         await expect(page.locator(".source code > span").first).to_have_text("1<i>a</i>")
         overflowing = "all => all.filter((one) => one.scrollWidth > one.clientWidth).length"
         assert await page.locator("#view, .card").evaluate_all(overflowing) == 0
+        await expect(page.locator("tbody .badge.nan")).to_have_count(3)
+        await expect(page.get_by_text("34 more are finite")).to_be_visible()
+        await page.set_viewport_size({"width": 400, "height": 700})
+        assert await page.locator("html, #view").evaluate_all(overflowing) == 0
+
+
+async def test_the_map_shares_the_first_screen_and_ticks_are_whole(browser, tmp_path):
+    layers = {f"h.{n}.{part}/absmax": [1, 2] for n in range(30) for part in "abc"}
+    symptoms = [Symptom("dead_units", (f"h.{n}",), 0, "Dead.", "Look.") for n in range(2)]
+    recording = record(
+        tmp_path,
+        [vitals({"loss": 2.302585 + np.arange(9) * 1e-7}), vitals(layers | {"out/absmax": [1, 1]})],
+        [note("symptom", symptom) for symptom in symptoms],
+    )
+    async with serve_recording(recording, 0) as link, tab(browser, link) as page:
+        await expect(page.locator(".legend")).to_be_in_viewport(ratio=1)
+        labels = page.get_by_role("img", name="Loss").locator("text[text-anchor=end]")
+        texts = await labels.all_text_contents()
+        assert len(set(texts)) == len(texts) > 1
+        assert await labels.evaluate_all("all => all.every((one) => one.getBBox().x >= 0)")
 
 
 async def test_requests_are_listed_and_opened(browser):

@@ -1,7 +1,6 @@
 """The page in Chromium, against real listeners and jobs."""
 
 import asyncio
-import os
 import re
 import signal
 import sys
@@ -10,90 +9,27 @@ from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
-import pytest_asyncio
 
 from dbgstream import Name, Rule, connect_sync
 from dbgstream._core.finding import Culprit, Finding, Operand
 from dbgstream.graph import Executor, Graph, ops
 from tests.store.builders import record, stats_only, tensor
-from tests.trapped import be_held, finding
-from tests.web.chromium import find_chromium, launch
-from tests.web.site import DEADLINE, MODEL, model_step, site, train, until
+from tests.trapped import be_held, finding, take_trap_requests
+from tests.web.browsing import (
+    IN_CHROMIUM,
+    click,
+    expect,
+    nan_mark,
+    rules_become,
+    set_hidden,
+    tab,
+    visit,
+)
+from tests.web.site import DEADLINE, MODEL, model_step, site, train
 
-pytestmark = [pytest.mark.peer("playwright"), pytest.mark.asyncio(loop_scope="module")]
+pytestmark = IN_CHROMIUM
 
 VALUES = [Rule("*", "values")]
-
-
-@pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def browser():
-    from playwright.async_api import async_playwright, expect
-
-    if not find_chromium():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
-    expect.set_options(timeout=DEADLINE * 1000)
-    async with async_playwright() as playwright, await launch(playwright) as launched:
-        yield launched
-
-
-def expect(locator):
-    from playwright.async_api import expect
-
-    return expect(locator)
-
-
-@asynccontextmanager
-async def tab(browser, link, **options):
-    """A new profile's tab. Script errors, policy violations and outside requests fail the test."""
-    problems = []
-
-    def on_console(message):
-        if message.type == "error" and "Failed to load resource" not in message.text:
-            problems.append(message.text)
-
-    def on_request(request):
-        if urlsplit(request.url).netloc != urlsplit(link).netloc:
-            problems.append(request.url)
-
-    size = {"width": 1400, "height": 900}
-    async with await browser.new_context(viewport=size, **options) as context:
-        context.set_default_timeout(DEADLINE * 1000)
-        page = await context.new_page()
-        page.on("pageerror", lambda error: problems.append(error.stack))
-        page.on("console", on_console)
-        page.on("request", on_request)
-        page.on("response", lambda answer: answer.status == 500 and problems.append(answer.url))
-        await page.goto(link)
-        try:
-            yield page
-        finally:
-            assert not problems
-
-
-async def click(page, name, role="button"):
-    await page.get_by_role(role, name=name, exact=True).click()
-
-
-async def nan_mark(page, label):
-    """Where on the screen the first NaN is drawn, found by its colour as a user would."""
-    canvas = page.get_by_role("application", name=label).locator("canvas")
-    await expect(canvas).to_be_visible()
-    return await until(
-        lambda: canvas.evaluate("""canvas => {
-            const { data, width } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
-            const { left, top } = canvas.getBoundingClientRect();
-            for (let i = 0; i < data.length; i += 4)
-              if (data[i] > 200 && data[i + 1] < 70)
-                return [left + (i / 4) % width + 2, top + Math.floor(i / 4 / width) + 3];
-        }""")  # noqa: E501
-    )
-
-
-async def rules_become(s, *expected):
-    async def same():
-        return [(r.pattern, r.mode) for r in (await s.listener.status()).rules] == list(expected)
-
-    await until(same)
 
 
 async def test_the_demo_is_debugged_from_its_link(browser):
@@ -246,33 +182,36 @@ def root_of_the_healthy_half(x):
     return ops.neg(ops.sqrt(halves.output(0), name="root"))
 
 
-@pytest.mark.parametrize(
-    ("build", "origin", "fault"),
-    [
+async def test_walking_back_ends_where_the_fault_began(browser):
+    cases = [
         (log_in_a_loop, "loop/body/log", "NaN"),
         (overflow_in_a_loop, "loop/body/square", "infinity"),
         (root_after_an_earlier_infinity, "loop/body/root", "NaN"),
         (root_of_the_healthy_half, "root", "NaN"),
-    ],
-)
-async def test_walking_back_ends_where_the_fault_began(browser, build, origin, fault):
-    graph = Graph()
-    x = graph.placeholder("x", "float32")
-    result = ops.identity(build(x), name="result")
-    async with site(rules=VALUES) as s, s.job() as publisher:
-        await Executor(graph, publisher).run(result, {x: np.float32([-4, 9])})
-        await publisher.flush()
-        async with tab(browser, f"{s.link}#view=graph&name=result") as page:
-            notice, visited = page.locator(".notice"), set()
-            while "starts here:" not in await notice.inner_text():
-                assert page.url not in visited
-                visited.add(page.url)
-                walk = page.get_by_role("link", name="Walk back to")
-                name = (await walk.inner_text()).removeprefix("Walk back to ")
-                await walk.click()
-                await expect(page.get_by_role("heading", level=1)).to_have_text(name)
-            await expect(page.get_by_role("heading", level=1)).to_have_text(origin)
-            await expect(notice).to_contain_text(f"The {fault} starts here")
+    ]
+    async with site(rules=VALUES) as s:
+        for build, *_ in cases:
+            graph = Graph()
+            x = graph.placeholder("x", "float32")
+            result = ops.identity(build(x), name="result")
+            async with s.job(build.__name__) as publisher:
+                await Executor(graph, publisher).run(result, {x: np.float32([-4, 9])})
+                await publisher.flush()
+        async with tab(browser, f"{s.link}#view=runs") as page:
+            notice, heading = page.locator(".notice"), page.get_by_role("heading", level=1)
+            for build, origin, fault in cases:
+                await visit(page, f"view=graph&name=result&run={build.__name__}")
+                await expect(heading).to_have_text("result")
+                visited = set()
+                while "starts here:" not in await notice.inner_text():
+                    assert page.url not in visited
+                    visited.add(page.url)
+                    walk = page.get_by_role("link", name="Walk back to")
+                    name = (await walk.inner_text()).removeprefix("Walk back to ")
+                    await walk.click()
+                    await expect(heading).to_have_text(name)
+                await expect(heading).to_have_text(origin)
+                await expect(notice).to_contain_text(f"The {fault} starts here")
 
 
 async def test_by_keyboard_alone_and_closing_the_tab_releases_the_job(browser):
@@ -551,20 +490,46 @@ async def test_a_hidden_tab_asks_for_nothing(browser):
         assert await page.evaluate("asked") > 0
 
 
-async def test_deciding_at_a_fault(browser):
+async def test_choosing_a_policy_and_deciding_at_a_fault(browser):
     async with site() as s, tab(browser, s.link) as page:
         dbg = await asyncio.to_thread(connect_sync, s.listener.url)
-        held = asyncio.create_task(asyncio.to_thread(be_held, dbg, finding(summary="<b>exp</b>")))
+        policy = page.get_by_label("At a fault", exact=True)
+        dbg.adapter.set_trap_status("continue", 0)
+        take_trap_requests(dbg, refusal="it has no optimizer")
+        await policy.select_option("skip")
+        await expect(page.locator(".toast")).to_contain_text("it has no optimizer")
+        await expect(policy).to_have_value("continue")
+
+        def hold(step, **options):
+            found = finding(step, summary="<b>exp</b> in `w`")
+            return asyncio.create_task(asyncio.to_thread(be_held, dbg, found, **options))
+
         banner = page.get_by_role("region", name="Held at a fault")
-        await expect(banner).to_contain_text("in the backward pass: <b>exp</b>")
-        await expect(banner).to_contain_text("s left to decide")
-        await banner.get_by_label("Tensor", exact=True).fill("w/grad")
-        await banner.get_by_role("button", name="Show").click()
-        await expect(banner).to_contain_text("first at [0, 1]")
-        await banner.get_by_role("button", name="Stop the job").click()
-        assert await held == "stop"
+        for step, (button, decision) in enumerate(
+            [("Apply the update", "continue"), ("Stop the job", "stop")]
+        ):
+            held = hold(step)
+            await set_hidden(page, False)
+            await expect(banner).to_contain_text(
+                f"Step {step}, in the backward pass: <b>exp</b> in w"
+            )
+            await expect(banner).to_contain_text("s left to decide")
+            await visit(page, "view=tensor&name=w/grad")
+            await expect(page.get_by_label("Step", exact=True)).to_have_value(str(step))
+            await page.mouse.move(*await nan_mark(page, "Heat map"))
+            await expect(page.get_by_role("tooltip")).to_have_text("[0, 1]nan")
+            # The rest of a double click on the banner before this one.
+            await banner.get_by_text("Skip the update").dispatch_event("click", {"detail": 2})
+            await click(page, button)
+            assert await held == decision
+            await expect(banner).to_have_count(0)
         await expect(page.get_by_text("The job stops.")).to_be_visible()
-        await expect(banner).to_have_count(0)
+        await expect(page.get_by_text("time to decide")).to_have_count(0)
+
+        held = hold(7, seconds=2)
+        await set_hidden(page, False)
+        await expect(page.get_by_text("The time to decide at step 7")).to_be_visible()
+        assert await held == "skip"
         await asyncio.to_thread(dbg.close)
 
 

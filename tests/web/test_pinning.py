@@ -1,21 +1,17 @@
 """A view, its links and its numbers all mean the same event. In Chromium."""
 
-# ruff: noqa: F811
-
 import asyncio
 from itertools import pairwise
 
 import numpy as np
-import pytest
 
 from dbgstream import Name, Rule
 from dbgstream._web.grid import exact
 from tests.store.builders import record, tensor
+from tests.web.browsing import IN_CHROMIUM, click, expect, set_hidden, tab, visit
 from tests.web.site import site
-from tests.web.test_edits import set_hidden
-from tests.web.test_page import browser, click, expect, tab  # noqa: F401
 
-pytestmark = [pytest.mark.peer("playwright"), pytest.mark.asyncio(loop_scope="module")]
+pytestmark = IN_CHROMIUM
 
 VALUES = [Rule("*", "values")]
 CLIPBOARD = {"permissions": ["clipboard-read", "clipboard-write"]}
@@ -130,7 +126,7 @@ async def test_a_pause_link_outlives_its_listener_without_opening_another_tensor
                 own = page.get_by_role("region", name=f"Paused at {name}").get_by_role("link")
                 current = await own.get_attribute("href")
                 address = address or current
-                await page.evaluate("to => location.hash = to", address)
+                await visit(page, address)
                 await expect(page.get_by_role("heading", level=1)).to_have_text("before")
                 await expect(page.locator(".facts dd").first).to_have_text("1")
             await pause.resume()
@@ -174,7 +170,7 @@ async def test_numbers_are_whole_and_images_open_as_images(browser, tmp_path):
     async with site(record=tmp_path) as s, tab(browser, s.link) as page:
 
         async def show(name, view="tensor"):
-            await page.evaluate("to => location.hash = to", f"view={view}&name={name}")
+            await visit(page, f"view={view}&name={name}")
             await expect(page.get_by_role("heading", level=1)).to_have_text(name)
 
         await show("ids")

@@ -50,7 +50,8 @@ def test_view_refuses_what_is_no_recording(tmp_path, monkeypatch):
     for path, reason in [(".", "it has no index"), ("notes.txt", "a file"), ("no", "no such dir")]:
         assert reason in cli("view", tmp_path / path, code=5).stderr
     monkeypatch.chdir(tmp_path)
-    assert "dbgstream run" in cli("view", code=3).stderr
+    advice = cli("view", code=3).stderr
+    assert "dbgstream view DIR" in advice and "--" not in advice
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
 
 
@@ -154,6 +155,33 @@ async def test_a_folded_row_is_named_for_its_worst(tmp_path, values, expected):
     ]
     async with viewing(tmp_path, events) as s:
         assert [row["name"] for row in (await s.get("map", rows=1))["rows"]] == [expected]
+
+
+BLOCKS = [f"net.h.{n}{part}" for n in range(6) for part in (".attn.q", ".attn", ".mlp", "")]
+
+
+@pytest.mark.parametrize(
+    ("most", "expected"),
+    [
+        (10, {"embed": 1, **{f"net.h.{n}": 4 for n in range(6)}, "head": 1}),
+        (4, {"net.h.0": 5, "net.h.2": 8, "net.h.4": 8, "head": 5}),  # each named for its largest
+    ],
+)
+async def test_layers_fold_between_blocks(tmp_path, most, expected):
+    series = {f"{name}/absmax": [size] for size, name in enumerate(["embed", *BLOCKS, "head"])}
+    # The largest is inside its block, which gives the row its name all the same.
+    series["net.h.1.mlp/absmax"] = [7.5 if most == 4 else 100]
+    async with viewing(tmp_path, [vitals(series)]) as s:
+        rows = (await s.get("map", measure="absmax", rows=most))["rows"]
+    assert {row["name"]: row["count"] for row in rows} == expected
+
+
+async def test_a_folded_row_names_the_blamed_layer_and_not_those_that_it_spoiled(tmp_path):
+    series = {f"{name}/gradient_norm": [1, np.nan] for name in ("first", "layer", "last")}
+    fault = Note("trap", finding(1).to_json(), b"", "run", 0, "p0", 1)
+    async with viewing(tmp_path, [vitals(series), fault]) as s:
+        (row,) = (await s.get("map", measure="gradient_norm", rows=1))["rows"]
+    assert (row["name"], row["count"]) == ("layer", 3)
 
 
 def pixels_of(found):

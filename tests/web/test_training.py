@@ -1,7 +1,5 @@
 """The page on real PyTorch jobs, in Chromium."""
 
-# ruff: noqa: F811
-
 import asyncio
 import os
 import re
@@ -16,10 +14,10 @@ import pytest
 
 import dbgstream
 from dbgstream import Rule
+from tests.web.browsing import IN_CHROMIUM, click, expect, nan_mark, tab, visit
 from tests.web.site import DEADLINE, site
-from tests.web.test_page import browser, click, expect, nan_mark, tab  # noqa: F401
 
-pytestmark = [pytest.mark.peer("playwright", "torch"), pytest.mark.asyncio(loop_scope="module")]
+pytestmark = [*IN_CHROMIUM, pytest.mark.peer("torch")]
 
 SCRIPT = Path(__file__).with_name("finetune.py")
 BLAMED = "transformer.h.1.mlp"
@@ -78,15 +76,18 @@ async def tells_the_story(page):
 async def test_a_hugging_face_model_from_run_to_view(browser, tmp_path):
     with tempfile.TemporaryDirectory(dir="/tmp") as home:
         place = {"cwd": tmp_path, "home": home}
-        async with command("run", "--on-fault", "skip", SCRIPT, **place) as job:
-            job.stdin.write(b"3\nbad 2\n2\n")
-            await printed(job, "dbgstream trap: Step 3")
+        async with command("run", SCRIPT, **place) as job:
+            job.stdin.write(b"3\n")
+            await printed(job, "page at")
             async with command("link", **place) as asked:
                 link = await printed(asked, r"http://\S+")
             async with tab(browser, link) as page:
+                await page.get_by_label("At a fault", exact=True).select_option("skip")
+                await expect(page.locator(".toast")).to_contain_text("will skip")
+                job.stdin.write(b"bad 2\n2\n")
                 await tells_the_story(page)
                 await has_one_row_for_a_module(page)
-                await page.evaluate("location.hash = ''")
+                await visit(page, "")
                 await click(page, "Pause when it happens again")
                 await expect(page.get_by_text("Will pause at its next fault")).to_be_visible()
                 await click(page, "New rule")
@@ -102,7 +103,15 @@ async def test_a_hugging_face_model_from_run_to_view(browser, tmp_path):
                 # Fused attention never calls its dropout, which is no cause for a warning.
                 await expect(page.locator("#silent")).to_contain_text("attn_dropout")
                 await expect(page.locator("#warnings p")).to_have_count(0)
+                # Of a repeat, the recording has neither the path nor the gradients.
+                await page.locator(".path a").last.click()
+                await expect(page.get_by_role("link", name="Walk back to")).to_be_visible()
+                await page.get_by_label("Search tensors").fill("ln_f.weight/grad")
+                await page.keyboard.press("Enter")
+                await expect(page.locator("#view .badge").first).to_have_text("8 NaN")
                 await click(page, "Skip the update")
+                await click(page, "Why", "link")
+                await expect(page.locator(".source")).to_be_visible()
 
                 job.stdin.close()
                 await printed(job, "`dbgstream view` shows the page again")
@@ -207,11 +216,15 @@ async def test_it_pauses_when_the_fault_comes_again(browser, fault):
                     "c => [c.width, c.height, ...c.getContext('2d').getImageData(7, 5, 1, 1).data]"
                 )
                 assert await picture.evaluate(pixel) == [12, 16, 217, 45, 18, 255]
+                assert (await s.get("why"))["path_names"][0] == "input/0"
             training = train(None, fault)
             await expect(page.get_by_role("region", name="Held")).to_contain_text("step 4")
             await click(page, "Skip the update")
             await training
-            await page.get_by_label("Policy at a fault").select_option("skip")
+            await visit(page, "view=graph&name=convolution&step=4")
+            await click(page, "Go to step 1")
+            await click(page, "Why", "link")
+            await page.get_by_label("At a fault", exact=True).select_option("skip")
             await expect(page.get_by_text("Pause when it happens again")).to_be_visible()
             await train(fault)
 

@@ -71,6 +71,10 @@ export const patternsOf = (path, tensors) => [
   ...new Set(tensors.map(({ name }) => (name === path ? path : `${name.slice(0, path.length + 1)}*`))),
 ];
 
+const ENDS = new Map([
+  ["input", -1],
+  ["output", 1],
+]);
 const isOutput = (node) => node.part[0] === "/" && node.part !== "/input";
 const placeOf = (node) => (isOutput(node) ? 1 : node.part[0] === "/" ? 0 : node.kind === "Parameter" ? 2 : 3);
 
@@ -91,6 +95,7 @@ export function flatten(branch, isOpen, depth = 0, rows = []) {
   addOwn(branch, "output");
   const children = [...branch.children.values()];
   if (branch.isModule) children.sort((a, b) => placeOf(a) - placeOf(b));
+  else if (!branch.path) children.sort((a, b) => (ENDS.get(a.part) ?? 0) - (ENDS.get(b.part) ?? 0));
   for (let node of children) {
     let label =
       branch.isModule && isOutput(node) ? `output${node.part}` : depth ? node.part.slice(1) : node.part;

@@ -61,8 +61,17 @@ export class Cells {
       }),
     );
     for (const [kind, found] of Object.entries(marks)) {
-      const [fill, ink] = [themeColor(kind), themeColor(`on-${kind}`)];
-      for (const [box, value] of found) mark(pen, box, value, fill, ink, width, height);
+      const boxes = found.map(([box, value]) => [markBox(box, width, height), value]);
+      pen.fillStyle = themeColor(kind);
+      for (const [[x, y, wide, high]] of boxes) pen.fillRect(x - wide / 2, y - high / 2, wide, high);
+      pen.fillStyle = pen.strokeStyle = themeColor(`on-${kind}`);
+      // Signs on cells that are smaller than they are would run into each other.
+      const signed = new Set();
+      for (const [box, value] of boxes) {
+        const patch = [0, 1].map((axis) => box[axis + 2] > SMALLEST_MARK ? box[axis] : box[axis] >> 5).join();
+        if (!signed.has(patch)) sign(pen, box, value);
+        signed.add(patch);
+      }
     }
     if (this.at) this.point(this.at);
   }
@@ -144,13 +153,15 @@ export class Cells {
   }
 }
 
-function mark(pen, [left, top, width, height], value, fill, ink, canvasWidth, canvasHeight) {
+/** The centre and the size of a cell's mark. */
+function markBox([left, top, width, height], canvasWidth, canvasHeight) {
   const [wide, high] = [Math.max(width, SMALLEST_MARK), Math.max(height, SMALLEST_MARK)];
   const x = Math.min(Math.max(left + width / 2, wide / 2), canvasWidth - wide / 2);
   const y = Math.min(Math.max(top + height / 2, high / 2), canvasHeight - high / 2);
-  pen.fillStyle = fill;
-  pen.fillRect(x - wide / 2, y - high / 2, wide, high);
-  pen.fillStyle = pen.strokeStyle = ink;
+  return [x, y, wide, high];
+}
+
+function sign(pen, [x, y, wide, high], value) {
   if (!Number.isNaN(value)) return pen.fillText(wide < 24 ? "∞" : value < 0 ? "−∞" : "+∞", x, y + 1);
   if (wide >= 36 && high >= 16) return pen.fillText("NaN", x, y + 1);
   pen.lineWidth = 1.4;

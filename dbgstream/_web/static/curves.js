@@ -4,6 +4,7 @@ import { h, hideTip, svg, tip } from "./dom.js";
 import { count, number, numbers, steps, ticks } from "./format.js";
 
 const HEIGHT = 168;
+const DIGIT = 7; // pixels
 const [LEFT, RIGHT, TOP, FLOOR] = [48, 10, 20, HEIGHT - 20];
 const REACH = 7; // pixels, within which the pointer is on a mark
 const LEAP = 100; // a peak this many times the median would flatten the rest of a linear chart
@@ -108,17 +109,18 @@ export function stepsOf(lines, marks) {
  * drag, and `pick(mark)` a click on a mark.
  */
 export function curveFigure(name, lines, { marks, range: [first, last], width, zoom, pick }) {
-  const x = scale(first, last, LEFT + 6, width - RIGHT - 6);
-  const stepAt = scale(LEFT + 6, width - RIGHT - 6, first, last);
   const { y, levels, isLog } = valueAxis(lines);
   const labels = numbers(levels);
+  const margin = Math.max(LEFT, ...labels.map(({ length }) => length * DIGIT + 6));
+  const x = scale(first, last, margin + 6, width - RIGHT - 6);
+  const stepAt = scale(margin + 6, width - RIGHT - 6, first, last);
   const pointer = svg("rect", { class: "pointer", y: TOP - 6, height: FLOOR - TOP + 6, width: 0 });
   const chart = svg(
     "svg",
     { class: "chart curves", width, height: HEIGHT, role: "img", "aria-label": seriesTitle(name) },
     levels.map((level, i) => [
-      svg("line", { class: "rule", x1: LEFT, x2: width - RIGHT, y1: y(level), y2: y(level) }),
-      svg("text", { x: LEFT - 5, y: y(level) + 3.5, "text-anchor": "end" }, labels[i]),
+      svg("line", { class: "rule", x1: margin, x2: width - RIGHT, y1: y(level), y2: y(level) }),
+      svg("text", { x: margin - 5, y: y(level) + 3.5, "text-anchor": "end" }, labels[i]),
     ]),
     ticks(first, last, Math.max(Math.floor(width / 75), 2), 1).map((step) =>
       svg(
@@ -136,7 +138,7 @@ export function curveFigure(name, lines, { marks, range: [first, last], width, z
 
   let anchor = null;
   const leftOf = (event) =>
-    Math.min(Math.max(event.clientX - chart.getBoundingClientRect().left, LEFT), width - RIGHT);
+    Math.min(Math.max(event.clientX - chart.getBoundingClientRect().left, margin), width - RIGHT);
   const near = (left) => marks.filter((mark) => Math.abs(x(mark.step) - left) <= REACH);
   const target = (left) =>
     near(left)

@@ -25,6 +25,9 @@ export function h(selector, attributes, ...children) {
   return element;
 }
 
+/** A sentence of the commands, in which backticks stand around code. */
+export const prose = (text) => text.split(/`([^`]+)`/).map((part, at) => (at % 2 ? h("code", {}, part) : part));
+
 export function svg(tag, attributes, ...children) {
   return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 }

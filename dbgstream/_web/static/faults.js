@@ -1,12 +1,14 @@
-// A banner for each job that the trap holds at a fault: the finding, any tensor, and the choices.
+// A banner for each job that the trap holds at a fault: the finding and the choices.
 
-import { get, linkWithToken, nullIfMissing, post } from "./api.js";
-import { attempt, byId, h, select, show, toast } from "./dom.js";
-import { badges, count, signature, spread } from "./format.js";
+import { get, nullIfMissing, post } from "./api.js";
+import { attempt, byId, h, prose, single, toast } from "./dom.js";
+import { count } from "./format.js";
+import { tellLoss } from "./pauses.js";
 import { live, on, refreshStatus, runId } from "./state.js";
 import { whyLink } from "./views/finding.js";
 
 const SHOWN = 3;
+const SLACK_SECONDS = 1; // the job's clock started before the listener heard of the hold
 const CHOICES = [
   ["stop", "Stop the job", "The job stops."],
   ["continue", "Apply the update", "The job goes on with this update."],
@@ -14,82 +16,51 @@ const CHOICES = [
 ];
 const banners = new Map(); // fault id -> banner
 
-function inspector(fault) {
-  const names = h("datalist", { id: `names-${fault.id}` });
-  const name = h("input.mono", {
-    "aria-label": "Tensor",
-    placeholder: "evidence, a weight, or NAME/grad",
-    list: names.id,
-    size: 34,
-    required: true,
-  });
-  const [rankPicker, result] = [h("span"), h("span.row", { role: "status" })];
-
-  async function onsubmit(event) {
-    event.preventDefault();
-    const where = { fault: fault.id, name: name.value.trim(), rank: rankPicker.firstChild?.value };
-    let shown;
-    try {
-      const { event: tensor, nonfinite } = await get("tensor", where);
-      shown = [
-        h("span.mono", {}, `${tensor.name} ${signature(tensor)}`),
-        badges(tensor.stats),
-        h("span.mono", {}, tensor.missing ?? spread(tensor.stats, tensor.dtype)),
-        nonfinite.length > 0 && h("span.mono", {}, `first at [${nonfinite[0].index.join(", ")}]`),
-        !tensor.missing && h("a", { href: linkWithToken("api/tensor/npy", where) }, "Download .npy"),
-      ];
-    } catch (error) {
-      shown = h("span.problem", {}, error.message);
-    }
-    result.replaceChildren(h("span.row", {}, shown));
-  }
-
-  function offer(finding, ranks) {
-    const exhibits = [finding.tensor, ...finding.inputs, ...finding.evidence, ...finding.parameters];
-    const known = new Set(exhibits.filter(Boolean).map((exhibit) => exhibit.name));
-    names.replaceChildren(...[...known].map((value) => h("option", { value })));
-    const options = ranks.map((rank) => [rank, `rank ${rank}`]);
-    show(rankPicker, ranks, () => ranks.length > 1 && select("Rank of the tensor", options, finding.rank));
-  }
-
-  return {
-    element: h("form.row", { onsubmit }, name, names, rankPicker, h("button", {}, "Show"), result),
-    offer,
-  };
-}
-
 function makeBanner(fault) {
   const [whereabouts, report] = [h("span"), h("pre")];
   const [headline, explain] = [h("summary"), h("span")];
-  const tensors = inspector(fault);
-  let shownRanks = "";
+  let [shownRanks, deadline, isDecided] = ["", Infinity, false];
 
   const decide = attempt(async (decision, confirmation) => {
-    await post(`faults/${fault.id}`, { decision });
-    toast(confirmation);
-    refreshStatus();
+    try {
+      await post(`faults/${fault.id}`, { decision });
+      isDecided = true;
+      toast(confirmation);
+    } finally {
+      refreshStatus();
+    }
   });
 
   const update = attempt(async ({ run, step, ranks, seconds_left }) => {
     const held = ranks.length > 1 ? `${ranks.length} ranks` : `rank ${ranks[0]}`;
     whereabouts.textContent = `${run}, ${held}, step ${count(step)}: ${count(Math.floor(seconds_left))} s left to decide`;
+    deadline = Date.now() + 1000 * (seconds_left - SLACK_SECONDS);
     // A rank that is held later may be the one where the fault began.
     if (shownRanks === String(ranks)) return;
-    shownRanks = String(ranks);
     const found = await get(`faults/${fault.id}`).catch(nullIfMissing);
     if (!found) return;
-    headline.textContent = found.report[0];
+    shownRanks = String(ranks);
+    headline.replaceChildren(...prose(found.report[0]));
     report.textContent = found.report.slice(1).join("\n");
     explain.replaceChildren(
       h("a.button", { href: whyLink({ ...found.finding, run: runId(fault) }) }, "See why"),
     );
-    tensors.offer(found.finding, ranks);
   });
 
+  /** While the tab was hidden, someone else may have decided in time: so this claims no outcome. */
+  function end() {
+    element.remove();
+    if (!isDecided && Date.now() > deadline)
+      tellLoss(
+        `The time to decide at step ${count(fault.step)} of ${fault.run} is over. Without a decision, the trap skips the update if that can help, and else stops the job.`,
+      );
+  }
+
+  // The next step may be held at once, and its banner would take the second of two clicks.
   const buttons = CHOICES.map(([decision, label, confirmation]) =>
     h(
       decision === "skip" ? "button.primary" : "button",
-      { onclick: () => decide(decision, confirmation) },
+      { onclick: single(() => decide(decision, confirmation)) },
       label,
     ),
   );
@@ -98,16 +69,15 @@ function makeBanner(fault) {
     { role: "region", "aria-label": "Held at a fault" },
     h("div.row", {}, h("strong.held", {}, "Held"), whereabouts, h("div.row.actions", {}, explain, buttons)),
     h("details", {}, headline, report),
-    tensors.element,
   );
-  return { element, update };
+  return { element, update, end };
 }
 
 function draw() {
   const faults = live.problem ? [] : live.status.faults.slice(0, SHOWN);
   for (const [id, banner] of banners) {
     if (faults.some((fault) => fault.id === id)) continue;
-    banner.element.remove();
+    banner.end();
     banners.delete(id);
   }
   for (const fault of faults) {

@@ -7,6 +7,7 @@ import { mountFaults } from "./faults.js";
 import { count } from "./format.js";
 import { mountPauses, pauseAt, pauseKey } from "./pauses.js";
 import { mountNotices } from "./notices.js";
+import { mountPolicy } from "./policy.js";
 import { mountRules } from "./rules.js";
 import {
   currentRun,
@@ -178,6 +179,7 @@ mountRules();
 mountPauses();
 mountFaults();
 mountNotices();
+mountPolicy();
 on("faulty", drawFrame);
 on("status", () => {
   drawFrame();

@@ -182,7 +182,7 @@ function makeBanner(first) {
 }
 
 /** Stays until it is dismissed: the user may well be away when a pause runs out. */
-function tellLoss(text) {
+export function tellLoss(text) {
   const dismiss = h("button.quiet.end", { onclick: () => notice.remove() }, "Dismiss");
   const notice = h("div.banner", { role: "alert" }, h("div.row", {}, h("span.problem", {}, text), dismiss));
   losses.replaceChildren(...[...losses.children].slice(1 - SHOWN), notice);

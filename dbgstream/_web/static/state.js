@@ -102,6 +102,10 @@ export function job() {
   return { run: info?.run, rank: Number(place().rank ?? info?.ranks[0] ?? 0) };
 }
 
+/** The fault at which the current run is held, if it is at `step` or none is given. */
+export const heldFault = (step) =>
+  live.status.faults.find((fault) => runId(fault) === job().run && fault.step === Number(step ?? fault.step));
+
 /** The address of a view of the current job, or of the one that `params` name. */
 export function link(view, params = {}) {
   const wanted = { view, ...job(), ...params };

@@ -5,7 +5,7 @@ import { buildTree, flatten, isEvidence, isUnder, pathsAbove, patternsOf, realTe
 import { attempt, byId, h, select, show } from "./dom.js";
 import { count, signature, title } from "./format.js";
 import { MODES, isConditional, matcher, rulesOfJob, searchPattern, setGate, strongestOf } from "./gates.js";
-import { go, job, keyOf, link, live, on, place, tensorLink, unlessSettled } from "./state.js";
+import { go, heldFault, job, keyOf, link, live, on, place, tensorLink, unlessSettled } from "./state.js";
 
 const ROW_HEIGHT = 28;
 const OPEN_UP_TO = 60; // a tree of so few names starts unfolded
@@ -184,10 +184,11 @@ function fold(row, open = !row.open) {
   unfold();
 }
 
-/** A tensor that a trap has saved opens at that step, unless its values come anyway. */
+/** A tensor that a trap has saved opens at that step, unless its values come anyway or the job is held. */
 const openTensor = attempt(async (tensor) => {
   const view = place().view === "graph" ? "graph" : "tensor";
   const { name, slot } = tensor;
+  if (heldFault()) return go(tensorLink({ name, slot }, {}, view));
   const isLive = ["values", "break"].includes(ruleOf(tensor)?.mode) && !isEvidence(tensor);
   if (!tensor.isSaved || isLive) return go(tensorLink(tensor, { step: place().step }, view));
   const copies = await get("events", { ...job(), name, slot, op: "DebugEvidence", limit: 100 });

@@ -1,29 +1,24 @@
 // A finding in one sentence, and the way to stop the job when it comes again.
 
-import { post } from "../api.js";
-import { attempt, h, select, toast } from "../dom.js";
+import { get, nullIfMissing } from "../api.js";
+import { h, prose } from "../dom.js";
 import { count, health } from "../format.js";
 import { gateState, ruleButton } from "../gates.js";
-import { currentRun, job, link, live, refreshStatus, runId } from "../state.js";
-
-const POLICIES = ["continue", "skip", "pause", "stop"];
+import { policies, setPolicy } from "../policy.js";
+import { currentRun, heldFault, job, link } from "../state.js";
 
 export const whyLink = ({ step, rank, run }) => link("why", { run: run ?? job().run, rank, step });
 
-const policies = () => [...new Set(currentRun().jobs.map(({ trap }) => trap))];
-const isHeld = () => live.status.faults.some((fault) => runId(fault) === job().run);
+/** The fault at `step`, else the one that it repeats or follows. Only a held job knows a repeat's own facts. */
+export async function findingAt(step, signal) {
+  const ask = (params) => get("why", params, signal).catch(nullIfMissing);
+  const [recorded, held] = [await ask({ ...job(), step }), step !== undefined && heldFault(step)];
+  const own = held && recorded?.step !== held.step && (await ask({ fault: held.id }));
+  return own ? { ...own, fault: held.id } : recorded;
+}
 
 /** What `findingCard` depends on, for `show`. */
-export const findingState = () => [gateState(), policies(), isHeld()];
-
-const setPolicy = attempt(async (on_fault) => {
-  const answers = await post("trap", { run: job().run, on_fault });
-  const failed = answers.find(({ outcome }) => outcome !== "applied");
-  if (failed) toast(`Rank ${failed.rank} has not changed its policy: ${failed.reason || failed.outcome}.`);
-  else if (!answers.length) toast("The job has ended.");
-  else if (on_fault === "pause") toast("The job will wait at its next fault, also if this tab is closed.");
-  refreshStatus();
-});
+export const findingState = () => [gateState(), policies(), Boolean(heldFault())];
 
 /** A trap's finding may name a tensor that exists only as evidence, so no rule would do. */
 function pauseAgain(finding) {
@@ -36,21 +31,25 @@ function pauseAgain(finding) {
       "primary",
     );
   }
-  if (!currentRun().jobs.length || isHeld()) return null;
+  if (!currentRun().jobs.length || heldFault()) return null;
   if (finding.stuck)
     return h("span.muted", {}, "The loss has stayed NaN. With spoiled weights the trap cannot pause again.");
   if (String(policies()) !== "pause")
     return h("button", { onclick: () => setPolicy("pause") }, "Pause when it happens again");
-  return [
-    h("span.waiting", {}, "Will pause at its next fault"),
-    select(
-      "Policy at a fault",
-      POLICIES.map((policy) => [policy, policy]),
-      "pause",
-      setPolicy,
-    ),
-  ];
+  return h("span.waiting", {}, "Will pause at its next fault");
 }
+
+/** The first fault may have been harmless, and a later one the end of the run. */
+const lastFault = ({ later }) =>
+  later &&
+  h(
+    "p.muted",
+    {},
+    h("a", { href: whyLink(later) }, `${later.count > 1 ? `The last of ${count(later.count)} other faults` : "Another fault"}, at step ${count(later.step)}`),
+    later.action && ` · ${later.action}`,
+    " · ",
+    prose(later.summary),
+  );
 
 export function findingCard(finding, title, ...actions) {
   const { culprit } = finding;
@@ -78,7 +77,8 @@ export function findingCard(finding, title, ...actions) {
           .filter(Boolean)
           .map((text) => ` · ${text}`),
       ),
-      h("p", {}, finding.summary),
+      h("p", {}, prose(finding.summary)),
+      lastFault(finding),
     ),
     h("div.row.end", {}, actions, pauseAgain(finding)),
   );

@@ -1,11 +1,11 @@
 // A tensor's inputs and consumers, to walk back from a bad one to where it began.
 
-import { get, nullIfMissing } from "../api.js";
-import { attempt, card, h, show, svg, toast } from "../dom.js";
+import { get } from "../api.js";
+import { attempt, card, h, prose, show, svg, toast } from "../dom.js";
 import { badges, count, counted, health, number, signature, spread, suffix } from "../format.js";
 import { gateState, ruleButton } from "../gates.js";
-import { adjust, job, link, pin, place, tensorLink } from "../state.js";
-import { whyLink } from "./finding.js";
+import { adjust, heldFault, job, link, pin, place, tensorLink } from "../state.js";
+import { findingAt, whyLink } from "./finding.js";
 import { chooseTensor } from "./tensor.js";
 import { pathLinks } from "./why.js";
 
@@ -19,7 +19,13 @@ const LEVELS = [
 ];
 
 const stateOf = (node) => health(node.event?.stats);
-const range = (stats) => spread(stats) && [...new Set([stats.min, stats.max].map(number))].join(" to ");
+const LONGEST_RANGE = 26; // letters
+
+function range({ stats, dtype }) {
+  const exact = spread(stats, dtype);
+  return exact.length <= LONGEST_RANGE ? exact : [stats.min, stats.max].map(number).join(" to ");
+}
+
 const nodeLink = ({ name, event, occurrence }, step, view) =>
   tensorLink({ name, slot: event?.slot, step, occurrence, seq: event?.seq }, {}, view);
 
@@ -44,7 +50,7 @@ const placeOnPath = (finding, name) =>
 function tracedVerdict(finding, at) {
   const before = finding.path_names.slice(0, at).findLast(Boolean);
   const explain = h("a.button", { href: whyLink(finding) }, "See why");
-  if (!at) return [h("span", {}, h("strong", {}, "The fault starts here: "), finding.summary), explain];
+  if (!at) return [h("span", {}, h("strong", {}, "The fault starts here: "), prose(finding.summary)), explain];
   return [
     `The trap followed the bad value through here, from ${finding.path[at - 1]}.`,
     before
@@ -57,7 +63,7 @@ function tracedVerdict(finding, at) {
   ];
 }
 
-function verdict({ nodes, step }, finding) {
+function verdict({ nodes, step }, finding, repeated) {
   const at = placeOnPath(finding, nodes[0].name);
   if (at >= 0) return tracedVerdict(finding, at);
   const centre = nodes[0];
@@ -68,6 +74,11 @@ function verdict({ nodes, step }, finding) {
   const source = inputs.find((node) => stateOf(node) === "nan") ?? (state === "inf" && infinite);
   const walk = (node) =>
     h("a.button.primary", { href: nodeLink(node, step, "graph") }, `Walk back to ${node.name}`);
+  if (state === "unknown" && repeated)
+    return [
+      `Step ${count(step)} repeated the fault of step ${count(repeated.step)}, and the trap kept only that one.`,
+      h("button.primary", { onclick: () => goToStep(repeated.step) }, `Go to step ${count(repeated.step)}`),
+    ];
   if (nodes.length === 1)
     return [
       "The job has declared no inputs or consumers for this tensor. The health map has them all in order.",
@@ -144,7 +155,7 @@ function diagram({ nodes, step }, width, finding) {
       h("strong.mono", {}, h("bdi", {}, node.name + suffix({ slot: node.event?.slot }))),
       h("span.muted", {}, [node.kind, node.event && signature(node.event)].filter(Boolean).join(" · ")),
       node.event
-        ? [h("span.row", {}, badges(node.event.stats)), h("span.mono.range", {}, range(node.event.stats))]
+        ? [h("span.row", {}, badges(node.event.stats)), h("span.mono.range", {}, range(node.event))]
         : h("span.muted", {}, isPassed(node) ? "on the fault's path" : "not recorded"),
     );
 
@@ -202,22 +213,17 @@ export function graphView() {
   );
   const element = h("div.stack", {}, heading, stepper, content);
 
-  /** The trap's finding of exactly this step and rank. */
-  async function findingAt(step, signal) {
-    const found = step !== null && (await get("why", { ...job(), step }, signal).catch(nullIfMissing));
-    return found && found.op === "DebugEvidence" && found.step === step && found.rank === job().rank
-      ? found
-      : null;
-  }
-
   async function refresh(signal) {
-    const { step, occurrence } = place();
+    const { step = heldFault()?.step, occurrence } = place();
     const graph = await get("graph", { ...job(), name, slot, step, occurrence }, signal);
-    const finding = await findingAt(graph.step, signal);
+    const found = graph.step !== null && (await findingAt(graph.step, signal));
+    const trapped = found?.op === "DebugEvidence" && found.rank === job().rank ? found : null;
+    const finding = trapped?.step === graph.step ? trapped : null;
+    const repeated = trapped?.repeats.includes(graph.step) && trapped;
     shownStep = graph.step;
     pin({ step: graph.step });
     if (document.activeElement !== stepBox) stepBox.value = graph.step ?? "";
-    newest.setAttribute("aria-pressed", step === undefined);
+    newest.setAttribute("aria-pressed", place().step === undefined);
     const [width, centre] = [element.clientWidth - 34, graph.nodes[0]];
     const at = placeOnPath(finding, name);
     show(heading, [centre, graph.step], () => [
@@ -225,8 +231,8 @@ export function graphView() {
       centre.event?.iteration > 0 && h("span.muted", {}, `iteration ${count(centre.event.iteration)}`),
       h("a.button.end", { href: nodeLink(centre, graph.step, "tensor") }, "Open its values"),
     ]);
-    show(content, [graph, width, gateState(), step, finding?.path], () => [
-      h(`div.notice.row.${at >= 0 ? "nan" : stateOf(centre)}`, {}, verdict(graph, finding)),
+    show(content, [graph, width, gateState(), step, finding?.path, Boolean(repeated)], () => [
+      h(`div.notice.row.${at >= 0 ? "nan" : stateOf(centre)}`, {}, verdict(graph, finding, repeated)),
       card(
         "Graph",
         graph.left_out > 0 &&

@@ -7,13 +7,13 @@ import { seriesTitle } from "../curves.js";
 import { attempt, byId, card, empty, h, select, show } from "../dom.js";
 import { count, counted, number, steps, ticks } from "../format.js";
 import { gateState, ruleButton, searchPattern } from "../gates.js";
-import { adjust, currentRun, go, job, link, place, tensorLink } from "../state.js";
+import { adjust, announce, currentRun, go, job, link, place, tensorLink } from "../state.js";
 import { worstStep } from "../worst.js";
 import { whyLink } from "./finding.js";
 
 const LETTER = 6.7; // pixels, in a label
-const AROUND = 112; // pixels of the card, above and below the map
-const ABOVE = 380; // pixels of a finding and the curves, with which the layers share the first screen
+const AROUND = 124; // pixels of the card, above and below the map
+const ABOVE = 400; // pixels of a finding and the curves, until they are drawn
 const DECADES = 4; // of magnitude under the median, below which all is one colour
 const WHOLE = { first_step: null, last_step: null, first_name: null, last_name: null };
 
@@ -26,6 +26,7 @@ function extent(values) {
   return [Math.max(levels[0], levels[levels.length >> 1] - DECADES), levels.at(-1)];
 }
 
+const screenHeight = () => innerHeight - byId("view").getBoundingClientRect().top - scrollY;
 const measureTitle = (measure) => (measure === "tensors" ? "Watched tensors" : seriesTitle(measure));
 const scaleOf = () => (place().scale === "row" ? "row" : "shared");
 
@@ -119,9 +120,12 @@ export function healthCard() {
   const scale = select("Colour scale", scales, scaleOf(), (chosen) => adjust({ scale: chosen }));
   const element = card("Health map", [reset, search, measures, scale], blank, plot, footer);
 
+  const heightAbove = () =>
+    element.getBoundingClientRect().top - byId("view").getBoundingClientRect().top + byId("view").scrollTop;
+
   function label({ name, first_name, last_name, count: sharing }, height) {
     const href = sharing > 1 ? link("overview", { ...place(), first_name, last_name }) : rowLink(name);
-    const title = sharing > 1 ? `${first_name} to ${last_name}, named for the worst: click to unfold` : name;
+    const title = sharing > 1 ? `${first_name} to ${last_name}: click to unfold` : name;
     return h(
       "a",
       { href, title, tabindex: -1, style: { lineHeight: `${height}px`, height: `${height}px` } },
@@ -174,7 +178,6 @@ export function healthCard() {
           ? "Only sampled steps and faults have a column. "
           : map.width > 1 && `${counted(map.width, "step")} a column. `,
         "Click to open, drag to zoom.",
-        currentRun().jobs.length > 0 && " It holds still while you point.",
       ),
     );
   }
@@ -187,7 +190,10 @@ export function healthCard() {
     // Cells must not slide away under the pointer.
     const isHeld = () => cells.at && drawn === location.hash && currentRun().jobs.length;
     if (isHeld()) return () => {};
-    const [width, frame] = [element.clientWidth - 32, byId("view")];
+    const width = element.clientWidth - 32;
+    // The layers share the first screen with what is above them.
+    const layerRows = (above) => Math.min(Math.max(Math.floor((screenHeight() - AROUND - above) / 13), 12), 200);
+    const askedRows = layerRows(map ? heightAbove() : ABOVE);
     const fresh = await get(
       "map",
       {
@@ -195,8 +201,8 @@ export function healthCard() {
         ...Object.fromEntries(Object.keys(WHOLE).map((field) => [field, here[field]])),
         measure: here.measure ?? "auto",
         search: searchPattern(here.search),
-        rows: Math.min(Math.max(Math.floor((frame.clientHeight - AROUND) / 15), 48), 200),
-        layer_rows: Math.min(Math.max(Math.floor((frame.clientHeight - AROUND - ABOVE) / 13), 24), 200),
+        rows: Math.min(Math.max(Math.floor((screenHeight() - AROUND) / 15), 48), 200),
+        layer_rows: askedRows,
         columns: Math.min(Math.max(Math.floor(width / 6), 10), 500),
       },
       signal,
@@ -217,8 +223,8 @@ export function healthCard() {
         () => options.length > 1 && select("Measure", options, map.measure, choose),
       );
       show(blank, [plot.hidden, drawn, gateState()], () => plot.hidden && nothingToMap());
-      const above = element.getBoundingClientRect().top - frame.getBoundingClientRect().top + frame.scrollTop;
-      if (map.rows.length) draw(width, frame.clientHeight - above - AROUND);
+      if (map.rows.length) draw(width, screenHeight() - heightAbove() - AROUND);
+      if (isOfLayers() && map.rows.length > layerRows(heightAbove())) announce("stale");
     };
   }
 

@@ -37,7 +37,7 @@ function tensorRow(tensor, event, module) {
           "span.row",
           {},
           badges(event.stats),
-          h("span.mono", {}, spread(event.stats)),
+          h("span.mono", {}, spread(event.stats, event.dtype)),
           h("span.muted", {}, `${isEvidence(event) ? "saved " : ""}at step ${count(event.step)}`),
         )
       : h("span.muted", {}, tensor.unavailable || "not watched"),

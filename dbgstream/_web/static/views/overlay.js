@@ -5,6 +5,7 @@ import { adjust, currentRun, findRun, hasFault, job, place, runs } from "../stat
 
 const MOST_LINES = 8;
 const MOST_CHIPS = 9;
+const RUN_CHIPS = 2; // their names are long
 
 const idOf = ({ run, rank }) => `${rank}:${run}`;
 
@@ -41,7 +42,10 @@ export function candidates() {
 
 export function overlayPicker() {
   const chosen = overlaid();
-  const choose = (ones) => adjust({ over: ones.slice(1, MOST_LINES).map(idOf).join("\n") || null });
+  // From the address as it is at the click: the chips may not yet show the click before.
+  const choose = (ids) => adjust({ over: [...new Set(ids)].slice(1, MOST_LINES).join("\n") || null });
+  const add = (ones) => choose([...overlaid(), ...ones].map(idOf));
+  const remove = (one) => choose(overlaid().map(idOf).filter((id) => id !== idOf(one)));
   const free = candidates().filter((one) => !chosen.some((other) => idOf(other) === idOf(one)));
   if (chosen.length + free.length < 2) return null;
   const chip = (one, isOn) =>
@@ -51,14 +55,14 @@ export function overlayPicker() {
         "aria-pressed": String(isOn),
         disabled: isOn ? one.color === 0 : chosen.length === MOST_LINES,
         title: one.label + (one.isFaulty ? " had a fault" : ""),
-        onclick: () => choose(isOn ? chosen.filter((other) => other !== one) : [...chosen, one]),
+        onclick: () => (isOn ? remove(one) : add([one])),
       },
       h(`span.key${isOn ? `.hue${one.color}` : ""}`),
       h("span.label", {}, one.label),
       one.isFaulty && h("span.swatch.nan", { role: "img", "aria-label": "has a fault" }, "×"),
     );
   const ranks = free.filter(({ run }) => run === job().run);
-  const rest = free.slice(Math.max(MOST_CHIPS - chosen.length, 0));
+  const rest = free.slice(Math.max(Math.min(MOST_CHIPS - chosen.length, ranks.length + RUN_CHIPS), 0));
   return [
     chosen.map((one) => chip(one, true)),
     free.slice(0, free.length - rest.length).map((one) => chip(one, false)),
@@ -71,12 +75,12 @@ export function overlayPicker() {
             ...rest.map((one, at) => [at, one.label + (one.isFaulty ? " ×" : "")]),
           ],
           "",
-          (at) => choose([...chosen, rest[at]]),
+          (at) => add([rest[at]]),
         ),
       ranks.length > 1 &&
         h(
           "button.quiet",
-          { onclick: () => choose([...chosen, ...ranks]) },
+          { onclick: () => add(ranks) },
           chosen.length + ranks.length > MOST_LINES ? "More ranks" : "All ranks",
         ),
     ],

@@ -91,7 +91,7 @@ export function overviewView() {
     const story = stories.get(job().run);
     // Nothing slides away under the pointer.
     const isSteady = address === drawnAddress && currentRun().jobs.length > 0;
-    const told = story && [story.finding, story.verdict, story.check.judged];
+    const told = story && [story.finding, story.later, story.verdict, story.check.judged];
     const { symptoms } = story?.check ?? {};
     if (!(isSteady && top.querySelector("details[open], .samples, select:focus") && top.matches(":hover")))
       show(top, [told, symptoms, findingState()], () => story && storyCards(story));

@@ -80,7 +80,7 @@ export function welcome() {
   const url = live.status.urls.find((address) => address.startsWith("unix:")) ?? live.status.urls[0];
   const element = empty(
     "Waiting for a job",
-    h("p", {}, "Start a PyTorch script with no change to its code:"),
+    h("p", {}, "Start a training script with no change to its code:"),
     h("pre", {}, `dbgstream run --url ${url} train.py`),
     h("p", {}, "Or tap any array yourself:"),
     h(

@@ -46,7 +46,7 @@ const figure = (name, { row, isBad, sample }) =>
       {},
       h(isBad ? "strong" : "span.muted", {}, isBad ? `Row ${row}` : `Row ${row}, to compare`),
       sample.stats.nan + sample.stats.pos_inf + sample.stats.neg_inf > 0 && badges(sample.stats),
-      sample.stats.count > FEW && h("small.mono.muted", {}, spread(sample.stats)),
+      sample.stats.count > FEW && h("small.mono.muted", {}, spread(sample.stats, sample.dtype)),
     ),
     sample.image ? picture(sample.image, `Row ${row} of ${name}`) : values(sample),
   );
@@ -69,7 +69,7 @@ export async function loadSamples({ names, samples, step, rank, axis = 0, fault 
       await Promise.all([...samples.slice(0, MOST_ROWS), other].map((row) => load(name, row)))
     ).filter(Boolean);
     if (rows.length)
-      tensors.push({ name, href: !fault && tensorLink({ name, step, saved: 1 }, { rank }), rows });
+      tensors.push({ name, href: tensorLink({ name, step, saved: 1 }, { rank }), rows });
   }
   return tensors;
 }

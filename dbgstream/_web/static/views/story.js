@@ -1,6 +1,6 @@
 // The top of the overview: the finding or the verdict, and the symptoms, in the commands' words.
 
-import { attempt, h } from "../dom.js";
+import { attempt, h, prose } from "../dom.js";
 import { count } from "../format.js";
 import { currentRun, link } from "../state.js";
 import { findingCard } from "./finding.js";
@@ -14,7 +14,7 @@ export const verdictCard = ({ clear, verdict: [headline, ...reasons] }, ...more)
     `section.notice.finding${clear ? ".good" : ""}`,
     { "aria-label": "Verdict" },
     h(`span.swatch.${clear ? "good" : "unknown"}`, {}, clear ? "✓" : "?"),
-    h("div", {}, h("strong", {}, headline), h("p.muted", {}, reasons.join(" ")), more),
+    h("div", {}, h("strong", {}, headline), h("p.muted", {}, prose(reasons.join(" "))), more),
   );
 
 function symptomRow(symptom) {
@@ -35,11 +35,11 @@ function symptomRow(symptom) {
       {},
       h("strong", {}, kind.replaceAll("_", " ")),
       h("span.muted", {}, ` · step ${count(step)}`, currentRun().ranks.length > 1 && `, rank ${rank}`, " · "),
-      symptom.summary,
+      prose(symptom.summary),
       h(
         "p.muted",
         {},
-        symptom.advice,
+        prose(symptom.advice),
         " ",
         names.length > 0 && h("a", { href: link("module", { module: names[0], rank }) }, `Open ${names[0]}`),
         samples.length > 0 && batch.length > 0 && h("button.link", { onclick: reveal }, "Show the sample"),
@@ -65,7 +65,7 @@ export function storyCards(story) {
   return [
     finding
       ? findingCard(
-          finding,
+          { ...finding, later: story.later },
           "First fault",
           h("a.button.primary", { href: link("why", { rank: finding.rank }) }, "See why"),
         )

@@ -6,7 +6,18 @@ import { attempt, card, empty, h, select, show } from "../dom.js";
 import { badges, count, elements, number, numbers, signature, spread, title } from "../format.js";
 import { gateState, ruleButton } from "../gates.js";
 import { pauseAt } from "../pauses.js";
-import { adjust, currentRun, findRun, job, keyOf, momentOf, pin, place, tensorLink } from "../state.js";
+import {
+  adjust,
+  currentRun,
+  findRun,
+  heldFault,
+  job,
+  keyOf,
+  momentOf,
+  pin,
+  place,
+  tensorLink,
+} from "../state.js";
 import { worstStep } from "../worst.js";
 import { heatCard } from "./heat.js";
 
@@ -47,7 +58,7 @@ function withoutValue(key, event) {
   if (event && event.missing !== "stats only")
     return empty("No value at this step", h("p", {}, `The reason given: ${event.missing}.`), newest);
   const advice = currentRun().jobs.length
-    ? "Open its gate, and values arrive from the job's next step."
+    ? `${heldFault() ? "A held job has only its weights, their gradients and the trap's evidence. " : ""}Open its gate, and values arrive from the job's next step.`
     : "Its gate was not open for values while the job ran.";
   return empty(
     event ? "Only statistics were sent at this step" : "Nothing is recorded here",
@@ -62,6 +73,7 @@ export function tensorView() {
   let tensor = null;
   let version = "";
   let drawnAddress;
+  let asked = {}; // the fault whose job was last asked for this tensor, and its answer
   const shownMoment = () =>
     tensor ? momentOf({ ...tensor.event, occurrence: tensor.occurrence }) : momentOf(place());
 
@@ -137,6 +149,7 @@ export function tensorView() {
       event?.device.split("device:").at(-1),
       event?.iteration > 0 && `iteration ${event.iteration}`,
       event?.request && `request ${event.request}`,
+      selection.fault && "as the held job has it",
     ]
       .filter(Boolean)
       .join(" · ");
@@ -175,7 +188,7 @@ export function tensorView() {
     show(facts, event?.stats, () => event?.stats && statistics(event));
     show(
       blank,
-      [event?.missing, !event, gateState(), place().step, !findRun(job().run)],
+      [event?.missing, !event, gateState(), place().step, !findRun(job().run), !heldFault()],
       () => !tensor?.histogram && withoutValue(key, event),
     );
   }
@@ -188,12 +201,19 @@ export function tensorView() {
     const newestOfAll = { ...job(), ...key, step: selection.step, reverse: 1, limit: 1 };
     // A step is fetched again only when it has a new occurrence, however large its tensor.
     const [last] = await get("events", newestOfAll, signal);
+    const held = heldFault(selection.step);
+    if (held && (last?.step !== held.step || last.missing) && !Number(key.slot)) {
+      const ofJob = { fault: held.id, name: key.name, rank: job().rank, step: held.step };
+      if (asked.id !== held.id)
+        asked = { id: held.id, found: await get("tensor", ofJob, signal).catch(nullIfMissing) };
+      if (asked.found) return { selection: ofJob, version: held.id, found: asked.found };
+    }
     return { selection, version: JSON.stringify([selection, last]) };
   }
 
   /** Parameters that mean the event which was found, whatever has arrived or been edited since. */
   function exactly(found, selection) {
-    if (!found || selection.pause) return selection;
+    if (!found || selection.pause || selection.fault) return selection;
     return { ...selection, ...momentOf({ ...found.event, occurrence: found.occurrence }) };
   }
 
@@ -202,7 +222,8 @@ export function tensorView() {
     if (heat.isPointedAt() && address === drawnAddress && !place().pause) return; // hold still to be read
     const fresh = await wanted(signal);
     const isKnown = tensor && fresh.version === version;
-    const found = isKnown ? tensor : await get("tensor", fresh.selection, signal).catch(nullIfMissing);
+    const found =
+      fresh.found ?? (isKnown ? tensor : await get("tensor", fresh.selection, signal).catch(nullIfMissing));
     if (!found && fresh.selection.pause) return; // edited or ended meanwhile: the next status says which
     const selection = exactly(found, fresh.selection);
     // The other panels change together with the heat map, which has a request of its own.

@@ -2,15 +2,17 @@
 
 import { get, nullIfMissing } from "../api.js";
 import { seriesChart } from "../charts.js";
-import { card, h, show, table } from "../dom.js";
-import { badges, count, number, signature, spread, title } from "../format.js";
+import { card, h, prose, show, table } from "../dom.js";
+import { badges, count, elements, health, number, signature, spread, title } from "../format.js";
 import { ruleButton } from "../gates.js";
-import { job, link, live, place, runId, tensorLink } from "../state.js";
-import { findingCard, findingState, whyLink } from "./finding.js";
+import { job, link, place, tensorLink } from "../state.js";
+import { findingAt, findingCard, findingState, whyLink } from "./finding.js";
 import { loadSamples, showSamples } from "./sample.js";
 import { verdictCard } from "./story.js";
 
+const NARROW = 860; // pixels, as in the style sheets
 const OTHERS_SHOWN = 12;
+const FINITE_SHOWN = 6; // of one role: a whole model can be to blame, with all its parameters
 
 // Without an op, a trap's evidence opens with the ordinary history of its name around it.
 const linkTo = (finding, tensor, view) =>
@@ -47,15 +49,11 @@ function exhibits(finding) {
     parameter: finding.parameters,
     saved: finding.evidence,
   };
+  const isShown = ({ stats }, at) => at < FINITE_SHOWN || health(stats) !== "finite";
   const rows = Object.entries(roles).flatMap(([role, tensors]) =>
-    tensors.map((tensor) => [
+    tensors.filter(isShown).map((tensor) => [
       h("span.muted", {}, role),
-      // Of a repeat, only the held job has them.
-      h(
-        "a.mono",
-        { href: !finding.fault && linkTo(finding, { name: tensor.name, slot: tensor.slot }) },
-        title(tensor),
-      ),
+      h("a.mono", { href: linkTo(finding, { name: tensor.name, slot: tensor.slot }) }, title(tensor)),
       h("span.mono.muted", {}, signature(tensor)),
       h("span.row", {}, badges(tensor.stats) ?? "not kept"),
       ...[spread(tensor.stats, tensor.dtype), number(tensor.stats?.mean), number(tensor.stats?.std)].map(
@@ -64,8 +62,14 @@ function exhibits(finding) {
     ]),
   );
   const headings = ["Role", "Tensor", "Type", "Health", "Finite range", "Mean", "Std"];
+  const more = Object.values(roles).flat().length - rows.length;
   return (
-    rows.length > 0 && card("Its tensors at that step", null, h("div.wrapping", {}, table(headings, rows)))
+    rows.length > 0 &&
+    card(
+      "Its tensors at that step",
+      more > 0 && h("span.muted", {}, `${count(more)} more are finite`),
+      h("div.wrapping", {}, table(headings, rows)),
+    )
   );
 }
 
@@ -109,8 +113,8 @@ function culpritCard({ culprit }) {
   const rows = culprit.operands.map((operand, at) => [
     at + 1,
     h("span.mono.muted", {}, operand.dtype ? signature(operand) : "number"),
-    h("span.mono", {}, number(operand.value)),
-    h("span.mono", {}, operand.min === null ? "–" : `${number(operand.min)} to ${number(operand.max)}`),
+    h("span.mono", {}, elements([operand.value], operand.dtype ?? "")),
+    h("span.mono", {}, (operand.min !== null && spread(operand, operand.dtype ?? "")) || "–"),
   ]);
   return card(
     "Culprit",
@@ -133,7 +137,7 @@ function samplesOf(finding, signal) {
   return loadSamples({ names, samples, step, rank, axis, fault }, signal);
 }
 
-const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1)}.`;
+const sentence = (text) => prose(`${text[0].toUpperCase()}${text.slice(1)}.`);
 
 function sampleCard({ sample_text, samples }, tensors) {
   if (!sample_text && !samples.length) return null;
@@ -157,7 +161,7 @@ function otherFaults(finding, marks) {
       others
         .slice(0, OTHERS_SHOWN)
         .map((mark) =>
-          h("p", {}, h("a", { href: whyLink(mark) }, `Step ${count(mark.step)}`), ` ${mark.text}`),
+          h("p", {}, h("a", { href: whyLink(mark) }, `Step ${count(mark.step)}`), " ", prose(mark.text)),
         ),
     )
   );
@@ -170,7 +174,7 @@ function report(finding, story, samples, width) {
     ["Pass", finding.pass],
     ["Cause", finding.cause],
     ["Step", finding.step],
-    ["Iteration", finding.iteration],
+    ["Iteration", finding.iteration || null],
     ["Rank", finding.rank],
     ["Replay", finding.reproduced === null ? null : finding.reproduced ? "same fault" : "no fault"],
     ["Defined at", finding.source],
@@ -192,7 +196,7 @@ function report(finding, story, samples, width) {
     findingCard(
       finding,
       isFirst ? "First fault" : "Fault",
-      (finding.op !== "DebugEvidence" || finding.tensor?.saved) &&
+      (finding.op !== "DebugEvidence" || finding.tensor?.saved || finding.fault) &&
         h("a.button", { href: linkTo(finding, { name: finding.name }) }, "Open the tensor"),
       node && h("a.button", { href: linkTo(finding, { name: node }, "graph") }, "Show in the graph"),
     ),
@@ -207,14 +211,14 @@ function report(finding, story, samples, width) {
         facts.map(([label, value]) => h("div", {}, h("dt", {}, label), h("dd", {}, String(value)))),
       ),
       finding.action_text && h("p", {}, sentence(finding.action_text)),
-      finding.details.map((text) => h("p", {}, text)),
+      finding.details.map((text) => h("p", {}, prose(text))),
     ),
     exhibits(finding),
     otherFaults(finding, story.marks),
     h(
       "div.pair.even",
       {},
-      series.map(([name, points]) => runUp(finding, name, points, (width - 14) / 2 - 34)),
+      series.map(([name, points]) => runUp(finding, name, points, (innerWidth > NARROW ? (width - 14) / 2 : width) - 34)),
     ),
     finding.other_ranks.length > 0 &&
       card(
@@ -251,16 +255,8 @@ export function whyView() {
 
   async function refresh(signal) {
     const ask = (path, params) => get(path, { run: job().run, ...params }, signal).catch(nullIfMissing);
-    const [chosen, story] = await Promise.all([
-      ask("why", { step: place().step, rank: job().rank }),
-      ask("story"),
-    ]);
-    const recorded = story?.finding && (chosen ?? (await ask("why")));
-    const held = live.status.faults.find(
-      (fault) => runId(fault) === job().run && String(fault.step) === place().step,
-    );
-    const own = recorded && held && recorded.step !== held.step && (await ask("why", { fault: held.id }));
-    const finding = own ? { ...own, fault: held.id } : recorded;
+    const [chosen, story] = await Promise.all([findingAt(place().step, signal), ask("story")]);
+    const finding = story?.finding && (chosen ?? (await ask("why")));
     const identity = JSON.stringify(
       finding && [finding.step, finding.rank, finding.samples, finding.evidence, finding.inputs],
     );
