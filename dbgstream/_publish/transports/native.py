@@ -298,6 +298,10 @@ class NativeSession(Session):
                     with anyio.move_on_after(calls.HEARTBEAT_SECONDS):
                         await stream.send(bytes(v1.Hold(refusal=calls.short_text(refusal))))
                 stream.end()  # with no refusal, this says that the edit was taken
+                if edit is not None:
+                    # Leaving resets the call, and a proxy would pass on only that.
+                    with anyio.move_on_after(calls.HEARTBEAT_SECONDS):
+                        await stream.receive()
         except Unavailable:
             pass
         except Error as error:
