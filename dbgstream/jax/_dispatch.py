@@ -35,8 +35,13 @@ _changes = itertools.count(1)
 def follow_gates(dbg: SyncPublisher) -> None:
     if dbg not in _followed:
         _followed.add(dbg)
-        if set_key := _install():
-            dbg.adapter.on_gates_change(lambda: set_key(next(_changes)))
+        if _install():
+            dbg.adapter.on_gates_change(_change_key)
+
+
+def _change_key() -> None:
+    if set_key := _install():
+        set_key(next(_changes))
 
 
 @cache
@@ -100,6 +105,9 @@ def _choose(whole: Any, arguments: Sequence[Any]) -> tuple[Any, bool] | None:
     if not wanted:
         has_rules = any(site.dbg.adapter.triggers(site.name, at) for site, at in chosen.gates)
         return chosen.untapped, not has_rules
+    if any(site.may_pause_this_request(at) for site, at in wanted):
+        # JAX has other threads wait for the end of the first call under each key.
+        _change_key()
     if chosen.observer is None or any(site.may_pause(at) for site, at in wanted):
         return None
     chosen.observer(list(arguments))

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from .._core.errors import Error
 from .._core.events import Name
 from .._core.notes import NoteKind
-from .._core.rules import STRENGTH
+from .._core.rules import STRENGTH, Gate
 from .._publish import SyncPublisher
 from .._publish.requests import Requests, call_in
 from ._callers import calling_requests, tapping
@@ -61,6 +61,11 @@ class Site:
     def may_pause(self, slot: int) -> bool:
         triggers = self.dbg.adapter.triggers(self.name, slot)
         return any(each.strength == STRENGTH["break"] for _, each in triggers)
+
+    def may_pause_this_request(self, slot: int) -> bool:
+        step, request = self.dbg.current_step, self.dbg.current_request
+        gate = Gate(each for _, each in self.dbg.adapter.triggers(self.name, slot))
+        return request is not None and gate.may_break(step, request)
 
     def count_call(self, slot: int) -> int:
         in_request = self.dbg.adapter.count_in_request((self.name, slot))
