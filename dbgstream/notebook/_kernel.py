@@ -79,6 +79,9 @@ class _Kernel:
     def after_cell(self, _: object = None) -> None:
         """Adapters report as steps go by, and no step may follow for hours."""
         for publisher, step in list(self.publishers.items()):
+            if publisher.connected:
+                with suppress(Error):  # a reader gets what has arrived
+                    publisher.flush(_DELIVERY_SECONDS)  # with a fault that no update followed
             if publisher.current_step != step:
                 self.publishers[publisher] = publisher.current_step
                 bring_up_to_date(publisher)
@@ -134,10 +137,6 @@ def recording() -> "Recording":
         if url:
             raise Unsupported(f"{url} keeps no recording on this machine: ask it with a Client")
         raise NotFound(f"this kernel has attached no model, and there is no ./{RUNS}")
-    for publisher in list(_kernel.publishers):
-        if publisher.connected:
-            with suppress(Error):  # a reader gets what has arrived
-                publisher.flush(_DELIVERY_SECONDS)
     _kernel.after_cell()
     return Recording(directory)
 
