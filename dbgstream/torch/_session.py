@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._adapt.sharing import Share
 from .._core import limits
 from .._core.events import Name
 from .._core.policies import Policy, TrapRequest
@@ -58,6 +59,7 @@ class Session:
         self._is_inferring = self._is_late = False
         self._request: TrapRequest | None = None
         self._was_lifted = False
+        self._share = Share(publisher, "torch")
         publisher.add_barrier(self.settle)
         publisher.adapter.on_close(self.end)
         publisher.adapter.on_trap_request(self._answer, "torch")
@@ -250,6 +252,8 @@ class Session:
         elif self._is_inferring:  # that was an evaluation before training
             self._is_inferring = False
             publisher.step(self.first_step)
+        if is_training and clock.optimizers and self._share.take_step():
+            self._advance()  # another framework has trained in this one
         clock.model_called()
         self._notice_step()
 
