@@ -10,7 +10,7 @@ import tensorflow as tf
 from benchmarks.harness import interleave, listener_process, ratio
 from dbgstream._launch.settings import Settings
 from dbgstream.tensorflow import _discover
-from dbgstream.tensorflow.notes import hooks
+from dbgstream.tensorflow._notes import hooks
 
 LAYERS, WIDTH, ROWS = 6, 256, 256
 # Past the first steps, which vitals sample more often than the later ones.

@@ -14,16 +14,16 @@ from .._diagnose.record import Line
 from .._launch.settings import Settings
 from . import _compat
 from ._compat import Function, Tensor
+from ._notes import hooks
+from ._notes.hooks import Request
+from ._notes.layers import Site
+from ._notes.lines import current_line
+from ._replay.tracer import Call
 from ._state import Snapshot, handles_of
-from .notes import hooks
-from .notes.hooks import Request
-from .notes.layers import Site
-from .notes.lines import current_line
-from .replay.tracer import Call
-from .steps.compiled import Program, Trainer, look, program_of
-from .steps.eager import Tapes
-from .steps.judge import Judge, Step
-from .steps.updates import Update
+from ._steps.compiled import Program, Trainer, look, program_of
+from ._steps.eager import Tapes
+from ._steps.judge import Judge, Step
+from ._steps.updates import Update
 
 _OTHER_THREAD = (
     "Steps in a second thread were not checked. A distribution strategy runs eager replicas in "

@@ -14,8 +14,8 @@ from .._core.refs import gradient_of
 from .._publish import SyncPublisher
 from . import _compat
 from ._compat import Tensor
+from ._notes.graphs import TAP
 from ._values import with_mask_of
-from .notes.graphs import TAP
 
 T = TypeVar("T")
 

@@ -253,7 +253,7 @@ def test_only_a_job_with_no_trap_is_told_of_the_trap(recorded, tmp_path):
         ([covered(final=False)], ["no all-clear", "last report did not arrive"]),
         ([covered(final=False), lost(99)], ["no all-clear", "without a goodbye"]),
         ([report(0), lost(5)], ["Step 5", "without a goodbye", "`HINT` has the rest"]),
-        ([event("a", 1)], ["No trap has reported", "PyTorch model"]),
+        ([event("a", 1)], ["No trap has reported", "first runs a model"]),
         ([report(0, run="other")], ["nothing was checked"]),
     ],
 )

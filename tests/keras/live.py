@@ -166,7 +166,8 @@ def test_a_replay_leaves_a_layers_python_state_alone(rig):
             self.calls += 1
             return super().call(x)
 
-    model = network(counting := Counting())
+    model = keras.Sequential([keras.Input((3,)), counting := Counting(), layers.Dense(1)])
+    model.compile("adam", "mse")
     fit(model, X[:4], Y[:4])
     counting.calls = 0
     fit(model, BAD, Y, Debugger(rig.dbg, on_fault="skip"))

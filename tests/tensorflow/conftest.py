@@ -17,7 +17,7 @@ def run(rig, monkeypatch, tmp_path):
     from dbgstream._adapt.sharing import launch
     from dbgstream._launch.settings import Settings
     from dbgstream.tensorflow import _discover
-    from dbgstream.tensorflow.notes import hooks, layers
+    from dbgstream.tensorflow._notes import hooks, layers
 
     def start(**settings):
         hooks.install()

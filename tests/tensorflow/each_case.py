@@ -1,7 +1,7 @@
 """`each_case.py NAME-MODE...`: runs cases/NAME.py in a forked worker, as a run of that name.
 
 One import of TensorFlow then serves them all. MODE is `eager`, `graph` or `xla`. Each worker
-leaves NAME-MODE.npz with the script's `weights`, and with its `losses`.
+leaves NAME-MODE.npz with the script's `weights`, and with its `losses`, a column a model.
 """
 
 import functools

@@ -3,4 +3,4 @@
 from tests.torch.support import Later
 
 tf, keras = Later("tensorflow"), Later("keras")
-adapter, tracer = Later("dbgstream.tensorflow"), Later("dbgstream.tensorflow.replay.tracer")
+adapter, tracer = Later("dbgstream.tensorflow"), Later("dbgstream.tensorflow._replay.tracer")

@@ -23,12 +23,17 @@ FAULTS = {
     "vae_noise": ("forward", "loss", "exp"),
     "compiled_model": ("backward", "root", "sqrt"),
     "mobilenet_blank": ("forward", "loss", "div"),
+    "checkpointed": ("backward", "length", "sqrt"),
+    "graph_gradients": ("forward", "rate", "div"),
+    "mirrored": ("forward", "root", "sqrt"),
+    "second_model": ("forward", "log_counts", "log1p"),
 }
 FAULTY = [
     *("log_features-eager", "log_features-graph", "log_features-xla"),
     *("module_elu-eager", "module_elu-graph", "module_elu-xla"),
     *("bare_distance-eager", "bare_distance-graph", "vae_noise-graph", "compiled_model-graph"),
-    "mobilenet_blank-graph",
+    *("checkpointed-eager", "checkpointed-graph", "graph_gradients-graph", "mirrored-graph"),
+    *("second_model-eager", "second_model-graph", "mobilenet_blank-graph"),
 ]
 HEALTHY = [
     *("healthy_masks-eager", "healthy_masks-graph", "healthy_gan-eager", "healthy_gan-graph"),
@@ -88,9 +93,10 @@ def test_training_is_bit_identical_and_the_loss_has_its_history(plain, watched, 
     expected, found = results(plain, case), results(watched.directory, case)
     for name, array in expected.items():
         assert found[name].tobytes() == array.tobytes(), name
-    history = watched.recording.vitals("loss", run=case)
-    assert history.steps.tolist() == list(range(len(expected["losses"])))
-    np.testing.assert_allclose(history.values, expected["losses"], rtol=1e-6)
+    for name, losses in zip(("loss", "loss/1"), np.atleast_2d(expected["losses"].T), strict=False):
+        history = watched.recording.vitals(name, run=case)
+        assert history.steps.tolist() == list(range(len(losses)))
+        np.testing.assert_allclose(history.values, losses, rtol=1e-6)
 
 
 @pytest.mark.parametrize("case", HEALTHY)
@@ -106,7 +112,7 @@ def test_a_healthy_script_raises_no_alarm(watched, case):
 def test_skipping_saves_the_run(plain, skipping, case):
     assert not all(np.isfinite(each).all() for each in results(plain, case).values())
     found = results(skipping.directory, case)
-    assert np.isfinite(np.delete(found.pop("losses"), 3)).all()
+    assert np.isfinite(np.delete(found.pop("losses"), 3, axis=0)).all()
     assert all(np.isfinite(each).all() for each in found.values())
     finding = dbgstream.why(skipping.recording, run=case)
     assert (finding.step, finding.action) == (3, "skipped")

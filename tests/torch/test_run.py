@@ -46,7 +46,9 @@ def test_a_fault_in_an_unmodified_fine_tuning_script_is_found_and_can_be_replaye
     assert answer.returncode == 0
     headline = "Step 3, in the forward pass: layer_norm in transformer.h.4.ln_2 (LayerNorm)"
     assert answer.stdout.startswith(headline)
-    assert errors.splitlines()[-2] == f"dbgstream: {answer.stdout.splitlines()[0]}"
+    verdict, _, page = errors.splitlines()[-3:]
+    assert verdict == f"dbgstream: {answer.stdout.splitlines()[0]}"
+    assert "`dbgstream view` shows the page again" in page
     with dbgstream.Recording("dbgstream-runs") as recording:
         watched = [(e.step, e.name, e.value.shape) for e in recording.events("*h.2.attn*", step=1)]
         args, _, state = adapter.load_evidence(recording, dbgstream.why(recording))

@@ -13,8 +13,8 @@ import tensorflow as tf
 
 from ..._adapt import Case, never_raises
 from ...tensorflow import tap
-from ...tensorflow.notes.graphs import ancestors, functions_in
-from ...tensorflow.replay.tracer import Replayer
+from ...tensorflow._notes.graphs import ancestors, functions_in
+from ...tensorflow._replay.tracer import Replayer
 from .._hooks import probed
 from .._names import data_of
 from .._outputs import Outputs

@@ -25,8 +25,8 @@ def train_step(real):
     optimizers[0].apply(gradients, generator.trainable_variables)
     gradients = critic_tape.gradient(critic_loss, critic.trainable_variables)
     optimizers[1].apply(gradients, critic.trainable_variables)
-    return generator_loss + critic_loss
+    return generator_loss, critic_loss
 
 
-losses = [float(train_step(tf.constant(batch))) for batch in data]
+losses = [list(map(float, train_step(tf.constant(batch)))) for batch in data]
 weights = [*generator.weights, *critic.weights]

@@ -13,12 +13,12 @@ from ..._core.finding import Pass
 from ..._diagnose.record import LOSS, Origin, Scope, StepRecord, Value
 from .. import _compat
 from .._compat import Graph, Handle, Operation, Tensor
+from .._notes import graphs, hooks
+from .._notes.graphs import Node
+from .._notes.layers import NameOf, registry, scope_of
+from .._notes.lines import line_of
+from .._notes.traced import Label, notes_of, values_of
 from .._state import handles_of, is_float_variable
-from ..notes import graphs, hooks
-from ..notes.graphs import Node
-from ..notes.layers import NameOf, registry, scope_of
-from ..notes.lines import line_of
-from ..notes.traced import Label, notes_of, values_of
 from .flow import Flow, Place, count_bad
 from .interpreter import Frame, Interpreter, Obstacle, Unknown
 

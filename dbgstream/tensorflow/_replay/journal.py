@@ -15,10 +15,10 @@ from ..._core.finding import Pass
 from ..._diagnose.record import LOSS, Line, Origin, Scope, StepRecord
 from .. import _compat
 from .._compat import Function, Handle, Tensor
-from ..notes import graphs, hooks
-from ..notes.layers import Site, scope_of
-from ..notes.lines import current_line
-from ..notes.traced import notes_of
+from .._notes import graphs, hooks
+from .._notes.layers import Site, scope_of
+from .._notes.lines import current_line
+from .._notes.traced import notes_of
 from .flow import Flow, Place, count_bad
 from .interpreter import Frame, Interpreter
 from .tracer import Follower, weights_by_name

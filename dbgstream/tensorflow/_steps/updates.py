@@ -14,10 +14,10 @@ from ..._diagnose import outcomes
 from ..._diagnose.record import Line
 from .. import _compat
 from .._compat import Handle
+from .._notes.layers import registry, scope_of
+from .._notes.traced import values_of
+from .._replay.flow import UNNAMED
 from .._state import Snapshot, handles_of
-from ..notes.layers import registry, scope_of
-from ..notes.traced import values_of
-from ..replay.flow import UNNAMED
 
 _SETTINGS = "epsilon", "momentum", "weight_decay", "clipnorm", "global_clipnorm"
 

@@ -14,7 +14,7 @@ from ..._core.finding import Operand, Pass
 from ..._diagnose.record import Line, Op, Origin, Scope, Value
 from .. import _compat
 from .._compat import Handle, Tensor
-from ..notes.layers import NameOf, registry
+from .._notes.layers import NameOf, registry
 
 UNNAMED = "a variable"
 

@@ -10,12 +10,12 @@ from ..._adapt import Case, never_raises
 from ..._core.finding import Pass
 from .. import _compat
 from .._compat import Handle, Tensor
+from .._notes.hooks import Request
+from .._notes.layers import Site, leaves, registry
+from .._notes.traced import Label, values_of
+from .._replay.flow import UNNAMED
+from .._replay.journal import Journal
 from .._state import handles_of, is_float_variable, measure
-from ..notes.hooks import Request
-from ..notes.layers import Site, leaves, registry
-from ..notes.traced import Label, values_of
-from ..replay.flow import UNNAMED
-from ..replay.journal import Journal
 from .judge import Judge, Step
 
 _PASS = "_dbgstream_pass"

@@ -9,11 +9,11 @@ from ..._adapt import Case, Driver, never_raises
 from ..._core.finding import Pass
 from .. import _compat
 from .._compat import Function, Graph, Handle, Tensor
+from .._notes import graphs
+from .._notes.layers import Site, Weight, registry
+from .._notes.traced import Label, notes_of
+from .._replay.tracer import Call, explain, labels_of, recompute
 from .._state import Meter, Reader, Snapshot, handles_of, is_float_variable
-from ..notes import graphs
-from ..notes.layers import Site, Weight, registry
-from ..notes.traced import Label, notes_of
-from ..replay.tracer import Call, explain, labels_of, recompute
 from .judge import Judge, Step
 from .sampler import Sampler
 from .variant import Role, Variant

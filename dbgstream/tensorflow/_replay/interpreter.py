@@ -16,10 +16,10 @@ import tensorflow as tf
 from ..._core.finding import Pass
 from .. import _compat
 from .._compat import Graph, Handle, Operation, Tensor
-from ..notes import graphs
-from ..notes.graphs import Node
-from ..notes.layers import Site
-from ..notes.traced import Notes, notes_of
+from .._notes import graphs
+from .._notes.graphs import Node
+from .._notes.layers import Site
+from .._notes.traced import Notes, notes_of
 
 _MOST_SECONDS = 300
 _RANDOM = re.compile(r"Random\w+|\w*TruncatedNormal|Multinomial")

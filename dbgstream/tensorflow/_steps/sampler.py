@@ -14,7 +14,7 @@ from ..._diagnose.record import LOSS
 from ..._diagnose.symptoms.samples import Activation, Layer, Weight
 from .. import _compat
 from .._compat import Handle, Tensor
-from ..notes.layers import Site, registry
+from .._notes.layers import Site, registry
 
 _NEAR = 0.01  # to the limit of an activation that saturates
 _PLAIN = "Dense", "EinsumDense", "Conv1D", "Conv2D", "Conv3D", "Embedding"

@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from .. import _compat
 from .._compat import Function, Operation, Tensor
-from ..notes import graphs
-from ..notes.traced import notes_of, values_of
+from .._notes import graphs
+from .._notes.traced import notes_of, values_of
 
 _copies = itertools.count()
 

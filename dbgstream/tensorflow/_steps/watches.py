@@ -8,9 +8,9 @@ from ..._core.refs import PARAMETER_KIND
 from ..._diagnose.wording import listed, steps_text
 from .. import _compat
 from .._compat import Tensor
+from .._notes.layers import Site, registry
+from .._notes.traced import Label
 from .._tap import count_call
-from ..notes.layers import Site, registry
-from ..notes.traced import Label
 
 # Of two models that take turns, each is silent for some steps.
 _PATIENCE = 6

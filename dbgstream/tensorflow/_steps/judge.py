@@ -15,9 +15,9 @@ import numpy as np
 from ..._adapt import Case, Driver, Failure, Readings
 from .. import _compat
 from .._compat import Handle, Tensor
+from .._notes.layers import registry
+from .._replay.flow import count_bad
 from .._state import Snapshot, measure
-from ..notes.layers import registry
-from ..replay.flow import count_bad
 from .rounds import Rounds
 from .sampler import Sampler
 from .updates import Update, blame_update
