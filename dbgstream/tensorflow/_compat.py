@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 from tensorflow.core.framework import function_pb2
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.eager import backprop, context, execute, imperative_grad, record
 from tensorflow.python.eager.polymorphic_function import atomic_function
@@ -16,7 +17,6 @@ from tensorflow.python.framework import auto_control_deps_utils, op_callbacks, o
 from tensorflow.python.framework.func_graph import FuncGraph
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops import control_flow_util, gradients_util, resource_variable_ops
-from tensorflow.python.pywrap_tfe import TFE_Py_RegisterGradientFunction, TFE_Py_TapeSetIsEmpty
 from tensorflow.python.saved_model import save_context
 from tensorflow.python.util import nest
 
@@ -52,7 +52,7 @@ add_op_callback = op_callbacks.add_op_callback
 remove_op_callback = op_callbacks.remove_op_callback
 record_operation = record.record_operation
 stop_recording = record.stop_recording
-no_tape_records = TFE_Py_TapeSetIsEmpty
+no_tape_records = pywrap_tfe.TFE_Py_TapeSetIsEmpty
 is_saving = save_context.in_save_context
 
 
@@ -64,7 +64,7 @@ def keep_from_autograph() -> None:
 
 def wrap_gradient_function(around: Callable[[Any], Any]) -> None:
     """Tapes call the result with an op's type, attributes and so on, the sixth its gradients."""
-    TFE_Py_RegisterGradientFunction(around(backprop._gradient_function))
+    pywrap_tfe.TFE_Py_RegisterGradientFunction(around(backprop._gradient_function))
 
 
 def is_eager(value: object) -> bool:
@@ -217,7 +217,14 @@ def recording_of(tape: Any) -> Any:
 
 
 def gradients_again(recording: Any, targets: Any, handles: Any, seeds: Any) -> list[Any]:
-    return list(imperative_grad.imperative_grad(recording, targets, handles, seeds, handles))
+    """In a replay. A gradient function may open a tape, as that of `tf.recompute_grad` does."""
+    pywrap_tfe.TFE_Py_TapeSetRestartOnThread()
+    try:
+        if not no_tape_records():  # the job's own must not see this
+            pywrap_tfe.TFE_Py_TapeSetStopOnThread()
+        return list(imperative_grad.imperative_grad(recording, targets, handles, seeds, handles))
+    finally:
+        pywrap_tfe.TFE_Py_TapeSetStopOnThread()
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Reads many tensors and variables in one call, and keeps variables' values for an undo."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -123,6 +124,16 @@ class Snapshot:
     def restore(self) -> None:
         for number, handle in self.handles.items():
             _compat.write(handle, self.values[number])
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        now = Snapshot()
+        now.add(list(self.handles.values()))
+        try:
+            self.restore()
+            yield
+        finally:
+            now.restore()
 
 
 def handles_of(variables: Iterable[Any]) -> list[Handle]:

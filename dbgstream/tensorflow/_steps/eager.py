@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import tensorflow as tf
@@ -229,7 +230,7 @@ class Tapes:
         handles = handles_of(variable for variable, _ in pairs)
         losses = [recording.unscaled.get(_compat.number_of(each), each) for each in request.losses]
         has_bad_loss, has_bad_gradient = step.has_bad_loss, step.has_bad_gradient
-        before, buffers, number = step.before.values, list(step.buffers.values()), step.number
+        before, buffers, number = step.before, list(step.buffers.values()), step.number
 
         def backward() -> list[Any]:
             seeds = None if request.seeds is None else tf.nest.flatten(request.seeds)
@@ -249,8 +250,9 @@ class Tapes:
 
         def explain() -> Case:
             first_step = self._judge.driver.first_step
-            with _compat.replaying():
-                return recording.journal.explain(number, first_step, harms, handles, before)
+            # A gradient function may run its layers again, and read their weights.
+            with _compat.replaying(), nullcontext() if has_bad_loss else before.restored():
+                return recording.journal.explain(number, first_step, harms, handles, before.values)
 
         return explain
 
