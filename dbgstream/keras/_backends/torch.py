@@ -202,7 +202,9 @@ class BackendRunner(Runner):
         tensors, copies, random = ran.held
         now, random_now = [each.detach().clone() for each in tensors], RandomState.now(True)
         gradients = [(each, each.grad) for each in self.model.parameters()]
-        attributes = [Attributes(each) for each in self.model.modules()]
+        # Keras does not register every layer as a PyTorch module of its parent.
+        modules = {id(m): m for site in self.names.sites.values() for m in site.layer.modules()}
+        attributes = list(map(Attributes, modules.values()))
         try:
             for parameter, _ in gradients:
                 parameter.grad = None
