@@ -1,13 +1,15 @@
 """Takes the place of a model's step function, and runs its steps one at a time under the driver.
 
 While no policy acts, a step's verdict waits until the next is about to begin. So Keras loads a
-batch and runs its callbacks while the device computes, as it does without us.
+batch and runs its callbacks while the device computes, as it does without us. Where the backend
+can afford it, the verdict waits one step more, and the device never waits for a dispatch.
 """
 
 import functools
 import importlib
 import sys
 import threading
+from collections import deque
 from collections.abc import Iterable
 from types import FrameType
 from typing import Any
@@ -18,6 +20,7 @@ from .._adapt import Driver, never_raises, taken_over
 from .._core.errors import Stopped
 from .._diagnose import outcomes
 from .._diagnose.record import Line
+from .._diagnose.symptoms.schedule import LAST_FIXED_SAMPLE
 from . import _hooks
 from ._backends.base import Keep, Runner, Task
 from ._judge import Judge, Step
@@ -34,15 +37,15 @@ class Session:
 
     def __init__(self, driver: Driver) -> None:
         self.driver, self.judge = driver, Judge(driver)
-        self.pending: Step | None = None
-        self.thread = 0  # that ran it
+        self.pending: deque[Step] = deque()
+        self.thread = 0  # that ran them
         driver.on_settle(self.settle)
         driver.publisher.adapter.on_close(lambda: _sessions.pop(driver, None))
 
     @never_raises
-    def settle(self) -> None:
-        step, self.pending = self.pending, None
-        if step is not None:
+    def settle(self, ahead: int = 0) -> None:
+        while len(self.pending) > ahead:
+            step = self.pending.popleft()
             with taken_over():
                 self.judge.judge(step, step.ran.read())
 
@@ -103,7 +106,7 @@ class Follower(StandIn):
         self._sampler = Sampler(runner, session.driver)
         self._function = runner.function(self._execute)
         self._logs: Any = None  # of the latest step that was not skipped
-        self._batches = 0
+        self._batches = self._age = 0
         self._line: Line | None = None
 
     def begin(self) -> None:
@@ -121,7 +124,10 @@ class Follower(StandIn):
 
     def _step(self, batch: Any) -> Any:
         driver, runner, trains = self._driver, self._runner, self._runner.task is Task.FIT
-        self.session.settle()
+        session = self.session
+        # A late verdict would move the first samples from their fixed steps.
+        runs_ahead = runner.can_run_ahead and self._batches > 1 and self._age > LAST_FIXED_SAMPLE
+        session.settle(ahead=int(runs_ahead))
         number = driver.begin_step(trains)
         if self._batches < 2 or driver.wants_sample:  # the first step may build the model
             never_raises(runner.refresh)()
@@ -129,13 +135,16 @@ class Follower(StandIn):
         edited = self._watches.offer(batch)
         keep = Keep.TO_REPLAY if driver.policy else Keep.NOTHING
         keep = Keep.TO_UNDO if trains and driver.acts else keep
-        sample = self._sampler.begin() if driver.wants_sample else None
         is_tapped = self._watches.is_tapped
+        waits = keep is Keep.TO_UNDO or is_tapped or driver.wants_sample
+        if waits or any(each.runner is not runner for each in list(session.pending)):
+            session.settle()
+        sample = self._sampler.begin() if driver.wants_sample else None
         ran = runner.run(batch if edited is None else edited, keep, is_tapped, sample)
         step = Step(runner, ran, keep, number, self._batches, self._line)
         self._batches += 1
         outputs = ran.outputs
-        if keep is Keep.TO_UNDO or is_tapped or sample is not None:
+        if waits:
             try:
                 if self._judge_now(step, is_sampled=sample is not None):
                     outputs = self._logs_without(outputs)
@@ -143,8 +152,12 @@ class Follower(StandIn):
                 runner.hand_back()
                 raise
         else:
-            self.session.pending, self.session.thread = step, threading.get_ident()
+            for earlier in list(session.pending):
+                runner.pass_on(earlier.ran, ran)
+            session.pending.append(step)
+            session.thread = threading.get_ident()
         if trains:
+            self._age += 1
             self._logs = outputs
             driver.advance()
         return outputs

@@ -146,6 +146,27 @@ def test_skip_works_beside_a_loss_scaler(rig):
     assert all(np.isfinite(each).all() for each in model.get_weights())
 
 
+@pytest.mark.parametrize(
+    ("loss", "bad", "pass_"), [("mse", np.nan, "forward"), ("mae", 1e25, "update")]
+)
+def test_a_late_fault_is_explained_though_the_host_has_run_ahead(rig, loss, bad, pass_):
+    """The next step has used up the optimizer's moments, which the second fault spoils."""
+    x, y = np.tile(X, (70, 1)), np.tile(Y, (70, 1))
+    x[270 * 4 + 1] = bad
+    states = []
+    for callbacks in ([], [Debugger(rig.dbg)]):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((3,)), layers.Dense(1)])
+        model.compile("adam", loss)
+        fit(model, x, y, *callbacks)
+        states.append(state_of(model))
+    np.testing.assert_equal(*states)
+    finding = rig.why()
+    assert (finding.step, finding.pass_) == (270, pass_)
+    assert pass_ == "update" or finding.samples == (1,)
+    assert rig.listener.recording.vitals("loss").steps.tolist() == list(range(280))
+
+
 def test_an_epochs_last_step_is_explained_though_a_callback_predicts_first(rig):
     model = keras.Sequential([keras.Input((3,)), layers.Dense(1, kernel_initializer="ones")])
     model.compile("sgd", "mae")

@@ -5,6 +5,7 @@ ones take a fixed share of the job's time. A change or a suspicion buys a few mo
 """
 
 _FIRST = frozenset((0, 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256))
+LAST_FIXED_SAMPLE = max(_FIRST)
 _SHARE_OF_TIME = 0.004
 _SHORTEST_GAP = 16
 _EXTRA_GAP = 4
@@ -34,7 +35,7 @@ class Schedule:
         self._extra = min(self._extra + 1 / _STEPS_FOR_AN_EXTRA, _MOST_EXTRA)
         gap = age - self._last
         is_affordable = gap >= _SHORTEST_GAP and self._seconds * _SHARE_OF_TIME >= self._cost
-        if age not in _FIRST and not (is_affordable and age > 256):
+        if age not in _FIRST and not (is_affordable and age > LAST_FIXED_SAMPLE):
             if not is_wanted or gap < _EXTRA_GAP or self._extra < 1:
                 return False
             self._extra -= 1

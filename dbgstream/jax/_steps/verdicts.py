@@ -12,7 +12,7 @@ import numpy as np
 
 from ..._adapt import Driver, Readings, never_raises
 from ..._core.errors import Stopped
-from ..._diagnose.symptoms.schedule import is_milestone
+from ..._diagnose.symptoms.schedule import LAST_FIXED_SAMPLE, is_milestone
 from .checks import Report
 from .copies import Copier
 from .evaluations import Evaluations
@@ -21,7 +21,6 @@ from .plan import Plan
 from .sampling import Sampler
 
 _MOST_AHEAD = 32  # as far as JAX itself runs
-_FIXED_SAMPLES = 256
 _SHORTEST_GAP = 4
 _HUGE_GRADIENTS = 3  # each takes a replay
 
@@ -72,7 +71,7 @@ class Verdicts:
     def wants_sample(self) -> bool:
         """The first ones are counted here, because the driver hears of steps late."""
         age = self._trained
-        is_fixed = age <= _FIXED_SAMPLES and is_milestone(age)
+        is_fixed = age <= LAST_FIXED_SAMPLE and is_milestone(age)
         is_asked = self.driver.wants_sample and age - self._sampled >= _SHORTEST_GAP
         if self.driver.has_vitals and (is_fixed or is_asked):
             self._sampled = age

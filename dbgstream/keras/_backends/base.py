@@ -102,6 +102,7 @@ class Runner(ABC):
             Trainer, f"{task.value}_step"
         )
         self.is_compiled = bool(self.model.jit_compile) and not self.model.run_eagerly
+        self.can_run_ahead = False  # of one step whose verdict is still to come
         self.checked: list[Any] = []
         self.tapped: set[str] = set()  # the names that a tapped step has been seen to offer
 
@@ -164,6 +165,9 @@ class Runner(ABC):
 
     def assign(self, variable: Any, value: Any) -> None:
         variable.assign(value)
+
+    def pass_on(self, earlier: Ran, later: Ran) -> None:  # noqa: B027 (only JAX runs ahead)
+        """Gives a waiting step the later values of what the next has used up."""
 
     def hand_back(self) -> None:  # noqa: B027 (only JAX takes them away)
         """Puts the variables' values back into the model, since `fit` ends here."""

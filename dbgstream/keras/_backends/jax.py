@@ -29,6 +29,8 @@ from .base import Keep, Question, Ran, Runner, Shift, Task
 
 jax.tree_util.register_static(Layout)
 
+# Running ahead holds the weights once more, and gains little in a large model's long step.
+_MOST_BYTES_AHEAD = 64 << 20
 _GROUPS = {
     Task.FIT: ("trainable", "non_trainable", "optimizer", "metrics"),
     Task.EVALUATE: ("trainable", "non_trainable", "metrics"),
@@ -77,6 +79,9 @@ class BackendRunner(Runner):
         }
         if self.task is Task.FIT:
             self._donated[Keep.NOTHING] = frozenset(range(len(variables)))
+            held = set(range(len(self._state))) - self._donated[Keep.TO_REPLAY]
+            size = sum(self._state[at].nbytes for at in held)
+            self.can_run_ahead = self.is_compiled and size <= _MOST_BYTES_AHEAD
 
     def _variables_of(self, group: str) -> Any:
         if group == "optimizer":
@@ -110,6 +115,12 @@ class BackendRunner(Runner):
 
     def assign(self, variable: Any, value: Any) -> None:
         self._state[self._places[id(variable)]] = value
+
+    def pass_on(self, earlier: Ran, later: Ran) -> None:
+        _, kept, new = later.held
+        for at, each in enumerate(kept):
+            if each is None:
+                earlier.held[2][at] = new[at]
 
     def hand_back(self) -> None:
         keys = [f"{group}_variables" for group in _GROUPS[self.task]]
