@@ -159,7 +159,7 @@ def tokens(*shape):
     return {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
 
 
-def beside_runtime(run, path, name, feeds, cases, repeats, rounds=11):
+def beside_runtime(run, path, name, feeds, cases, repeats, rounds=31):
     """`cases` are a title, an executor, the id of its requests, and a target."""
     import onnxruntime
 
@@ -186,10 +186,15 @@ def beside_runtime(run, path, name, feeds, cases, repeats, rounds=11):
         run(ours(executor, request))
         run(executor.publisher.flush())
         assert executor.publisher.counters().sent - before == (request != "closed")
-    contenders = {"ONNX Runtime": lambda: run(series(runtime))}
+    contenders = {
+        "ONNX Runtime": lambda: run(series(runtime)),
+        "in a thread": lambda: run(series(asyncio.to_thread, session.run, None, feeds)),
+    }
     for title, *arguments, _ in cases:
         contenders[title] = lambda arguments=arguments: run(series(ours, *arguments))
     times = interleave(contenders, rounds)
+    title = f"{name}, ONNX Runtime in a thread: time / its own"
+    ratio(title, times["in a thread"], times["ONNX Runtime"])
     for title, *_, target in cases:
         pair = {"ours": times[title], "ONNX Runtime": times["ONNX Runtime"]}
         title = f"{name}, {title}: time / ONNX Runtime's"

@@ -11,7 +11,7 @@ from benchmarks.harness import interleave, ratio
 from dbgstream.jax import tap
 from dbgstream.testing import BackgroundListener
 
-LAYERS, WIDTH, ROWS, STEPS, ROUNDS = 8, 256, 320, 20, 15
+LAYERS, WIDTH, ROWS, STEPS, ROUNDS = 8, 256, 448, 20, 15
 
 
 def training(observe, end_step=lambda: None):

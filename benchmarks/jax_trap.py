@@ -16,7 +16,8 @@ from dbgstream.jax import trap
 
 from .harness import interleave, listener_process, ratio
 
-BATCH, WIDTH, DEPTH, STEPS, ROUNDS = 512, 256, 4, 40, 21
+# The target is for steps of 4 ms or more.
+BATCH, WIDTH, DEPTH, STEPS, ROUNDS = 896, 256, 4, 80, 31
 
 
 class Model(nn.Module):

@@ -12,9 +12,10 @@ import dbgstream
 
 from .harness import interleave, listener_process, ratio
 
-BACKENDS = ["jax", "tensorflow", "torch"]
-BATCH, WIDTH, DEPTH, STEPS, ROUNDS = 320, 256, 4, 30, 21
-FIRST_EPOCHS = 9  # vitals sample often in a job's first 256 steps, and then by their cost
+# The target is for steps of 4 ms or more.
+BATCHES = {"jax": 768, "tensorflow": 320, "torch": 320}
+WIDTH, DEPTH, STEPS, ROUNDS = 256, 4, 90, 31
+FIRST_EPOCHS = 3  # vitals sample often in a job's first 256 steps, and then by their cost
 
 
 def main(backend):
@@ -23,8 +24,8 @@ def main(backend):
 
     from dbgstream.keras import Debugger
 
-    random = np.random.default_rng(0)
-    x = random.normal(size=(BATCH * STEPS, WIDTH)).astype("float32")
+    random, batch = np.random.default_rng(0), BATCHES[backend]
+    x = random.normal(size=(batch * STEPS, WIDTH)).astype("float32")
     y = random.integers(0, 10, len(x))
 
     class Clock(keras.callbacks.Callback):
@@ -46,7 +47,7 @@ def main(backend):
         clock = Clock()
 
         def seconds_a_step(epochs=1):
-            model.fit(x, y, BATCH, epochs, verbose=0, callbacks=[*callbacks, clock])
+            model.fit(x, y, batch, epochs, verbose=0, callbacks=[*callbacks, clock])
             return clock.seconds / STEPS
 
         began = time.perf_counter()
@@ -82,5 +83,5 @@ if __name__ == "__main__":
     if sys.argv[1:]:
         main(sys.argv[1])
     else:
-        for each in BACKENDS:
+        for each in BATCHES:
             subprocess.run([sys.executable, "-m", __spec__.name, each], check=True)

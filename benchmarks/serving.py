@@ -69,13 +69,16 @@ async def stalls_beside_a_listener(home):
 
 
 async def many_ids(url):
-    """Every request sends a tensor, and the listener keeps a history of 16 MiB."""
+    """Every request sends a tensor, and the listener keeps a history of 16 MiB.
+
+    The first requests fill that history and its caches.
+    """
     processes = [psutil.Process(), *psutil.Process().children()]
     async with dbgstream.Client(url) as client, dbgstream.Publisher(url, on_full="wait") as pub:
         await client.watch("x", mode="values")
         await pub.ready()
         value, sizes = np.zeros(2, "f"), []
-        for first, stop in ((0, 200_000), (200_000, 1_200_000)):
+        for first, stop in ((0, 600_000), (600_000, 1_600_000)):
             for number in range(first, stop):
                 with pub.request(f"request-{number}"):
                     await pub.tap("x", value)
@@ -198,8 +201,8 @@ def main():
             asyncio.run(stalls_beside_a_listener(home)),
         ),
         "ids": lambda url: asyncio.run(many_ids(url)),
-        "small": lambda url: servers("server of 1 ms, gates closed", small_app, url, 200, 31),
-        "minilm": lambda url: servers("MiniLM server, gates closed", minilm_app, url, 100, 21),
+        "small": lambda url: servers("server of 1 ms, gates closed", small_app, url, 200, 101),
+        "minilm": lambda url: servers("MiniLM server, gates closed", minilm_app, url, 100, 61),
     }
     for part in sys.argv[1:] or parts:
         with (

@@ -12,7 +12,7 @@ from dbgstream._launch.settings import Settings
 from dbgstream.tensorflow import _discover
 from dbgstream.tensorflow._notes import hooks
 
-LAYERS, WIDTH, ROWS = 6, 256, 256
+LAYERS, WIDTH, ROWS = 6, 256, 384
 # Past the first steps, which vitals sample more often than the later ones.
 WARM_STEPS = 260
 
@@ -84,7 +84,7 @@ def main():
             }
             if kind != "XLA":  # which drops the checks
                 contenders["check"] = checked(training(kind, None, steps))
-            times = interleave(contenders, rounds=11)
+            times = interleave(contenders, rounds=21)
             plain, title = times["plain"], f"TensorFlow {kind} step"
             detail = f"plain step {min(plain) * 1e3:.1f} ms"
             ratio(f"{title}, trap and vitals", times["run"], plain, at_most=1.1, detail=detail)
