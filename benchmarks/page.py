@@ -99,7 +99,7 @@ TOUR = [
         visit("view=runs&run=wide"),
         "$('#tree .side-head span').textContent === '10,000'",
     ),
-    ("10,000 names: health map of 200,000 events", visit("run=wide"), MAPPED.format("layers")),
+    ("10,000 names: overview of 200,000 events", visit("run=wide"), MAPPED.format("layers")),
     (
         "10,000 names: a search that unfolds them all",
         search("unit"),
@@ -107,7 +107,7 @@ TOUR = [
     ),
     ("10,000 names: scroll to the end", "$('.viewport').scrollTop = 1e6", "$('#row-10099')"),
     ("", search(""), "true"),
-    ("100,000 steps: health map of 300,000 events", visit("run=long"), MAPPED.format("activation")),
+    ("100,000 steps: overview of 300,000 events", visit("run=long"), MAPPED.format("activation")),
     (
         "100,000 steps: one name's statistics",
         visit("view=tensor&run=long&name=loss"),

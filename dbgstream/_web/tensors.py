@@ -5,8 +5,9 @@ import io
 import re
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.lib import format as npy_format
@@ -42,9 +43,14 @@ def _value_of(found: Found) -> Array:
     return found.event.value
 
 
-class _Kept(NamedTuple):
+@dataclass
+class _Kept:
     identity: object
     event: TensorEvent
+
+    @cached_property
+    def survey(self) -> dict[str, Any]:
+        return _survey(self.event)
 
 
 class _Reader:
@@ -74,6 +80,12 @@ class _Reader:
                 kept = self._last = _Kept(identity, load(recording, found).event)
         return replace(found, event=kept.event)
 
+    def describe(self, found: Found) -> Response:
+        """The page asks again when it pins the step of a tensor that it shows."""
+        kept = self._last
+        survey = kept.survey if kept and kept.event is found.event else _survey(found.event)
+        return answer(jsonable(found) | survey)
+
 
 class TensorRoutes:
     def __init__(self, listener: Listener, sessions: Sessions, workers: Workers) -> None:
@@ -82,7 +94,7 @@ class TensorRoutes:
         self._expiry: asyncio.TimerHandle | None = None
 
     async def describe(self, request: Request) -> Response:
-        return await self._with_tensor(request, lambda found: answer(_describe(found)))
+        return await self._with_tensor(request, self._reader.describe)
 
     async def picture(self, request: Request) -> Response:
         query = Parameters(request)
@@ -147,9 +159,9 @@ def _first_places(mask: Array) -> Iterator[tuple[int, ...]]:
         yield tuple(map(int, np.unravel_index(start - 1, mask.shape)))
 
 
-def _describe(found: Found) -> dict[str, Any]:
-    value, stats = found.event.value, found.event.stats
-    description: dict[str, Any] = {**jsonable(found), "histogram": None, "nonfinite": []}
+def _survey(event: TensorEvent) -> dict[str, Any]:
+    value, stats = event.value, event.stats
+    description: dict[str, Any] = {"histogram": None, "nonfinite": []}
     if value is not None and stats is not None:
         bin_edges, counts = values.histogram(value, stats, _BINS)
         description["histogram"] = {"edges": bin_edges, "counts": counts}
