@@ -263,7 +263,7 @@ def define_dispatch_key(name: str) -> Function:
 
 
 def wrap_dispatch(choose: Function) -> None:
-    """Has JAX ask `choose(jaxpr, arguments)` before it runs a program that it has not cached.
+    """Has JAX ask `choose(jaxpr, arguments, shardings)` before it runs an uncached program.
 
     The answer is None, or the jaxpr to run in its place and whether to cache that.
     """
@@ -271,7 +271,10 @@ def wrap_dispatch(choose: Function) -> None:
     dispatch = module._pjit_call_impl_python
 
     def chosen(*arguments: Any, jaxpr: Any, **options: Any) -> Any:
-        jaxpr, is_lasting = choose(jaxpr, arguments) or (jaxpr, True)
+        shardings = [
+            s if isinstance(s, jax.sharding.Sharding) else None for s in options["in_shardings"]
+        ]
+        jaxpr, is_lasting = choose(jaxpr, arguments, tuple(shardings)) or (jaxpr, True)
         results, executable, *rest = dispatch(*arguments, jaxpr=jaxpr, **options)
         return results, executable if is_lasting else None, *rest
 

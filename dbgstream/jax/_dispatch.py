@@ -4,15 +4,15 @@ A callback slows JAX's dispatch and stops XLA's fusion even in a branch that is 
 the one trace of such a function is compiled in up to three ways:
 
 - without its taps, which always gives the results unless a breakpoint is set;
-- with nothing but its taps, which runs beside that while a gate is open;
+- with nothing but its open taps, which runs beside that;
 - whole, for a breakpoint, whose edit must reach the results.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -30,6 +30,7 @@ from ._steps.walk import rewritten
 _programs: WeakKeyDictionary[Any, "_Programs | None"] = WeakKeyDictionary()
 _followed: WeakSet[SyncPublisher] = WeakSet()
 _changes = itertools.count(1)
+_MOST_OBSERVERS = 4
 
 
 def follow_gates(dbg: SyncPublisher) -> None:
@@ -60,10 +61,11 @@ class _Programs:
     def __init__(self, whole: Any) -> None:
         self.gates: set[tuple[Site, int]] = set()
         self.untapped = rewritten(whole, self._untap)
-        self._observed: Any = None
+        self._observers: dict[Hashable, Callable[..., Any]] = {}
+        self.repeatable: Any = None  # unless it has effects of its own
         if self.gates:
             with suppress(Unsupported):
-                self._observed = rewritten(without_effects(whole, keeps_taps=True), _as_observer)
+                self.repeatable = rewritten(without_effects(whole, keeps_taps=True), _as_observer)
 
     def _untap(self, eqn: Any, _: Setting) -> Any:
         if eqn.primitive.name != "dbgstream_tap" or eqn.params["site"].only_observes:
@@ -73,14 +75,25 @@ class _Programs:
         self.gates.update((site, slot) for slot in slots)
         return _compat.as_copy(eqn)
 
-    @cached_property
-    def observer(self) -> Callable[..., Any] | None:
-        """None if the function has effects of its own, and so cannot run twice."""
+    def observer(self, sites: frozenset[Site], shardings: tuple[Any, ...]) -> Callable[..., Any]:
+        """Each tap ends a fusion. Without the closed ones, it rounds most like the real program."""
+        program = self._observers.get((sites, shardings))
+        if program is None:
+            closed = rewritten(self.repeatable, partial(_unless_closed, sites))
 
-        def observe(arguments: Sequence[Any]) -> None:
-            _compat.evaluate(self._observed, arguments)
+            def observe(*arguments: Any) -> None:
+                _compat.evaluate(closed, arguments)
 
-        return None if self._observed is None else _compat.jit(observe)
+            program = _compat.jit(observe, in_shardings=shardings, keep_unused=True)
+            latest = list(self._observers.items())[1 - _MOST_OBSERVERS :]
+            self._observers = dict([*latest, ((sites, shardings), program)])
+        return program
+
+
+def _unless_closed(sites: frozenset[Site], eqn: Any, _: Setting) -> Any:
+    is_tap = eqn.primitive.name == "dbgstream_tap"
+    is_closed = is_tap and replace(eqn.params["site"], only_observes=False) not in sites
+    return _compat.as_copy(eqn) if is_closed else eqn
 
 
 def _as_observer(eqn: Any, _: Setting) -> Any:
@@ -90,15 +103,16 @@ def _as_observer(eqn: Any, _: Setting) -> Any:
 
 
 @never_raises
-def _choose(whole: Any, arguments: Sequence[Any]) -> tuple[Any, bool] | None:
+def _choose(
+    whole: Any, arguments: Sequence[Any], shardings: tuple[Any, ...]
+) -> tuple[Any, bool] | None:
     """The jaxpr to run in its place, and whether JAX may keep to that until the gates change."""
     # Hosts whose gates differ must still run the same collectives.
     if not whole.effects or jax.process_count() > 1 or _compat.has_references(whole):
         return None
     if whole not in _programs:
-        _programs[whole] = None
-        programs = _Programs(whole)
-        _programs[whole] = programs if programs.untapped is not whole else None
+        programs = never_raises(_Programs)(whole)
+        _programs[whole] = programs if programs and programs.untapped is not whole else None
     if (chosen := _programs[whole]) is None:
         return None
     wanted = [(site, at) for site, at in chosen.gates if site.dbg.adapter.is_wanted(site.name, at)]
@@ -108,7 +122,7 @@ def _choose(whole: Any, arguments: Sequence[Any]) -> tuple[Any, bool] | None:
     if any(site.may_pause_this_request(at) for site, at in wanted):
         # JAX has other threads wait for the end of the first call under each key.
         _change_key()
-    if chosen.observer is None or any(site.may_pause(at) for site, at in wanted):
+    if chosen.repeatable is None or any(site.may_pause(at) for site, at in wanted):
         return None
-    chosen.observer(list(arguments))
+    chosen.observer(frozenset(site for site, _ in wanted), shardings)(*arguments)
     return chosen.untapped, False

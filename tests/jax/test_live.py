@@ -68,6 +68,25 @@ def test_closed_taps_leave_the_program_as_it_is_without_them(
     assert [event.name for event in dbg_listener.recording.events()] == ["dot"]
 
 
+@pytest.mark.dbgstream(watch=["root"])
+def test_a_closed_tap_does_not_change_what_an_open_one_shows(jax, tap, dbg_tensors):
+    """Fused, the product is not rounded, and so differs from the square that was."""
+    x = np.random.default_rng(0).normal(size=1000).astype("f")
+    root = jax.jit(lambda x, square: tap("root", jax.numpy.sqrt(tap("shut", x * x) - square)))
+    np.testing.assert_array_equal(root(x, x * x), dbg_tensors.wait_sync("root").value)
+
+
+def test_a_watch_does_not_repeat_a_pure_callback(jax, tap, dbg_tensors):
+    counts = iter(range(9))
+
+    def count(x):
+        return x + np.float32(next(counts))
+
+    counting = jax.jit(lambda x: tap("counted", jax.pure_callback(count, X, x)))
+    assert [counting(X)[0] for _ in range(2)] == [0, 1]
+    assert [event.value[0] for event in dbg_tensors.events()] == [0, 1]
+
+
 def test_a_watch_repeats_no_effect_and_takes_no_donation(jax, tap, dbg_tensors, capfd):
     calls = []
 

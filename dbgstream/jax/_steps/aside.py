@@ -14,6 +14,8 @@ def without_effects(closed: Any, keeps_taps: bool = False) -> Any:
     def change(eqn: Any, _: Setting) -> Any | None:
         if eqn.primitive.name == "dbgstream_tap":
             return eqn if keeps_taps else _compat.as_copy(eqn)
+        if eqn.primitive.name == "pure_callback":  # many are not as pure as they claim
+            raise Unsupported("its pure_callback would be called twice")
         if not _compat.has_effects(eqn):
             return eqn
         if eqn.outvars:
