@@ -169,6 +169,34 @@ def test_a_gradient_that_the_job_repairs_is_no_fault(rig, run, traced):
     assert (w.numpy().tolist(), rig.why()) == ([0, 3.75], None)
 
 
+def test_a_backward_pass_that_draws_random_numbers_is_not_replayed(rig, run):
+    def last_draw():
+        generator, w = tf.random.Generator.from_seed(0), tf.Variable([0.0, 4.0])
+        block = tf.recompute_grad(lambda x: tf.sqrt(w * x * generator.uniform([2])))
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(block(tf.ones(2)))
+        keras.optimizers.SGD().apply([tape.gradient(loss, w)], [w])
+        return float(generator.uniform([]))
+
+    plain = last_draw()
+    run(vitals=False)
+    assert last_draw() == plain
+    assert "draws random numbers" in str(rig.why())
+
+
+def test_gradients_of_ever_new_variables_do_not_stop_the_steps(rig, run):
+    run(vitals=False)
+    jobs = Job(traced=False), Job(traced=False)
+    for job in jobs:
+        job.step(X)
+    for _ in range(20):
+        x = tf.Variable(X)
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(x * x)
+        tape.gradient(loss, x)
+    assert rig.dbg.current_step >= 20 // len(jobs)
+
+
 def test_a_fault_that_only_xla_shows_is_said_to_be_so(rig, run):
     run(vitals=False)
     w = tf.Variable([1.0, 1.0])

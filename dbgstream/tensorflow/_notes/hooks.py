@@ -5,9 +5,10 @@ What happens eagerly goes to `observer`, which `dbgstream run` sets.
 
 import functools
 import inspect
+import re
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FunctionType, ModuleType
 from typing import Any, Protocol, Self
 
@@ -20,6 +21,7 @@ from .._compat import Function, Graph, Tensor
 from . import traced
 from .layers import Site, registry
 
+_DRAWS = re.compile("Random|Rng|Uniform|Normal|Multinomial|Sampler")
 # The original, and then its arguments.
 Around = Callable[..., Any]
 
@@ -45,6 +47,7 @@ class _Thread(threading.local):
     site: Site | None = None  # the layer that is running
     # A tape in a backward pass, as that of `tf.recompute_grad`, is only a part of it.
     is_in_backward = False
+    has_drawn = False  # whether a gradient function of the job's has used up random numbers
 
 
 class _State:
@@ -133,15 +136,29 @@ def _record_gradient(original: Any, kind: str, inputs: Any, attributes: Any, out
 def _record_own_gradient(original: Any, *args: Any, **kwargs: Any) -> None:
     """What the backward function computes belongs to the layer that is running now."""
     site = thread.site
-    if site is None or len(args) < 4:
+    is_eager = tf.executing_eagerly()
+    if len(args) < 4 or not (site or is_eager):
         original(*args, **kwargs)
         return
 
     def backward(*gradients: Any) -> Any:
-        with _InLayer(site):
+        with _InLayer(site) if site else nullcontext(), _noting_draws():
             return args[3](*gradients)
 
     original(*args[:3], backward, *args[4:], **kwargs)
+
+
+@contextmanager
+def _noting_draws() -> Iterator[None]:
+    def see(kind: str | bytes, *_: Any, **__: Any) -> None:
+        kind = kind if isinstance(kind, str) else kind.decode()
+        thread.has_drawn |= bool(_DRAWS.search(kind)) and _compat.is_stateful(kind)
+
+    _compat.add_op_callback(see)
+    try:
+        yield
+    finally:
+        _compat.remove_op_callback(see)
 
 
 def _op_gradient(original: Any, *args: Any) -> Any:

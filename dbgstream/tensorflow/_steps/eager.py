@@ -7,10 +7,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..._adapt import Case, never_raises
+from ..._adapt import Case, never_raises, unexplained
 from ..._core.finding import Pass
+from ..._diagnose.record import LOSS, Scope
 from .. import _compat
 from .._compat import Handle, Tensor
+from .._notes import hooks
 from .._notes.hooks import Request
 from .._notes.layers import Site, leaves, registry
 from .._notes.traced import Label, values_of
@@ -20,6 +22,7 @@ from .._state import handles_of, is_float_variable, measure
 from .judge import Judge, Step
 
 _PASS = "_dbgstream_pass"
+_DRAWS = "its backward pass draws random numbers, which the job would then miss"
 
 
 class Recording:
@@ -28,6 +31,7 @@ class Recording:
     def __init__(self) -> None:
         self.journal = Journal()
         self.unscaled: dict[int, Tensor] = {}
+        self.has_drawn = False  # in its backward pass, which then must not run again
         # The gradients to send, by the id of the attributes of the op that made the output.
         self.watched: dict[int, list[tuple[int, str]]] = {}
 
@@ -118,7 +122,9 @@ class Tapes:
         recording, tape = getattr(request.tape, _PASS, None), _compat.recording_of(request.tape)
         if recording is None:
             return compute()
+        hooks.thread.has_drawn = False
         gradients = self._in_backward_pass(recording, compute, _compat.is_open(request.tape))
+        recording.has_drawn |= hooks.thread.has_drawn
         if _compat.recording_of(request.tape) is None:  # it is used up
             delattr(request.tape, _PASS)
             self.unused -= 1
@@ -250,6 +256,9 @@ class Tapes:
 
         def explain() -> Case:
             first_step = self._judge.driver.first_step
+            if has_bad_gradient and recording.has_drawn and not has_bad_loss:
+                data = recording.journal.batch()
+                return unexplained(number, "backward", Scope(LOSS), data=data, obstacle=_DRAWS)
             # A gradient function may run its layers again, and read their weights.
             with _compat.replaying(), nullcontext() if has_bad_loss else before.restored():
                 return recording.journal.explain(number, first_step, harms, handles, before.values)

@@ -16,12 +16,12 @@ class Rounds:
         self._trained: list[int] = []  # in this step
         self._positions: dict[int, int] = {}
         self._came_last: set[int] = set()  # in their latest step
-        self._takes_turns = False
+        self._models = 0  # at most: one for each optimizer
 
     def is_open(self, owner: int | None) -> bool:
         """Whether a pass belongs to the present step. Without `owner`, a guess from the last."""
         self._count_optimizers()
-        if not (self._takes_turns and self._trained):
+        if not 0 < len(self._trained) < self._models:
             return False
         if owner is None:
             return self._trained[-1] not in self._came_last
@@ -29,7 +29,7 @@ class Rounds:
 
     def add(self, owner: int) -> int:
         """Returns the position of the model's series."""
-        if not self._takes_turns or len(self._positions) >= _MOST_MODELS:
+        if self._models < 2 or len(self._positions) >= _MOST_MODELS:
             self._positions = {each: self._positions.get(each, 0) for each in self._trained}
         if owner not in self._trained:
             self._came_last.difference_update(self._trained[-1:])
@@ -49,4 +49,4 @@ class Rounds:
             self._known.update(optimizers)
             self._trained, self._positions = [], {}
         scalers = sum(hasattr(each, "inner_optimizer") for each in optimizers)
-        self._takes_turns = len(optimizers) - scalers > 1
+        self._models = min(len(optimizers) - scalers, _MOST_MODELS)
