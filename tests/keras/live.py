@@ -146,6 +146,15 @@ def test_skip_works_beside_a_loss_scaler(rig):
     assert all(np.isfinite(each).all() for each in model.get_weights())
 
 
+def test_a_skip_of_the_step_that_builds_an_eager_model_leaves_no_nan(rig):
+    model = keras.Sequential([Root(), layers.BatchNormalization(), layers.Dense(1)])
+    model.compile("adam", "mse", metrics=["mae"], run_eagerly=True)
+    history = fit(model, BAD[8:], Y[8:], Debugger(rig.dbg, on_fault="skip")).history
+    assert np.isfinite([history["loss"], history["mae"]]).all()
+    assert all(np.isfinite(each).all() for each in state_of(model))
+    assert (rig.why().step, rig.why().action) == (0, "skipped")
+
+
 @pytest.mark.parametrize(
     ("loss", "bad", "pass_"), [("mse", np.nan, "forward"), ("mae", 1e25, "update")]
 )

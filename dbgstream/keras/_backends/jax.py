@@ -21,6 +21,7 @@ from ..._adapt.cases import Tensors
 from ..._core.refs import gradient_of
 from ...jax import tap
 from ...jax._capture import layer_scope, record_step
+from ...jax._steps.aside import without_effects
 from .._hooks import probed
 from .._names import Names, Site, data_of, leaves, with_data
 from .._outputs import Outputs, reduce
@@ -219,7 +220,8 @@ class BackendRunner(Runner):
 
         if not (self.is_compiled and ran.layout.has_loss):
             return {}
-        jaxpr = jax.make_jaxpr(loss)([0.0] * len(layers)).jaxpr
+        # What is only printed does not reach the loss.
+        jaxpr = without_effects(jax.make_jaxpr(loss)([0.0] * len(layers))).jaxpr
         uses = zip(layers, dce_jaxpr(jaxpr, [True])[1], strict=True)
         return {name: is_used for name, is_used in uses if name in shifted}
 

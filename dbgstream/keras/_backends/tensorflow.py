@@ -6,6 +6,7 @@ Reading a variable copies nothing. TensorFlow copies it when it is written while
 import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import keras
@@ -91,11 +92,19 @@ class BackendRunner(Runner):
                 variables.extend(new)
                 values.extend(each.read_value() for each in new)
 
+            def create(make: Callable[..., Any], **options: Any) -> Any:
+                """The first step may build the model and its metrics."""
+                variables.append(variable := make(**options))
+                with tf.init_scope():
+                    values.append(variable.read_value())
+                return variable
+
             onlookers = self.onlookers(is_tapped, sample)
             probe = Probe(
                 self.names, _Math(), onlookers, hold if self.holds_updates(keep) else None
             )
-            outputs, layout, vector = self._instrumented(probe, batch)
+            with tf.variable_creator_scope(create) if keep is Keep.TO_UNDO else nullcontext():
+                outputs, layout, vector = self._instrumented(probe, batch)
         else:
             program = self._program(keep, is_tapped)
             if sample is not None:

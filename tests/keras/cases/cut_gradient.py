@@ -13,7 +13,11 @@ class Net(keras.Model):
         self.spare = layers.Dense(2, name="spare")
 
     def call(self, x):
-        self.spare(x)  # a head that this task has no use for
+        spare = self.spare(x)  # a head that this task has no use for
+        if keras.backend.backend() == "jax":
+            import jax
+
+            jax.debug.callback(len, spare)
         return self.head(ops.stop_gradient(self.cut(x)))
 
 
