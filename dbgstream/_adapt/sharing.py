@@ -89,11 +89,15 @@ class Share:
         else:
             self._parts.senders[self.framework, kind] = send
 
+    def is_taken(self) -> bool:
+        """Whether another framework has trained in the current step."""
+        framework, last = self._parts.trained
+        return last == self.publisher.current_step and framework != self.framework
+
     def take_step(self) -> bool:
-        """True if another framework has trained in the current step. Then the next is taken."""
-        (framework, last), step = self._parts.trained, self.publisher.current_step
-        is_taken = last == step and framework != self.framework
-        self._parts.trained = self.framework, step + is_taken
+        """True if the current step is taken. Then the next is."""
+        is_taken = self.is_taken()
+        self._parts.trained = self.framework, self.publisher.current_step + is_taken
         return is_taken
 
     def send_coverage(self, coverage: Coverage) -> None:

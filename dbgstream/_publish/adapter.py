@@ -42,6 +42,8 @@ class Adapter:
 
     def __init__(self, links: LinkSet, emitter: Emitter, block: Block) -> None:
         self._links, self._emitter, self._block = links, emitter, block
+        # Has the adapters send what they hold back, as before a flush.
+        self.settle: Callable[[], None] = lambda: None
         # The links that kept `save` waiting in vain, with what they had acknowledged by then.
         self._stalled: dict[Link, int] = {}
         self._trap_handlers: dict[str, Callable[[TrapRequest], str | None]] = {}

@@ -37,6 +37,7 @@ class SyncPublisher(BasePublisher):
 
     def _start(self) -> None:
         self._barriers: dict[Callable[[], object], None] = {}
+        self.adapter.settle = self._pass_barriers
         self._loop = asyncio.new_event_loop()
         self._stopping = False
         self._submitting = threading.RLock()

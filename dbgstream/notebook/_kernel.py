@@ -34,14 +34,18 @@ class Link(str):
         return markup.tag("a", text, href=self, target="_blank", rel="noreferrer")
 
 
+def _progress(publisher: SyncPublisher) -> object:
+    return publisher.current_step, publisher.counters()
+
+
 class _Kernel:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.host: Host | None = None
         # In a forked child, collecting its parent's host would wait for ever to close it.
         self.inherited: list[Host | None] = []
-        # Those that are open, each with the step at which it last reported.
-        self.publishers: dict[SyncPublisher, int | None] = {}
+        # Those that are open, each with its progress when it last reported.
+        self.publishers: dict[SyncPublisher, object] = {}
         # The socket of the kernel's own listener, and the URL of the last connection.
         self.own_url: str | None = None
         self.last_url: str | None = None
@@ -78,14 +82,12 @@ class _Kernel:
 
     def after_cell(self, _: object = None) -> None:
         """Adapters report as steps go by, and no step may follow for hours."""
-        for publisher, step in list(self.publishers.items()):
-            if publisher.connected:
-                with suppress(Error):  # a reader gets what has arrived
-                    publisher.flush(_DELIVERY_SECONDS)  # with a fault that no update followed
-            if publisher.current_step != step:
-                self.publishers[publisher] = publisher.current_step
+        for publisher, before in list(self.publishers.items()):
+            publisher.adapter.settle()  # a fault may be waiting for its update
+            if _progress(publisher) != before:
                 bring_up_to_date(publisher)
                 publisher.adapter.deliver(_DELIVERY_SECONDS)
+                self.publishers[publisher] = _progress(publisher)
 
     def close(self) -> None:
         for publisher in list(self.publishers):
@@ -137,6 +139,10 @@ def recording() -> "Recording":
         if url:
             raise Unsupported(f"{url} keeps no recording on this machine: ask it with a Client")
         raise NotFound(f"this kernel has attached no model, and there is no ./{RUNS}")
+    for publisher in list(_kernel.publishers):
+        if publisher.connected:
+            with suppress(Error):  # a reader gets what has arrived
+                publisher.flush(_DELIVERY_SECONDS)
     _kernel.after_cell()
     return Recording(directory)
 

@@ -35,7 +35,7 @@ class Clock:
         self.has_trained = False
         self.adopts = False  # it was given no optimizer, and the job may never call `step()`
         self._strangers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._strangers_step = 0
+        self._strangers_step: int | None = None
         self._expected: Groups = weakref.WeakKeyDictionary()
         self._updated: Groups = weakref.WeakKeyDictionary()
         self._has_ticked = False
@@ -66,12 +66,12 @@ class Clock:
     def adopt_strangers(self, step: int) -> bool:
         """Whether their update has ended a step that nobody counted.
 
-        Asked as the next forward pass begins, since only then is it known that the job does not
+        Asked as the next training pass begins, since only then is it known that the job does not
         count by itself.
         """
-        if not self._strangers:
+        if self._strangers_step is None:
             return False
-        is_uncounted = step == self._strangers_step
+        is_uncounted, self._strangers_step = step == self._strangers_step, None
         self.adopts = is_uncounted or bool(self.optimizers)
         for optimizer in self._strangers if self.adopts else ():
             self.add(optimizer)

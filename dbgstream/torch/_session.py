@@ -239,9 +239,9 @@ class Session:
                 self._start_at(step)
             elif step != publisher.current_step and is_training:
                 publisher.step(step)
-        elif clock.adopt_strangers(publisher.current_step) or clock.was_updated_by_hand(
-            self.parameters
-        ):
+        elif (
+            is_training and clock.adopt_strangers(publisher.current_step)
+        ) or clock.was_updated_by_hand(self.parameters):
             self._advance()
         elif clock.guesses and not (clock.has_trained or clock.optimizers or is_training):
             if self._is_inferring and (
@@ -252,8 +252,9 @@ class Session:
         elif self._is_inferring:  # that was an evaluation before training
             self._is_inferring = False
             publisher.step(self.first_step)
-        if is_training and clock.optimizers and self._share.take_step():
-            self._advance()  # another framework has trained in this one
+        is_first = is_training and clock.optimizers and not clock.has_trained
+        if is_first and publisher.current_step and self._share.is_taken():
+            self._advance()  # that was the last step of another framework's training
         clock.model_called()
         self._notice_step()
 

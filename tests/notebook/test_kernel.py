@@ -41,7 +41,16 @@ own = torch.optim.SGD(counted.parameters(), lr=0.01)
 with dbgstream.torch.attach(counted) as attached:
     for _ in range(4):
         counted(torch.ones(2, 1)).sum().backward()
-        own.step(), attached.publisher.step()
+        own.step()
+        with torch.no_grad():
+            counted(torch.ones(2, 1))
+        attached.publisher.step()
+    assert attached.publisher.current_step == 4
+with dbgstream.torch.attach(counted) as attached:
+    for _ in range(4):
+        counted(torch.ones(2, 1)).sum().backward()
+        torch.optim.SGD(counted.parameters(), lr=0.01).step()
+    counted(torch.ones(2, 1))
     assert attached.publisher.current_step == 4
 """
 
