@@ -245,6 +245,8 @@ def _update(job: _Job, apply: Callable[[], Any], update: Update | None) -> Any:
         result = apply()
     finally:
         job.is_updating = False
+    if update and (late.handles or any(step.can_undo and step.is_suspect for step in steps)):
+        never_raises(update.keep_cleared)([late, *(step.before for step in steps)])
     never_raises(late.restore)()
     if update and steps:
         _after_update(job, steps[-1], update)

@@ -113,6 +113,33 @@ def test_a_skip_leaves_weights_statistics_and_optimizer_as_they_were(rig, run, t
 
 
 @modes
+@pytest.mark.parametrize("at", [4, 5, 7])
+def test_a_skip_leaves_no_gradient_in_the_jobs_accumulator(rig, run, traced, at):
+    run(on_fault="skip", vitals=False)
+    w, optimizer, total = keras.Variable(0.0), keras.optimizers.SGD(1.0), tf.Variable(0.0)
+    optimizer.build([w])
+
+    def add(x):
+        with tf.GradientTape() as tape:
+            loss = w * tf.sqrt(x)
+        total.assign_add(tape.gradient(loss, [w])[0])
+
+    def update():
+        optimizer.apply([tf.identity(total)], [w])
+        total.assign(0.0)
+
+    if traced:
+        add, update = (tf.function(each, autograph=False) for each in (add, update))
+    weights = []
+    for number in range(12):
+        add(tf.constant(-1.0 if number == at else 1.0))
+        if number % 4 == 3:
+            update()
+            weights.append(float(w.numpy()))
+    assert weights == [-4, -4, -8]
+
+
+@modes
 def test_a_stop_saves_the_last_good_state(run, traced):
     run(on_fault="stop", vitals=False)
     job = Job(traced)

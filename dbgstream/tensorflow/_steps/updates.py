@@ -17,7 +17,7 @@ from .._compat import Handle
 from .._notes.layers import registry, scope_of
 from .._notes.traced import values_of
 from .._replay.flow import UNNAMED
-from .._state import Snapshot, handles_of
+from .._state import Snapshot, handles_of, is_float_variable
 
 _SETTINGS = "epsilon", "momentum", "weight_decay", "clipnorm", "global_clipnorm"
 
@@ -39,6 +39,19 @@ class Update:
             _compat.build(self.optimizer, self.variables)
         snapshot.add(self.written + handles_of(self.optimizer.variables))
         snapshot.leave_out_of_undo(self.random)
+
+    def keep_cleared(self, snapshots: Sequence[Snapshot]) -> None:
+        """After it has run. A sum of gradients that it has reset must not come back in an undo."""
+        slots = set(map(_compat.number_of, handles_of(self.optimizer.variables)))
+        cleared = [
+            each
+            for each in self.written
+            if _compat.number_of(each) not in slots
+            and is_float_variable(each)
+            and not (registry.weight_of(each) or _compat.view(_compat.read(each)).any())
+        ]
+        for snapshot in snapshots:
+            snapshot.leave_out_of_undo(cleared)
 
 
 def blame_update(step: int, update: Update | None, spoiled: Sequence[Handle], total: int) -> Case:
