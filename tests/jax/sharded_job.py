@@ -34,6 +34,9 @@ for name, spec, axes in (("shard", both, {"i", "j"}), ("partial", one, {"i"})):
     mapped = shard_map(lambda x, name=name: tap(name, 2 * x, dbg), spec, axes)
     assert np.array_equal(jax.jit(mapped)(x), 2 * whole)
 
+numbered = shard_map(lambda x: x + tap("device", jax.lax.axis_index("i"), dbg), both, {"i", "j"})
+jax.jit(numbered)(whole)
+
 # Statistics come from each distinct shard once, also under a mesh that the job has set.
 with set_mesh(mesh):
     for spec in (both, one):

@@ -200,6 +200,7 @@ def test_several_devices_and_the_last_step_before_exit(dbg_listener, dbg_tensors
     assert np.array_equal(dbg_tensors["whole/grad"], 4 * whole)
     shards = {event.slot: event.value.tolist() for event in dbg_tensors.events("shard")}
     assert shards == dict(enumerate((2 * whole).reshape(4, 2).tolist()))
+    assert {e.slot: e.value for e in dbg_tensors.events("device")} == {0: 0, 1: 0, 2: 1, 3: 1}
     (notice,) = dbg_listener.recording.notes("notice")
     assert notice.data["text"].startswith("'partial' cannot fire")
     assert "last" in dbg_tensors

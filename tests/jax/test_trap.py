@@ -273,6 +273,20 @@ def test_a_function_that_returns_its_gradient_returns_zeros_when_skipped(jax, tr
     assert "momentum" in recording().notes("notice")[0].data["text"]
 
 
+def test_an_update_outside_the_function_gets_no_all_clear(jax, trap, dbg, dbg_listener):
+    trap(jax.jit(jax.grad(loss_of)))(W, GOOD[0])
+    dbg.close()
+    verdict = dbgstream.verdict(dbg_listener.recording)
+    assert not verdict.clear and "the last one was not checked" in " ".join(verdict.unseen)
+
+
+def test_a_weight_that_is_spoiled_outside_the_function_points_to_its_update(jax, trap, recording):
+    gradient = trap(jax.jit(jax.grad(loss_of)))
+    gradient(W - np.nan * gradient(W, GOOD[0]), GOOD[1])
+    finding = dbgstream.why(recording())
+    assert "look at the update of step 0" in str(finding) and "would have" not in str(finding)
+
+
 def test_a_skipped_step_keeps_its_statistics_and_moves_its_key_on(jax, trap, why):
     @functools.partial(jax.jit, donate_argnums=(0, 1, 2))
     def step(w, mean, key, x):

@@ -102,7 +102,14 @@ class Fault:
         record = replay.record(self._matters(replay), self._step, self._first_step)
         if record is None:
             return unexplained(self._step, pass_, scope, data=self._given.data, is_compiled=True)
-        return explained(record, data=self._given.data, weights=self._given.state)
+        case = explained(record, data=self._given.data, weights=self._given.state)
+        is_late = self._plan.handed_out and self._step > self._first_step
+        if is_late and case.finding.cause == "parameter":
+            case.add_details(
+                "The weights are updated outside the function that takes the gradient, so look at "
+                f"the update of step {self._step - 1}. Put it inside, and the trap checks it."
+            )
+        return case
 
     def _matters(self, replay: Replay) -> Iterator[tuple[str, Cell]]:
         plan, report = self._plan, self._report

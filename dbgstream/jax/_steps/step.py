@@ -205,6 +205,11 @@ class Step:
             self._offered.add(plan)
             self._trains |= plan.trains
             plan.masks = self._masks
+            if plan.trains and plan.handed_out and not plan.learned:
+                self._driver.missed(
+                    f"{self.name} returns its gradients. Each update shows only in its next call, "
+                    "so the last one was not checked."
+                )
             self._watches.offer(plan.offered())
 
     def _compiled(self, variant: Variant) -> Callable[..., Any]:
