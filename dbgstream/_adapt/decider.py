@@ -79,8 +79,10 @@ class Decider:
             outcome = Outcome.SKIPPED_UNATTENDED if is_unattended else Outcome.SKIPPED
         elif decision == "stop":
             outcome = Outcome.STOPPED
+        elif course.policy == "pause" or course.hopeless(fault.step) is Hopeless.BAD_WEIGHTS:
+            outcome = Outcome.APPLIED_BY_CHOICE
         else:
-            outcome = Outcome.APPLIED_BY_CHOICE if course.policy == "pause" else Outcome.APPLIED
+            outcome = Outcome.APPLIED
         return Verdict(decision, outcome)
 
     def _hold(

@@ -267,8 +267,11 @@ class Driver:
 
     def _check_off(self, step: int, trained: bool) -> None:
         if self._is_on:
-            self._reporter.ledger.checked(step)
-            self._reporter.ledger.trained |= trained
+            ledger = self._reporter.ledger
+            # An evaluation has the number of the next step, which may never come.
+            if trained or not ledger.trained:
+                ledger.checked(step)
+            ledger.trained |= trained
             self._reporter.send_coverage()
 
     def _see_readings(self, step: int, readings: Readings) -> None:
@@ -362,9 +365,10 @@ class Driver:
             return self._decider.choose(fault, failure.lookup, self.publisher.adapter.break_timeout)
         if failure.dropped_by == "scaler":
             return Verdict("continue", Outcome.DROPPED_BY_SCALER)
-        return Verdict(
-            "continue", Outcome.DROPPED_BY_JOB if failure.dropped_by else Outcome.APPLIED
-        )
+        if failure.dropped_by:
+            return Verdict("continue", Outcome.DROPPED_BY_JOB)
+        is_hopeless = failure.had_bad_weights
+        return Verdict("continue", Outcome.APPLIED_BY_CHOICE if is_hopeless else Outcome.APPLIED)
 
     def _save(self, failure: Failure) -> str:
         directory = self._decider.directory

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 import msgspec
@@ -13,6 +13,7 @@ from .errors import ProtocolError
 from .events import EVIDENCE, IDENTITY
 from .jsonable import jsonable
 from .plot import plot
+from .refs import gradient_of
 from .stats import Stats
 
 Pass = Literal["forward", "backward", "update"]
@@ -206,7 +207,7 @@ class Finding(Report):
         if culprit and culprit.operands:
             rows.append(("operands", culprit.call))
         rows += [("sample", self.sample_text), ("run", self.action_text)]
-        rows.append(("first bad", str(self.tensor or self.name)))
+        rows.append(("first bad", self._first_bad()))
         groups = {"input": self.inputs, "parameter": self.parameters}
         if not self.inputs:  # the loss and the optimizer have the evidence in their place
             groups = {"given": self.evidence, **groups}
@@ -221,6 +222,18 @@ class Finding(Report):
                 sizes = " ".join("huge" if size == math.inf else f"{size:.3g}" for _, size in shown)
                 rows.append(("run-up", f"{name}, steps {shown[0][0]} to {shown[-1][0]}: {sizes}"))
         return rows
+
+    def _first_bad(self) -> str:
+        """An op's result goes by the name of its module, whose own output may be another."""
+        names = {self.module: "result", gradient_of(self.module): "gradient"}
+        if (
+            self.tensor
+            and self.culprit
+            and self.name in names
+            and self.cause in ("nan", "overflow")
+        ):
+            return str(replace(self.tensor, name=f"the {names[self.name]} of {self.culprit.op},"))
+        return str(self.tensor or self.name)
 
 
 @dataclass(frozen=True)

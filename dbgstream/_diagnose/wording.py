@@ -1,5 +1,6 @@
 """A cause, in the words of a finding."""
 
+import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -113,11 +114,11 @@ def _details(record: StepRecord, cause: Cause) -> list[str]:
     details = [_well_known(cause)]
     infinity = "The infinity probably" if record.guessed_inputs else "The infinity"
     if cause.nan_op is not None:
-        details.append(f"{infinity} became NaN in {_place(cause.nan_op)}.")
+        details.append(f"{infinity} became NaN in {_place(cause.nan_op, cause.op)}.")
     elif cause.op is not None and cause.path and not record.harm.nan:
         details.append(f"{infinity} reached {record.harm.name or 'the result'}.")
     elif cause.value.op is None and cause.path and not record.guessed_inputs:
-        details.append(f"It first showed in {_place(cause.path[0])}.")
+        details.append(f"It first showed in {_place(cause.path[0], None)}.")
     began_forward = cause.op is None or cause.op.pass_ == "forward"
     if record.pass_ == "backward" and began_forward and cause.kind is not Kind.RECEIVED:
         details.append(
@@ -133,10 +134,14 @@ def _details(record: StepRecord, cause: Cause) -> list[str]:
     return [detail for detail in details if detail]
 
 
-def _place(op: Op) -> str:
+def _place(op: Op, culprit: Op | None) -> str:
     text = _op_in(op, op.scope)
     text = f"the backward pass of {text}" if op.pass_ == "backward" else text
-    return f"{text}, line {op.line.number}" if op.line else text
+    if op.line is None:
+        return text
+    is_beside = culprit and culprit.line and culprit.line.file == op.line.file
+    where = "" if is_beside else f" of {os.path.basename(op.line.file)}"
+    return f"{text}, line {op.line.number}{where}"
 
 
 def _well_known(cause: Cause) -> str:

@@ -60,7 +60,8 @@ def test_an_overflow_is_blamed_for_the_nan_that_it_becomes():
     finding = finding_of(harm)
     assert (finding.cause, finding.culprit.op) == ("overflow", "exp")
     assert finding.summary == "exp in layer (Linear) overflowed to infinity."
-    assert finding.details == ("The infinity became NaN in div in layer (Linear), line 12.",)
+    place = "div in layer (Linear), line 12 of a.py"
+    assert finding.details == (f"The infinity became NaN in {place}.",)
 
 
 @pytest.mark.parametrize(

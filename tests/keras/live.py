@@ -146,6 +146,13 @@ def test_skip_works_beside_a_loss_scaler(rig):
     assert all(np.isfinite(each).all() for each in model.get_weights())
 
 
+def test_an_evaluation_after_the_last_step_is_no_step(rig):
+    debugger, model = Debugger(rig.dbg), network()
+    model.fit(X, Y, batch_size=4, validation_data=(X, Y), verbose=0, callbacks=[debugger])
+    rig.dbg.close()
+    assert rig.listener.recording.notes("coverage")[-1].data["last_step"] == 3
+
+
 def test_a_skip_of_the_step_that_builds_an_eager_model_leaves_no_nan(rig):
     model = keras.Sequential([Root(), layers.BatchNormalization(), layers.Dense(1)])
     model.compile("adam", "mse", metrics=["mae"], run_eagerly=True)

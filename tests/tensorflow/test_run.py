@@ -85,6 +85,8 @@ def test_the_step_pass_layer_op_line_and_row_are_named(watched, case):
     assert (finding.step, finding.pass_, finding.module, culprit.op) == (3, *FAULTS[name])
     assert Path(culprit.file) == HERE / "cases" / f"{name}.py"
     assert culprit.code.endswith("# culprit")
+    made = "gradient" if (finding.pass_, culprit.op) == ("backward", "sqrt") else "result"
+    assert f"first bad   the {made} of {culprit.op}, float32" in str(finding)
     assert (finding.samples, finding.reproduced, finding.action) == ((5,), True, "continued")
 
 
