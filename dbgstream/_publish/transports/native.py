@@ -241,7 +241,9 @@ class NativeSession(Session):
                 await self._write_names(stream)
             parcel = link.outbox.take()
             if parcel is not None:
-                for message in encoder.encode(parcel.entries):
+                for number, message in enumerate(encoder.encode(parcel.entries)):
+                    if number:  # a listener that keeps up would never make `send` wait
+                        await breathe()
                     await stream.send(*message)
                     self._written += 1
                 self._parcel_ends.append((self._written, parcel.last.seq))

@@ -8,6 +8,7 @@ cancel, and a cancelled `send` ends the call instead of corrupting it.
 
 import asyncio
 import struct
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,6 +25,8 @@ from .frames import data_head
 from .statuses import Unimplemented, check_is_grpc, check_trailers, trailers_for
 
 _PREFIX = struct.Struct(">?I")
+# Where the kernel must find pages for each frame, a message would hold up the event loop.
+_SLOW_WRITE_SECONDS = 0.0005
 _MOST_PARTS = 32
 _RESPONSE = [(":status", "200"), ("content-type", "application/grpc")]
 # A proxy ends a call that is idle in either direction. Between our own peers, which say so with
@@ -206,8 +209,11 @@ class Stream:
                         await self._inner.window_updated.wait()
                     else:
                         size = min(room, left, self._h2.max_outbound_frame_size)
+                        began = time.perf_counter()
                         self._write_frame(size, _cut(rest, size))
                         left -= size
+                        if left and time.perf_counter() - began > _SLOW_WRITE_SECONDS:
+                            await asyncio.sleep(0)
             except H2Error as error:
                 raise errors.Unavailable(f"the call has ended: {error}") from None
             finally:
