@@ -5,8 +5,9 @@ each update, and so builds on `Reporter`, `Decider` and `Historian` itself.
 """
 
 from .cases import Case, explained, unexplained
-from .driver import Driver, Failure, Readings, driver_for_run, driver_of
+from .driver import Driver, driver_for_run, driver_of
 from .guard import is_taken_over, log, never_raises, taken_over
+from .steps import Failure, Readings
 
 __all__ = [
     "Case",
