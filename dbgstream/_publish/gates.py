@@ -98,11 +98,8 @@ class GateTable:
             self.version += 1
             self.epoch += 1
             self.quiet.clear()
-            self._tell_of_change()
-
-    def _tell_of_change(self) -> None:
-        for function in self.on_change:
-            function()
+            for function in self.on_change:
+                function()
 
     def shut_after_fork(self) -> None:
         """In a forked child, where the lock may be held for ever."""

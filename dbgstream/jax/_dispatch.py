@@ -3,9 +3,10 @@
 A callback slows JAX's dispatch and stops XLA's fusion even in a branch that is never taken. So
 the one trace of such a function is compiled in up to three ways:
 
-- without its taps, which always gives the results unless a breakpoint is set;
+- without its taps, which gives the results;
 - with nothing but its open taps, which runs beside that;
-- whole, for a breakpoint, whose edit must reach the results.
+- whole, in place of both: for a breakpoint, whose edit must reach the results, and for a watch in
+  a function that cannot run twice.
 """
 
 import itertools
@@ -65,7 +66,7 @@ class _Programs:
         self.repeatable: Any = None  # unless it has effects of its own
         if self.gates:
             with suppress(Unsupported):
-                self.repeatable = rewritten(without_effects(whole, keeps_taps=True), _as_observer)
+                self.repeatable = without_effects(whole, keeps_taps=True)
 
     def _untap(self, eqn: Any, _: Setting) -> Any:
         if eqn.primitive.name != "dbgstream_tap" or eqn.params["site"].only_observes:
@@ -79,7 +80,7 @@ class _Programs:
         """Each tap ends a fusion. Without the closed ones, it rounds most like the real program."""
         program = self._observers.get((sites, shardings))
         if program is None:
-            closed = rewritten(self.repeatable, partial(_unless_closed, sites))
+            closed = rewritten(self.repeatable, partial(_as_observer, sites))
 
             def observe(*arguments: Any) -> None:
                 _compat.evaluate(closed, arguments)
@@ -90,15 +91,11 @@ class _Programs:
         return program
 
 
-def _unless_closed(sites: frozenset[Site], eqn: Any, _: Setting) -> Any:
-    is_tap = eqn.primitive.name == "dbgstream_tap"
-    is_closed = is_tap and replace(eqn.params["site"], only_observes=False) not in sites
-    return _compat.as_copy(eqn) if is_closed else eqn
-
-
-def _as_observer(eqn: Any, _: Setting) -> Any:
+def _as_observer(sites: frozenset[Site], eqn: Any, _: Setting) -> Any:
     if eqn.primitive.name != "dbgstream_tap":
         return eqn
+    if eqn.params["site"] not in sites:
+        return _compat.as_copy(eqn)
     return _compat.with_site(eqn, replace(eqn.params["site"], only_observes=True))
 
 
