@@ -4,7 +4,10 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager
+
+import dbgstream
 
 
 def interleave(contenders, rounds=7):
@@ -48,6 +51,18 @@ def listener_process(home, *arguments):
             yield f"unix://{home}/listener.sock"
         finally:
             process.terminate()
+
+
+@contextmanager
+def two_publishers():
+    """Of one listener in another process. A publisher has one policy, so contenders need two."""
+    with (
+        tempfile.TemporaryDirectory() as home,
+        listener_process(home) as url,
+        dbgstream.connect_sync(url) as first,
+        dbgstream.connect_sync(url) as second,
+    ):
+        yield first, second
 
 
 def _short(number):

@@ -1,7 +1,6 @@
 """JAX: a Flax step that donates its state, with the trap and vitals and with JAX's own checks."""
 
 import contextlib
-import tempfile
 import time
 
 import flax.linen as nn
@@ -11,10 +10,9 @@ import optax
 from flax.training.train_state import TrainState
 from jax.experimental import checkify
 
-import dbgstream
 from dbgstream.jax import trap
 
-from .harness import interleave, listener_process, ratio
+from .harness import interleave, ratio, two_publishers
 
 # The target is for steps of 4 ms or more.
 BATCH, WIDTH, DEPTH, STEPS, ROUNDS = 896, 256, 4, 80, 31
@@ -71,12 +69,7 @@ def checkified():
 
 def main():
     step = jax.jit(train_step, donate_argnums=0)
-    with (
-        tempfile.TemporaryDirectory() as home,
-        listener_process(home) as url,
-        dbgstream.connect_sync(url) as first,
-        dbgstream.connect_sync(url) as second,
-    ):
+    with two_publishers() as (first, second):
         contenders = {
             "alone": contender(step),
             "the trap with vitals": contender(trap(step, first), flush=first.flush),

@@ -3,14 +3,11 @@
 import os
 import subprocess
 import sys
-import tempfile
 import time
 
 import numpy as np
 
-import dbgstream
-
-from .harness import interleave, listener_process, ratio
+from .harness import interleave, ratio, two_publishers
 
 # The target is for steps of 4 ms or more.
 BATCHES = {"jax": 768, "tensorflow": 320, "torch": 320}
@@ -55,12 +52,7 @@ def main(backend):
         starts.append(time.perf_counter() - began)
         return seconds_a_step
 
-    with (
-        tempfile.TemporaryDirectory() as home,
-        listener_process(home) as url,
-        dbgstream.connect_sync(url) as first,
-        dbgstream.connect_sync(url) as second,
-    ):
+    with two_publishers() as (first, second):
         contenders = {
             "alone": contender(),
             "the trap with vitals": contender(Debugger(first)),
